@@ -1,0 +1,1 @@
+"""GLSL templates and the GLSL maths library, shipped as `vktrace.kernels`."""

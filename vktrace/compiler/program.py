@@ -1,0 +1,158 @@
+"""The compiler's result: kernels, the memory that they touch, and the order in which they run."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vktrace.core.source import SourceLine
+
+# Push constants hold the table's address (8 bytes) and a 16-bit table slot for each binding.
+MAX_BINDINGS = 60
+# Every region starts on a multiple of this, and may be read (never written) up to the next one.
+ALIGNMENT = 16
+
+
+class Space(enum.Enum):
+    ARGUMENT = "argument"
+    RESULT = "result"
+    CONSTANT = "constant"
+    SCRATCH = "scratch"
+    # Workgroup counts and loop flags. Vulkan reads these by handle, so the executable owns them.
+    CONTROL = "control"
+
+
+class Region(NamedTuple):
+    """A range of bytes. `index` numbers the argument, result, constant or scratch segment."""
+
+    space: Space
+    index: int  # type: ignore[assignment]
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.space.value}{self.index}[{self.offset}:{self.offset + self.size}]"
+
+
+class Binding(NamedTuple):
+    region: Region
+    reads: bool
+    writes: bool
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A complete compute shader. Equal kernels share one pipeline."""
+
+    name: str
+    source: str
+    # If set, the pipeline must require full subgroups of exactly this size.
+    subgroup_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: Kernel
+    groups: tuple[int, int, int]
+    bindings: tuple[Binding, ...]
+    # If set, the dispatch is indirect: these 12 bytes hold either `groups` or zeros.
+    gate: Region | None = None
+    flops: int = 0
+    bytes_moved: int = 0
+    lines: tuple[SourceLine, ...] = ()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Everything before it finishes, and its writes are visible, before anything after it starts."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` `count` times. The body carries the barriers that its next run needs."""
+
+    count: int
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class While:
+    """Runs `body` until the 32-bit word at `flag` is zero after a run.
+
+    Once the flag is zero every dispatch in the body is gated off, so extra runs change nothing and
+    the host need only look once in a while.
+    """
+
+    flag: Region
+    body: tuple[Step, ...]
+
+
+Step = Dispatch | Barrier | Repeat | While
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step in recording order, with loop bodies visited once."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat | While):
+            yield from walk(step.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A compiled function, as pure data."""
+
+    steps: tuple[Step, ...]
+    argument_sizes: tuple[int, ...]
+    result_sizes: tuple[int, ...]
+    # Where each output ends up: a whole result, or a whole argument that was passed through or,
+    # if donated, updated in place. Two outputs may name one region.
+    outputs: tuple[Region, ...]
+    donated: frozenset[int] = frozenset()
+    # NumPy arrays, or device arrays that the traced function closed over.
+    constants: tuple[Any, ...] = ()
+    scratch_segments: tuple[int, ...] = ()
+    control_bytes: int = 0
+    # Why the compiler declined each optimisation that it considered.
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def dispatches(self) -> tuple[Dispatch, ...]:
+        return tuple(step for step in walk(self.steps) if isinstance(step, Dispatch))
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The GLSL of each distinct kernel."""
+        return tuple(dict.fromkeys(dispatch.kernel.source for dispatch in self.dispatches))
+
+    @property
+    def dispatch_count(self) -> int:
+        """Dispatches in the program's text, so a loop's body counts once."""
+        return len(self.dispatches)
+
+    @property
+    def barrier_count(self) -> int:
+        return sum(isinstance(step, Barrier) for step in walk(self.steps))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(self.scratch_segments)
+
+    def __str__(self) -> str:
+        return "\n".join(_describe(self.steps, ""))
+
+
+def _describe(steps: Iterable[Step], indent: str) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Dispatch):
+            written = ", ".join(str(b.region) for b in step.bindings if b.writes)
+            read = ", ".join(str(b.region) for b in step.bindings if b.reads)
+            gate = f" if {step.gate}" if step.gate else ""
+            yield f"{indent}{written} = {step.kernel.name}<{step.groups[0] * step.groups[1]}>({read}){gate}"
+        elif isinstance(step, Barrier):
+            yield f"{indent}barrier"
+        else:
+            yield indent + (f"repeat {step.count}:" if isinstance(step, Repeat) else f"while {step.flag}:")
+            yield from _describe(step.body, indent + "  ")

@@ -1,0 +1,39 @@
+"""What the compiler knows about a device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class MatrixShape(NamedTuple):
+    """A cooperative multiply-add `[m, k] x [k, n]` of `dtype` operands into float32."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str  # "float16" or "bfloat16"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Limits and features that both the device and its shader compiler offer.
+
+    The defaults are Vulkan's minimums, so `Target()` compiles for any device. The baseline is
+    Vulkan 1.2 with buffer device addresses and 8- and 16-bit storage.
+    """
+
+    max_invocations: int = 128
+    shared_bytes: int = 16 * 1024
+    max_groups_x: int = 65535
+    max_allocation_bytes: int = 1 << 30
+    # How many workgroups it takes to occupy the device.
+    cores: int = 16
+    # Set only where kernels can require full subgroups of this size, with arithmetic and shuffles.
+    subgroup_size: int | None = None
+    int64: bool = False
+    float_atomics: bool = False
+    # Whether the SignedZeroInfNanPreserve execution mode may be requested for float32.
+    preserves_nan: bool = False
+    # VK_KHR_cooperative_matrix at subgroup scope.
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+    # VK_NV_cooperative_matrix2, with all of its feature bits.
+    workgroup_matrices: bool = False

@@ -1,0 +1,1 @@
+"""Devices: they hold arrays and run graphs."""
