@@ -1,1 +1,122 @@
-class Graph: ...
+"""The one intermediate representation: a DAG of typed values and operations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from vktrace.core import drawing
+from vktrace.core.errors import ArgumentError, ShapeError
+from vktrace.core.source import SourceLine, attributed_to
+from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.types import ArrayType
+
+if TYPE_CHECKING:
+    from vktrace.core.primitive import Primitive
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """An edge of the graph. Values are equal only to themselves."""
+
+    type: ArrayType
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One use of a primitive. Attributes in `params` are hashable, and may hold subgraphs."""
+
+    primitive: Primitive
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: Mapping[str, Any]
+    source: SourceLine | None = None
+
+    def apply(self, operands: Sequence[Any]) -> list[Tensor]:
+        """Bind this node's operation to new operands."""
+        return self.primitive.bind(operands, self.params)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A closed function: its nodes are in dependency order, and read nothing but its inputs."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def input_types(self) -> tuple[ArrayType, ...]:
+        return tuple(value.type for value in self.inputs)
+
+    @property
+    def output_types(self) -> tuple[ArrayType, ...]:
+        return tuple(value.type for value in self.outputs)
+
+    def interpret(self, arguments: Sequence[T], visit: Callable[[Node, list[T]], Sequence[T]]) -> list[T]:
+        """Pass anything along the edges: `visit` maps a node and its operands to its results.
+
+        What `visit` binds is attributed to the node's own line. Results are dropped after their last use.
+        """
+        known = dict(zip(self.inputs, arguments, strict=True))
+        for node, finished in zip(self.nodes, self._finished_after, strict=True):
+            with attributed_to(node.source):
+                known.update(zip(node.outputs, visit(node, [known[x] for x in node.inputs]), strict=True))
+            for value in finished:
+                del known[value]
+        return [known[value] for value in self.outputs]
+
+    @functools.cached_property
+    def _finished_after(self) -> list[set[Value]]:
+        live, finished = set(self.outputs), []
+        for node in reversed(self.nodes):
+            finished.append({*node.inputs, *node.outputs} - live)
+            live.update(node.inputs)
+        return finished[::-1]
+
+    def apply(self, operands: Sequence[Any]) -> list[Tensor]:
+        """Bind every node: a trace in progress records them, and otherwise they run eagerly."""
+        return self.interpret(operands, Node.apply)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run on one array for each input. Several outputs come back as a tuple."""
+        if len(arguments) != len(self.inputs):
+            expected = ", ".join(map(str, self.inputs))
+            raise ArgumentError(f"The graph takes ({expected}), but got {len(arguments)} arguments.")
+        for value, argument in zip(self.inputs, arguments, strict=True):
+            if not type_of(argument).matches(value.type):
+                raise ShapeError(f"The graph's input is {value}, but got {type_of(argument)}.")
+        results = self.apply(arguments)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __repr__(self) -> str:
+        return drawing.to_text(self)
+
+    def to_mermaid(self) -> str:
+        return drawing.to_mermaid(self)
+
+    def to_dot(self) -> str:
+        return drawing.to_dot(self)
+
+
+def remove_dead_nodes(graph: Graph) -> Graph:
+    """Drop the nodes that no output depends on.
+
+    Inputs stay even when unused, because callers bind them by position.
+    """
+    needed = set(graph.outputs)
+    kept = []
+    # Nodes are in dependency order, so one backward sweep is enough.
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return replace(graph, nodes=tuple(reversed(kept)))

@@ -4,6 +4,7 @@ import functools
 import linecache
 import os
 import sys
+import threading
 from types import FrameType
 from typing import NamedTuple
 
@@ -34,8 +35,32 @@ def _is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS) or f"{os.sep}optree{os.sep}" in file
 
 
+class _Replay(threading.local):
+    line: SourceLine | None = None
+
+
+_replay = _Replay()
+
+
+class attributed_to:
+    """While a node is being replayed, the user's line is the one that first made it."""
+
+    __slots__ = ("line", "outer")
+
+    def __init__(self, line: SourceLine | None) -> None:
+        self.line = line
+
+    def __enter__(self) -> None:
+        self.outer, _replay.line = _replay.line, self.line
+
+    def __exit__(self, *error: object) -> None:
+        _replay.line = self.outer
+
+
 def user_line() -> SourceLine | None:
     """The innermost frame that belongs to the user."""
+    if _replay.line is not None:
+        return _replay.line
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _is_library(frame.f_code.co_filename):
         frame = frame.f_back

@@ -1,0 +1,31 @@
+"""Tests run on Vulkan and never fall back: without a device, they fail."""
+
+import os
+
+import numpy as np
+import pytest
+
+os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Every program that a test compiles goes through the independent hazard checker.
+os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
+
+from vktrace.runtime.devices import current_device
+
+
+@pytest.fixture
+def device():
+    return current_device()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def no_validation_messages():
+    yield
+    messages = getattr(current_device(), "validation_messages", [])
+    seen, messages[:] = list(messages), []
+    assert not seen

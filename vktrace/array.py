@@ -1,0 +1,158 @@
+"""Arrays that hold data, and moving that data between the host and devices."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vktrace.core import tree
+from vktrace.core.errors import ArgumentError, DeletedArrayError
+from vktrace.core.tensor import Tensor, host_data, type_of
+from vktrace.core.tracer import Tracer, is_tracing
+from vktrace.core.types import ArrayType
+from vktrace.runtime.device import Buffer, Device
+from vktrace.runtime.devices import current_device
+
+
+class Placed(NamedTuple):
+    """All that `jit` needs to know about an argument to pick an executable."""
+
+    type: ArrayType
+    # None for data that is still on the host.
+    device: Device | None = None
+    # The user chose the device, so work follows the array rather than the other way round.
+    committed: bool = False
+
+
+class DeviceArray(Tensor):
+    """An immutable array. Its data may still be in the making; only reading it waits."""
+
+    __slots__ = ("_host", "placed", "storage")
+
+    def __init__(self, placed: Placed, storage: Buffer | np.ndarray) -> None:
+        self.type = placed.type
+        # Both become None on deletion.
+        self.placed: Placed | None = placed
+        self.storage: Buffer | np.ndarray | None = storage
+        self._host: np.ndarray | None = None
+
+    def live_storage(self) -> Buffer | np.ndarray:
+        if self.storage is None:
+            raise DeletedArrayError(
+                f"This {self.type} array has been donated or deleted.",
+                "use the array that the call returned, or leave the argument out of `donate_argnums`.",
+            )
+        return self.storage
+
+    def to_host(self, purpose: str = "") -> np.ndarray:
+        host = self._host
+        if host is None:
+            storage = self.live_storage()
+            host = (
+                storage if isinstance(storage, np.ndarray) else storage.read(self.type.shape, self.type.dtype)
+            )
+            host.flags.writeable = False
+            self._host = host
+        return host
+
+    @property
+    def device(self) -> Device:
+        storage = self.live_storage()
+        return (self.placed and self.placed.device) or getattr(storage, "device", None) or current_device()
+
+    def devices(self) -> set[Device]:
+        return {self.device}
+
+    def block_until_ready(self) -> DeviceArray:
+        storage = self.live_storage()
+        if isinstance(storage, Buffer):
+            storage.wait()
+        return self
+
+    def delete(self) -> None:
+        """Give up the array's memory now. Using the array afterwards raises."""
+        self.placed = self.storage = self._host = None
+
+    def is_deleted(self) -> bool:
+        return self.storage is None
+
+    def alias(self) -> DeviceArray:
+        """The same data under a second name, which outlives a donation of the first."""
+        storage = self.live_storage()
+        if isinstance(storage, Buffer):
+            storage.shared = True
+        assert self.placed is not None
+        return DeviceArray(self.placed, storage)
+
+    def __copy__(self) -> DeviceArray:
+        return self.alias()
+
+    def __deepcopy__(self, memo: object) -> DeviceArray:
+        return self.alias()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_host, (self.to_host(), self.type)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if spec and not self.ndim else self.to_host(), spec)
+
+    def __str__(self) -> str:
+        return str(self.to_host())
+
+    def __repr__(self) -> str:
+        if self.is_deleted():
+            return f"Array({self.type}, deleted)"
+        data = np.array2string(self.to_host(), separator=", ", prefix="Array(")
+        shape = f", shape={self.shape}" if self.size == 0 else ""
+        return f"Array({data}{shape}, dtype={self.dtype}{', weak_type=True' if self.weak_type else ''})"
+
+
+def from_host(data: np.ndarray, type: ArrayType, device: Device | None = None) -> DeviceArray:
+    """An array of exactly this type. Naming a `device` commits the array to it."""
+    if device is None and not type.ndim:
+        # A scalar travels with each call that uses it, which is cheaper than a transfer of its own.
+        return DeviceArray(Placed(type), np.array(data))
+    home = device or current_device()
+    return DeviceArray(Placed(type, home, device is not None), home.upload(data))
+
+
+def device_put(x: Any, device: Device | None = None) -> Any:
+    """Move every leaf of `x` to `device`. Work on arrays placed this way runs on their device.
+
+    >>> weights = device_put({"w": np.ones((2, 3), np.float32)})
+    """
+    if device is not None and not isinstance(device, Device):
+        raise ArgumentError(f"device_put needs a device, not {device!r}.", "pick one of `vktrace.devices()`.")
+
+    def put(leaf: Any) -> Tensor:
+        if isinstance(leaf, Tracer):
+            if not is_tracing():
+                raise leaf.leaked()
+            return leaf
+        if not isinstance(leaf, DeviceArray):
+            return from_host(host_data(leaf, type_of(leaf)), type_of(leaf), device)
+        storage = leaf.live_storage()
+        if device is None:
+            return leaf
+        if isinstance(storage, Buffer) and storage.device is device:
+            storage.shared = True
+            return DeviceArray(Placed(leaf.type, device, True), storage)
+        return from_host(leaf.to_host(), leaf.type, device)
+
+    leaves, structure = tree.flatten(x)
+    return structure.unflatten(map(put, leaves))
+
+
+def device_get(x: Any) -> Any:
+    """`x` with every array replaced by a NumPy array."""
+    leaves, structure = tree.flatten(x)
+    return structure.unflatten(np.asarray(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+
+
+def block_until_ready(x: Any) -> Any:
+    """Wait until every array in `x` has been computed, and return `x`."""
+    for leaf in tree.flatten(x)[0]:
+        if isinstance(leaf, DeviceArray):
+            leaf.block_until_ready()
+    return x

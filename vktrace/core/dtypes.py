@@ -1,0 +1,124 @@
+"""The dtypes that we have, and JAX's rules for promoting them."""
+
+import functools
+import warnings
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from vktrace.core.errors import DTypeError, IntegerOverflowError, UnsupportedError
+
+BOOL = np.dtype(np.bool_)
+INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+FLOAT16, BFLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+
+SIGNED = frozenset({INT8, INT16, INT32, INT64})
+UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
+INTEGERS = SIGNED | UNSIGNED
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT32}
+NUMBERS = INTEGERS | FLOATS
+BITS = INTEGERS | {BOOL}
+ALL = NUMBERS | {BOOL}
+
+_PYTHON_TYPES: dict[type, np.dtype] = {bool: BOOL, int: INT32, float: FLOAT32}
+_HOST_NARROWING: dict[np.dtype, np.dtype] = {np.dtype(np.float64): FLOAT32, INT64: INT32, UINT64: UINT32}
+
+
+def short_name(dtype: np.dtype) -> str:
+    """`f32` for float32, and so on."""
+    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
+
+
+def canonical(dtype: Any) -> np.dtype:
+    """The dtype that a user's `dtype=` argument stands for."""
+    if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
+        return _PYTHON_TYPES[dtype]
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        raise DTypeError(f"{dtype!r} is not a dtype.") from None
+    if found in ALL:
+        return found
+    if found == np.float64:
+        warnings.warn("vktrace has no float64, so float32 is used instead.", UserWarning, stacklevel=3)
+    return of_host(found) if found.kind not in "iu" else found.newbyteorder("=")
+
+
+def of_host(dtype: np.dtype) -> np.dtype:
+    """The dtype that host data takes on entering: 64-bit types become 32-bit."""
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    narrowed = _HOST_NARROWING.get(native, native)
+    if narrowed in ALL:
+        return narrowed
+    if dtype.kind == "c":
+        raise UnsupportedError(
+            "vktrace has no complex numbers.", "keep the real and imaginary parts in separate arrays."
+        )
+    raise DTypeError(f"vktrace has no arrays of dtype {dtype}.", "use a boolean, integer or floating dtype.")
+
+
+def narrow(host: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Host data as `dtype`, refusing integers that would change."""
+    if host.dtype == dtype:
+        return host
+    if dtype in INTEGERS and host.size:
+        limits = np.iinfo(dtype)
+        for extreme in (int(host.min()), int(host.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise IntegerOverflowError(
+                    f"The integer {extreme} does not fit in {dtype}.",
+                    "ask for a wider dtype, as in `jnp.asarray(x, dtype=jnp.int64)`, or use a float.",
+                )
+    with np.errstate(over="ignore"):
+        return host.astype(dtype)
+
+
+def extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    """The lowest and the highest value, which for floats are the infinities."""
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+# Each kind promotes to those that it lists. "int" and "float" are Python's weakly typed scalars.
+_WIDER: dict[str, tuple[str, ...]] = {
+    "bool": ("int",),
+    "int": ("uint8", "int8"),
+    "uint8": ("uint16", "int16"),
+    "uint16": ("uint32", "int32"),
+    "uint32": ("uint64", "int64"),
+    "uint64": ("float",),
+    "int8": ("int16",),
+    "int16": ("int32",),
+    "int32": ("int64",),
+    "int64": ("float",),
+    "float": ("bfloat16", "float16"),
+    "bfloat16": ("float32",),
+    "float16": ("float32",),
+    "float32": (),
+}
+
+
+@functools.cache
+def _at_least(kind: str) -> frozenset[str]:
+    return frozenset({kind}).union(*map(_at_least, _WIDER[kind]))
+
+
+@functools.lru_cache(maxsize=4096)
+def promote(operands: frozenset[tuple[np.dtype, bool]]) -> tuple[np.dtype, bool]:
+    """The narrowest `(dtype, weak)` that all of the `(dtype, weak)` operands promote to."""
+    if len(operands) == 1:
+        return next(iter(operands))
+    kinds = {("float" if dtype in FLOATS else "int") if weak else dtype.name for dtype, weak in operands}
+    common = frozenset.intersection(*map(_at_least, kinds))
+    least = max(common, key=lambda kind: len(_at_least(kind)))
+    if least in ("int", "float"):
+        return (INT32 if least == "int" else FLOAT32), True
+    if least == "int64" and least not in kinds:
+        return INT32, False  # 64-bit integers appear only when asked for.
+    return np.dtype(least), False

@@ -1,0 +1,139 @@
+"""`Primitive`, an operation together with all of its rules, and the ways into a trace."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vktrace.core import tracer
+from vktrace.core.tensor import Tensor, host_data, type_of
+from vktrace.core.types import ArrayType
+
+Rule = Callable[..., Any]
+
+# Every primitive by name, so that a graph can be written down and read back.
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """An operation that graphs are made of. Primitives neither broadcast nor promote.
+
+    Every rule also receives the node's attributes as keywords. A rule with `joint` in its name sees
+    all operands at once, and replaces the simpler rule above it.
+    """
+
+    name: str
+    # (*operand types) -> the result's type, or a list of them. Raises for operands that do not fit.
+    infer: Rule
+    # (*NumPy operands) -> the result, or a list of them: what the operation means.
+    numpy: Rule | None = None
+    # (*operands) -> the same in terms of other primitives, for devices with no rule of their own.
+    expand: Rule | None = None
+
+    # One rule per operand, (tangent, out, *operands) -> that operand's share of the result's tangent.
+    # A rule that is None or missing means a zero derivative.
+    jvp: tuple[Rule | None, ...] = ()
+    # (operands, tangents) -> (results, tangents), where None stands for zeros.
+    joint_jvp: Rule | None = None
+    # One rule per operand, (cotangent, out, *operands) -> that operand's cotangent. Only linear
+    # primitives need these: for the others, reverse mode transposes the jvp rule.
+    transpose: tuple[Rule | None, ...] | None = None
+    # () -> whether `transpose` applies, for a primitive that is linear under some attributes only.
+    is_linear: Rule | None = None
+    # (operands, which need a cotangent) -> (results, a function from their cotangents to the operands').
+    joint_vjp: Rule | None = None
+
+    # (*operands, each with a new leading axis) -> the result, with that axis too.
+    batch: Rule | None = None
+    # (operands, which have the leading axis, its length) -> (results, which have it).
+    joint_batch: Rule | None = None
+
+    def __post_init__(self) -> None:
+        PRIMITIVES[self.name] = self
+
+    def bind(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Tensor]:
+        """Record the operation in the current trace, or run it now if there is none."""
+        return tracer.record_or_run(self, [_operand(x) for x in operands], params)
+
+    def __call__(self, *operands: Any, **params: Any) -> Tensor:
+        (result,) = self.bind(operands, params)
+        return result
+
+    def result_types(self, types: Sequence[ArrayType], params: Mapping[str, Any]) -> Sequence[ArrayType]:
+        inferred = self.infer(*types, **params)
+        return (inferred,) if isinstance(inferred, ArrayType) else inferred
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Literal:
+    """The data of a constant: a NumPy array that nothing else can change, or a device array."""
+
+    data: np.ndarray | Tensor
+    type: ArrayType
+
+    def _identity(self) -> tuple[Any, ...]:
+        if isinstance(self.data, Tensor):
+            return self.type, id(self.data.storage)
+        return self.type, self.data.tobytes() if self.data.size <= 64 else id(self.data)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return str(self.data) if isinstance(self.data, np.ndarray) and not self.type.ndim else "..."
+
+
+constant = Primitive("constant", infer=lambda value: value.type, numpy=lambda value: np.asarray(value.data))
+
+
+def literal(data: np.ndarray, weak_type: bool = False) -> Tensor:
+    """A constant with exactly the dtype of `data`, which is copied."""
+    owned = np.array(data, order="C")
+    owned.flags.writeable = False
+    return constant(value=Literal(owned, ArrayType(owned.shape, owned.dtype, weak_type)))
+
+
+def as_tensor(x: Any) -> Tensor:
+    """`x` if it is a tensor, and otherwise a constant made from a NumPy array or a Python scalar."""
+    if isinstance(x, Tensor):
+        return x
+    declared = type_of(x)
+    return literal(host_data(x, declared), declared.weak_type)
+
+
+def _operand(x: Any) -> Tensor:
+    x = as_tensor(x)
+    if isinstance(x, tracer.Tracer) or not tracer.is_tracing():
+        return x
+    # Scalars become part of the kernels' text. Larger arrays stay on their device, and are copied by
+    # reference, so that a later donation of `x` does not take the constant away.
+    data = copy.copy(x) if x.ndim else x.to_host("A constant")
+    return constant(value=Literal(data, x.type))
+
+
+def trace(
+    function: Callable[..., Sequence[Any]],
+    types: Sequence[ArrayType],
+    *,
+    known: Sequence[Any] | None = None,
+    names: Sequence[str] | None = None,
+    recorder: tracer.Trace | None = None,
+) -> tracer.Traced:
+    """Record `function`, from tensors of these types to a list of tensors, as a closed graph.
+
+    If the arguments' values are `known`, Python may ask for the value of anything traced.
+    """
+    with recorder or tracer.Trace() as active:
+        arguments = active.add_inputs(types, known, names)
+        return active.close([_operand(result) for result in function(*arguments)])

@@ -1,0 +1,140 @@
+"""`Tensor`, the base of traced values and device arrays, and how host data becomes one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vktrace.core import dtypes
+from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
+from vktrace.core.types import ArrayType, Shape
+
+_WEAK_SCALARS = {
+    bool: ArrayType((), dtypes.BOOL),
+    int: ArrayType((), dtypes.INT32, True),
+    float: ArrayType((), dtypes.FLOAT32, True),
+}
+
+
+class Tensor:
+    """An immutable array, either symbolic or on a device.
+
+    NumPy's operators and methods are attached by `vktrace.numpy`, which is written in terms of this class.
+    """
+
+    __slots__ = ("__weakref__", "type")
+    type: ArrayType
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    def to_host(self, purpose: str) -> np.ndarray:
+        """The data, read-only. `purpose` says what needs it, for the error when there is none."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type.dtype
+
+    @property
+    def weak_type(self) -> bool:
+        return self.type.weak_type
+
+    @property
+    def ndim(self) -> int:
+        return self.type.ndim
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.type.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShapeError(f"The scalar {self.type} has no length and cannot be iterated over.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def _scalar(self, purpose: str) -> Any:
+        if self.size != 1:
+            hint = "reduce it first, with `.any()`, `.all()` or `.sum()`, or pick one element."
+            raise ShapeError(f"{purpose} needs a single element, but got {self.type}.", hint)
+        return self.to_host(purpose).item()
+
+    def __bool__(self) -> bool:
+        return bool(self._scalar("`if`, `while` or `bool()`"))
+
+    def __int__(self) -> int:
+        return int(self._scalar("`int()`"))
+
+    def __float__(self) -> float:
+        return float(self._scalar("`float()`"))
+
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS or self.ndim:
+            raise DTypeError(f"Only an integer scalar can serve as a Python integer, not {self.type}.")
+        return int(self._scalar("A size, an axis or a Python index"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.to_host("Conversion to a NumPy array"), dtype=dtype, copy=copy)
+
+    def item(self, *position: int) -> Any:
+        return self.to_host("`.item()`").item(*position)
+
+    def tolist(self) -> Any:
+        return self.to_host("`.tolist()`").tolist()
+
+    if TYPE_CHECKING:
+
+        def _binary(self, other: Any) -> Tensor: ...
+        def _unary(self) -> Tensor: ...
+        def __getattr__(self, name: str) -> Any: ...
+        def __eq__(self, other: Any) -> Tensor: ...  # type: ignore[override]
+        def __ne__(self, other: Any) -> Tensor: ...  # type: ignore[override]
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _binary
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _binary
+        __pow__ = __rpow__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __getitem__ = _binary
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __neg__ = __pos__ = __abs__ = __invert__ = _unary
+
+
+def type_of(x: Any) -> ArrayType:
+    """The type that `x` has as a tensor. It reads no data."""
+    if isinstance(x, Tensor):
+        return x.type
+    if isinstance(x, np.ndarray | np.generic):
+        if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
+            raise ArgumentError("A masked array would lose its mask.", "call `.filled(value)` on it first.")
+        return ArrayType(x.shape, dtypes.of_host(x.dtype))
+    for python_type, weak in _WEAK_SCALARS.items():
+        if isinstance(x, python_type):
+            return weak
+    if isinstance(x, ArrayType):
+        return x
+    if isinstance(x, complex) or (hasattr(x, "__array__") and not isinstance(x, type)):
+        return type_of(np.asarray(x))
+    hint = "convert it with `jnp.array(...)`." if isinstance(x, list | tuple) else None
+    raise ArgumentError(f"Expected an array or a number, but got {type(x).__name__}: {x!r:.60}.", hint)
+
+
+def host_data(x: Any, declared: ArrayType) -> np.ndarray:
+    """The data of a NumPy array or a Python scalar, in the dtype that `type_of` gave it."""
+    if isinstance(x, ArrayType):
+        raise ArgumentError(f"{x!r} has no data.", "it suits `eval_shape`, `make_graph` and `lower` only.")
+    return dtypes.narrow(np.asarray(x), declared.dtype)

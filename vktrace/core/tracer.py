@@ -1,0 +1,190 @@
+"""The tracer: symbolic tensors, and the traces that record what is done to them.
+
+Traces nest, and only the innermost one records. A tensor of an enclosing trace is captured as an
+extra input, so every graph is closed and the transformations never meet each other's tracers.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from vktrace.core.errors import ConcretizationError, LeakedTracerError
+from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.source import user_line
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+
+if TYPE_CHECKING:
+    from vktrace.core.primitive import Primitive
+
+Evaluator = Callable[["Primitive", Sequence[Tensor], Mapping[str, Any]], list[Tensor]]
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+
+
+state = _State()
+_evaluate_eagerly: Evaluator
+
+
+def register_eager_evaluator(evaluator: Evaluator) -> None:
+    """Running an operation takes a device, which lies in a later layer."""
+    global _evaluate_eagerly
+    _evaluate_eagerly = evaluator
+
+
+def is_tracing() -> bool:
+    return state.trace is not None
+
+
+def record_or_run(
+    primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
+) -> list[Tensor]:
+    if state.trace is None:
+        return _evaluate_eagerly(primitive, operands, params)
+    return state.trace.record(primitive, operands, params)
+
+
+class suspended:
+    """Inside, operations run eagerly even though a trace is in progress."""
+
+    def __enter__(self) -> None:
+        self.outer, state.trace = state.trace, None
+
+    def __exit__(self, *error: object) -> None:
+        state.trace = self.outer
+
+
+class Tracer(Tensor):
+    """A value of the graph that is being recorded."""
+
+    __slots__ = ("trace", "value")
+
+    def __init__(self, trace: Trace, value: Value) -> None:
+        self.trace, self.value, self.type = trace, value, value.type
+
+    def to_host(self, purpose: str) -> np.ndarray:
+        return self.evaluate(purpose).to_host(purpose)
+
+    def evaluate(self, purpose: str) -> Tensor:
+        """This tensor as an array on a device, if everything that it depends on is known."""
+        if self.trace.finished:
+            raise self.leaked()
+        with suspended():
+            return self.trace.evaluate(self.value, purpose)
+
+    def leaked(self) -> LeakedTracerError:
+        node = self.trace.producers.get(self.value)
+        origin = f"It was made at {node.source}" if node else f"It was the argument `{self.value.name}`."
+        return LeakedTracerError(
+            f"A traced {self.type} was used outside the function that was being traced.\n{origin}",
+            "return it from that function instead of storing it in a global, a list or an object.",
+        )
+
+    def __copy__(self) -> Tracer:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tracer:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Traced<{self.type}>"
+
+
+class Traced(NamedTuple):
+    """A graph whose first inputs stand for the enclosing traces' tensors that the function used."""
+
+    graph: Graph
+    captured: tuple[Tracer, ...]
+
+
+class Trace:
+    """Records the nodes of one graph, while it is the innermost trace of its thread."""
+
+    def __init__(self) -> None:
+        self.finished = False
+        self.producers: dict[Value, Node] = {}
+        self._inputs: list[Value] = []
+        self._nodes: list[Node] = []
+        self._captures: dict[Value, tuple[Tracer, Value]] = {}
+        self._known: dict[Value, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._outer, state.trace = state.trace, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        state.trace, self.finished = self._outer, True
+        self._known.clear()
+
+    def add_inputs(
+        self, types: Sequence[ArrayType], known: Sequence[Any] | None, names: Sequence[str] | None
+    ) -> list[Tensor]:
+        names = names or [f"input_{number}" for number in range(len(types))]
+        self._inputs = [Value(type, name) for type, name in zip(types, names, strict=True)]
+        if known is not None:
+            self._known.update(zip(self._inputs, known, strict=True))
+        return [Tracer(self, value) for value in self._inputs]
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
+    ) -> list[Tensor]:
+        inputs = tuple(map(self.value_of, operands))
+        types = primitive.result_types([value.type for value in inputs], params)
+        first = len(self.producers)
+        outputs = tuple(Value(type, f"{primitive.name}_{first + n}") for n, type in enumerate(types))
+        node = Node(primitive, inputs, outputs, params, user_line())
+        self._nodes.append(node)
+        self.producers.update(dict.fromkeys(outputs, node))
+        return [Tracer(self, value) for value in outputs]
+
+    def value_of(self, tensor: Tensor) -> Value:
+        assert isinstance(tensor, Tracer)
+        return tensor.value if tensor.trace is self else self.capture(tensor)
+
+    def capture(self, outer: Tracer) -> Value:
+        if outer.value not in self._captures:
+            self.check_capture(outer)
+            value = Value(outer.type, f"captured_{len(self._captures)}")
+            self._captures[outer.value] = outer, value
+            self._known[value] = outer
+        return self._captures[outer.value][1]
+
+    def check_capture(self, outer: Tracer) -> None:
+        if outer.trace.finished:
+            raise outer.leaked()
+
+    def close(self, results: Sequence[Tensor]) -> Traced:
+        outputs = tuple(map(self.value_of, results))
+        inputs = (*(value for _, value in self._captures.values()), *self._inputs)
+        captured = tuple(outer for outer, _ in self._captures.values())
+        return Traced(Graph(inputs, tuple(self._nodes), outputs), captured)
+
+    def evaluate(self, wanted: Value, purpose: str) -> Tensor:
+        """Run the part of the graph that `wanted` depends on, and keep the values for the next request."""
+        known, pending = self._known, [wanted]
+        while pending:
+            value = pending[-1]
+            if value in known:
+                if isinstance(known[value], Tracer):
+                    known[value] = known[value].evaluate(purpose)
+                pending.pop()
+                continue
+            node = self.producers.get(value)
+            if node is None:
+                raise ConcretizationError(
+                    f"{purpose} needs the value of a traced {wanted.type}, which has none yet.\n"
+                    f"It depends on the argument `{value.name}`.",
+                    "choose with `jnp.where` or `lax.cond`, or make the argument static with `static_argnums`.",
+                )
+            missing = [x for x in node.inputs if x not in known or isinstance(known[x], Tracer)]
+            if missing:
+                pending += missing
+            else:
+                known.update(zip(node.outputs, node.apply([known[x] for x in node.inputs]), strict=True))
+        return known[wanted]

@@ -1,0 +1,64 @@
+"""Outside `jit`, each operation is a small jitted function of its own."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from vktrace import arguments
+from vktrace.array import from_host
+from vktrace.core import tracer
+from vktrace.core.errors import IntegerOverflowError
+from vktrace.core.primitive import Primitive, constant
+from vktrace.core.tensor import Tensor
+from vktrace.jit import Jitted
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def fused(*array_parameters: str) -> Callable[[F], F]:
+    """Make a library function run as one cached program when it is called eagerly.
+
+    The named parameters take arrays, pytrees of them or None. All others are static.
+    """
+
+    def decorate(function: F) -> F:
+        static = arguments.select(function, None, array_parameters, "array")._replace(inverted=True)
+        jitted = Jitted(function, static)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if tracer.state.trace is not None:
+                return function(*args, **kwargs)
+            call = arguments.split(args, kwargs, static)
+            try:
+                hash(call.static)
+            except TypeError:
+                return function(*args, **kwargs)  # A list of axes, say: go one primitive at a time.
+            try:
+                return jitted.run(call)
+            except IntegerOverflowError:
+                return function(
+                    *args, **kwargs
+                )  # An integer too large for int32 may fit its partner's dtype.
+
+        return cast(F, wrapper)
+
+    return decorate
+
+
+@functools.cache
+def _jitted_primitive(primitive: Primitive) -> Jitted:
+    return Jitted(lambda operands, params: primitive.bind(operands, dict(params)))
+
+
+def _evaluate(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]) -> list[Tensor]:
+    if primitive is constant:
+        data = params["value"].data
+        return [from_host(data, params["value"].type) if isinstance(data, np.ndarray) else data]
+    call = arguments.Call((operands, None), {}, ((1, tuple(params.items())),))
+    return _jitted_primitive(primitive).run(call)
+
+
+tracer.register_eager_evaluator(_evaluate)

@@ -1,0 +1,307 @@
+"""The call path: trace once, compile once, then look the executable up by the arguments' types."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar, overload
+
+import numpy as np
+
+from vktrace import arguments
+from vktrace.arguments import NOTHING, Call, Names, Numbers, Selection
+from vktrace.array import DeviceArray, Placed
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.program import Program
+from vktrace.core import tracer, tree
+from vktrace.core.errors import ArgumentError
+from vktrace.core.graph import Graph
+from vktrace.core.primitive import as_tensor
+from vktrace.core.source import attributed_to
+from vktrace.core.tensor import host_data, type_of
+from vktrace.runtime.device import Device, Executable
+from vktrace.runtime.devices import current_device
+
+# Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
+MAX_SIGNATURES = 256
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Specialization:
+    """The function traced for one set of argument types."""
+
+    traced: tracer.Traced
+    result_structure: tree.Structure
+    executables: dict[tuple[Device, frozenset[int]], Executable] = field(default_factory=dict)
+
+
+class _Plan(NamedTuple):
+    """Everything that a repeated call needs."""
+
+    executable: Executable
+    results: tuple[Placed, ...]
+    result_structure: tree.Structure
+    donated: tuple[int, ...]
+    # Arguments that are on another device, and get here by way of the host.
+    strays: tuple[int, ...]
+
+
+class _Settings(threading.local):
+    disabled = False
+
+
+settings = _Settings()
+# Shared by all wrappers of a function, so `jit(f)(x)` in a loop traces once.
+_specializations: weakref.WeakKeyDictionary[Any, dict[Any, _Specialization]] = weakref.WeakKeyDictionary()
+_all_jitted: weakref.WeakSet[Jitted] = weakref.WeakSet()
+_caching = threading.RLock()
+
+
+def _remember(cache: dict[Any, T], key: Any, value: T) -> T:
+    with _caching:
+        if len(cache) >= MAX_SIGNATURES:
+            del cache[next(iter(cache))]
+        return cache.setdefault(key, value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _host_placement(shape: tuple[int, ...], dtype: np.dtype) -> Placed:
+    return Placed(type_of(np.broadcast_to(np.zeros((), dtype), shape)))
+
+
+class Jitted:
+    """A function that runs as one compiled program. See `jit`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Selection = NOTHING,
+        donated: Selection = NOTHING,
+        device: Device | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ArgumentError(f"jit needs a function, not {type(function).__name__}.")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._static, self._donated, self._device = function, static, donated, device
+        self._plans: dict[Any, _Plan] = {}
+        with _caching:
+            _all_jitted.add(self)
+            try:
+                self._specializations = _specializations.setdefault(function, {})
+            except TypeError:  # Not every callable can be hashed and weakly referred to.
+                self._specializations = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if settings.disabled:
+            return self._function(*args, **kwargs)
+        call = arguments.split(args, kwargs, self._static)
+        if tracer.state.trace is not None:
+            return self._inline(call)
+        return self.run(call)
+
+    def run(self, call: Call) -> Any:
+        leaves, structure = tree.flatten((call.args, call.kwargs))
+        placed: list[Placed | None] = []
+        data: list[Any] = []
+        for leaf in leaves:
+            if type(leaf) is DeviceArray:
+                placed.append(leaf.placed)
+                data.append(leaf.storage)
+            else:
+                place = _host_placement(leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else None
+                place = place or self._place_other(leaf, call)
+                placed.append(place)
+                data.append(host_data(leaf, place.type))
+
+        key = (structure, call.static and arguments.static_key(call.static), current_device(), *placed)
+        try:
+            plan = self._plans[key]
+        except (KeyError, TypeError):
+            plan = None
+        if plan is None:
+            plan = _remember(self._plans, key, self._plan(call, leaves, placed))
+
+        for number in plan.strays:
+            data[number] = leaves[number].to_host()
+        if plan.donated:
+            _check_donation(leaves, plan.donated)
+        buffers = plan.executable(data)
+        for number in plan.donated:
+            leaves[number].delete()
+        return plan.result_structure.unflatten(map(DeviceArray, plan.results, buffers))
+
+    def _place_other(self, leaf: Any, call: Call) -> Placed:
+        if isinstance(leaf, tracer.Tracer):
+            raise leaf.leaked()
+        try:
+            return Placed(type_of(leaf))
+        except ArgumentError:
+            self._specialize(call)  # It raises the same error, with the argument's name.
+            raise
+
+    def _plan(self, call: Call, leaves: Sequence[Any], placed: Sequence[Placed | None]) -> _Plan:
+        for leaf in leaves:
+            if isinstance(leaf, DeviceArray):
+                leaf.live_storage()
+        places = [place for place in placed if place is not None]
+        device, committed = self._choose_device(places)
+        specialization = self._specialize(call)
+        graph, captured = specialization.traced
+        if captured:
+            raise captured[0].leaked()
+        donated = call.leaves_in(self._donated)
+        if (device, donated) not in specialization.executables:
+            specialization.executables[device, donated] = device.compile(graph, donated)
+        return _Plan(
+            specialization.executables[device, donated],
+            tuple(Placed(type, device, committed) for type in graph.output_types),
+            specialization.result_structure,
+            tuple(number for number in donated if places[number].device is not None),
+            tuple(number for number, place in enumerate(places) if place.device not in (None, device)),
+        )
+
+    def _choose_device(self, places: Sequence[Placed]) -> tuple[Device, bool]:
+        chosen = {place.device for place in places if place.committed} | {self._device}
+        devices = [device for device in chosen if device is not None]
+        if len(devices) > 1:
+            raise ArgumentError(
+                f"One call cannot mix devices, but this one has {' and '.join(sorted(map(repr, devices)))}.",
+                "move the arrays to one device with `vktrace.device_put(x, device)`.",
+            )
+        return (devices[0], True) if devices else (current_device(), False)
+
+    def _specialize(self, call: Call) -> _Specialization:
+        arguments.check_hashable(call)
+        leaves, structure = tree.flatten((call.args, call.kwargs))
+        key = None
+        with contextlib.suppress(ArgumentError):  # Tracing reports it below, with the argument's name.
+            key = (structure, arguments.static_key(call.static), *map(type_of, leaves))
+        if (found := self._specializations.get(key)) is not None:
+            return found
+
+        def with_static(*args: Any, **kwargs: Any) -> Any:
+            all_args, all_kwargs = call.restore(args, kwargs)
+            return self._function(*all_args, **all_kwargs)
+
+        names = tree.leaf_names(self._function, call.args, call.kwargs)
+        with attributed_to(None):
+            made = _Specialization(*tree.trace_tree(with_static, call.args, call.kwargs, names=names))
+        # Captured tracers belong to one enclosing trace, so such a graph serves only once.
+        return made if made.traced.captured else _remember(self._specializations, key, made)
+
+    def _inline(self, call: Call) -> Any:
+        specialization = self._specialize(call)
+        graph, captured = specialization.traced
+        operands = map(as_tensor, tree.flatten((call.args, call.kwargs))[0])
+        return specialization.result_structure.unflatten(graph.apply([*captured, *operands]))
+
+    def trace(self, *args: Any, **kwargs: Any) -> tuple[Graph, tree.Structure]:
+        """The graph for these arguments, which may be bare types, and the structure of its results."""
+        specialization = self._specialize(arguments.split(args, kwargs, self._static))
+        return specialization.traced.graph, specialization.result_structure
+
+    def lower(self, *args: Any, **kwargs: Any) -> Program:
+        """The program that these arguments would run. They may be `ShapeDtypeStruct`s."""
+        call = arguments.split(args, kwargs, self._static)
+        leaves = tree.flatten((call.args, call.kwargs))[0]
+        device, _ = self._choose_device([x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed])
+        return compile_graph(
+            self._specialize(call).traced.graph, device.target, call.leaves_in(self._donated)
+        )
+
+    def clear_cache(self) -> None:
+        """Forget every trace and executable of this function."""
+        with _caching:
+            self._plans.clear()
+            self._specializations.clear()
+
+
+def _check_donation(leaves: Sequence[Any], donated: Sequence[int]) -> None:
+    identities = list(map(id, leaves))
+    if len(set(identities)) < len(identities) and any(identities.count(identities[n]) > 1 for n in donated):
+        raise ArgumentError(
+            "A donated array was passed twice, so updating it would change the other argument.",
+            "pass a copy, made with `jnp.array(x)`.",
+        )
+
+
+@overload
+def jit(fun: Callable[..., Any], /, **options: Any) -> Jitted: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    device: Device | None = None,
+) -> Any:
+    """Compile `fun` into fused kernels, once for each combination of argument shapes and dtypes.
+
+    Static arguments are ordinary Python values that the function may branch on; a new value traces it
+    again. Donated arguments give up their memory, so that the function can update them in place.
+
+    >>> @vktrace.jit
+    ... def affine(x, w, b):
+    ...     return x @ w + b
+    """
+
+    def wrap(function: Callable[..., Any]) -> Jitted:
+        static = arguments.select(function, static_argnums, static_argnames, "static")
+        donated = arguments.select(function, donate_argnums, donate_argnames, "donate")
+        if static.positions & donated.positions or static.names & donated.names:
+            raise ArgumentError("An argument cannot be both static and donated.")
+        return Jitted(function, static, donated, device)
+
+    if device is not None and not isinstance(device, Device):
+        raise ArgumentError(f"jit needs a device, not {device!r}.", "pick one of `vktrace.devices()`.")
+    return wrap if fun is None else wrap(fun)
+
+
+def make_graph(
+    fun: Callable[..., Any], static_argnums: Numbers = None, static_argnames: Names = None
+) -> Callable[..., Graph]:
+    """A function that returns the graph of `fun` for its arguments. It needs no data and no device.
+
+    >>> print(vktrace.make_graph(lambda x: x * x)(2.0))
+    """
+    jitted = jit(fun, static_argnums=static_argnums, static_argnames=static_argnames)
+    return lambda *args, **kwargs: jitted.trace(*args, **kwargs)[0]
+
+
+def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The shapes and dtypes of `fun(*args, **kwargs)`, found with no data and no device."""
+    traced, structure = tree.trace_tree(fun, args, kwargs)
+    return structure.unflatten(traced.graph.output_types)
+
+
+@contextlib.contextmanager
+def disable_jit(disable: bool = True) -> Iterator[None]:
+    """Inside, jitted functions run as plain Python, one operation at a time, for debugging."""
+    outer, settings.disabled = settings.disabled, disable
+    try:
+        yield
+    finally:
+        settings.disabled = outer
+
+
+def clear_caches() -> None:
+    """Forget every trace and executable in memory. The caches on disk stay."""
+    with _caching:
+        for jitted in list(_all_jitted):
+            jitted.clear_cache()
+        for specializations in list(_specializations.values()):
+            specializations.clear()

@@ -1,0 +1,115 @@
+"""NumPy's implicit steps, which primitives leave to this layer: promotion, broadcasting and axes."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vktrace.core import dtypes
+from vktrace.core.errors import ArgumentError, IndexingError, ShapeError
+from vktrace.core.primitive import as_tensor, literal
+from vktrace.core.tensor import Tensor, host_data, type_of
+from vktrace.core.types import Shape
+from vktrace.ops import views
+from vktrace.ops.checks import listed
+from vktrace.ops.elementwise import convert
+
+# A tensor, a NumPy array or a Python scalar.
+ArrayLike = Any
+DTypeLike = Any
+Axes = int | Sequence[int] | None
+
+
+def common_dtype(*operands: ArrayLike) -> tuple[np.dtype, bool]:
+    """The `(dtype, weak)` that the operands promote to."""
+    return dtypes.promote(frozenset((type.dtype, type.weak_type) for type in map(type_of, operands)))
+
+
+def inexact(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype in dtypes.FLOATS else dtypes.FLOAT32
+
+
+def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
+    """`x` as a tensor of this dtype. Host integers go there directly, so they need not fit in 32 bits."""
+    if isinstance(x, Tensor):
+        return convert(x, dtype, weak_type)
+    declared = type_of(x)
+    if declared.dtype in dtypes.INTEGERS and dtype in dtypes.FLOATS:
+        return literal(dtypes.narrow(np.asarray(float(x) if isinstance(x, int) else x), dtype), weak_type)
+    if declared.dtype in dtypes.INTEGERS and dtype in dtypes.INTEGERS and dtype.itemsize >= 4:
+        host = np.asarray(x)
+        if host.dtype.itemsize > 4 and (dtype.itemsize > 4 or np.any(host >= 2**31)):
+            return literal(dtypes.narrow(host, dtype), weak_type)
+    return convert(literal(host_data(x, declared), declared.weak_type), dtype, weak_type)
+
+
+def promote(*operands: ArrayLike, to_float: bool = False) -> list[Tensor]:
+    """The operands as tensors of one dtype, which with `to_float` is a floating one."""
+    dtype, weak = common_dtype(*operands)
+    return [cast(x, inexact(dtype) if to_float else dtype, weak) for x in operands]
+
+
+def broadcast(operation: str, *operands: ArrayLike) -> list[Tensor]:
+    """The operands as tensors of one shape."""
+    tensors = list(map(as_tensor, operands))
+    shapes = {x.shape for x in tensors}
+    if len(shapes) == 1:
+        return tensors
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"{operation} cannot broadcast {listed([x.type for x in tensors])} together.\n"
+            "Counting from the last axis, lengths must be equal or 1.",
+            _broadcast_hint([x.shape for x in tensors]),
+        ) from None
+    return [views.broadcast_to(x, shape) for x in tensors]
+
+
+def _broadcast_hint(shapes: Sequence[Shape]) -> str | None:
+    short, long = min(shapes, key=len), max(shapes, key=len)
+    if len(shapes) == 2 and len(short) < len(long) and long[: len(short)] == short:
+        return f"the first axes agree; add the others to the smaller one with `[...{', None' * (len(long) - len(short))}]`."
+    if len(shapes) == 2 and shapes[0] == shapes[1][::-1]:
+        return "one operand fits when transposed; try `.T`."
+    return None
+
+
+def align(operation: str, *operands: ArrayLike, to_float: bool = False) -> list[Tensor]:
+    """The operands as tensors of one dtype and one shape."""
+    return broadcast(operation, *promote(*operands, to_float=to_float))
+
+
+def one_axis(axis: Any, ndim: int) -> int:
+    """`axis` counted from the front."""
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        if isinstance(axis, Tensor):
+            raise
+        raise ArgumentError(f"An axis must be an integer, not {axis!r}.") from None
+    if not -ndim <= axis < ndim:
+        raise IndexingError(f"Axis {axis} is out of range for an array with {ndim} axes.")
+    return axis % ndim
+
+
+def many_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
+    """`axes` counted from the front and in their given order. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    found = tuple(one_axis(axis, ndim) for axis in _sequence(axes))
+    if len(set(found)) < len(found):
+        raise IndexingError(f"The axes {axes} name one axis twice.")
+    return found
+
+
+def as_shape(shape: Any) -> Shape:
+    lengths = _sequence(shape)
+    if not all(hasattr(length, "__index__") for length in lengths):
+        raise ArgumentError(f"A shape must be an integer or a sequence of integers, not {shape!r}.")
+    return tuple(map(operator.index, lengths))
+
+
+def _sequence(items: Any) -> tuple[Any, ...]:
+    return tuple(items) if isinstance(items, Iterable) and getattr(items, "ndim", 1) else (items,)

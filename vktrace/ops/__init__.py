@@ -1,0 +1,1 @@
+"""Primitives by family. Shape rule, NumPy meaning, derivative and batching stand together."""

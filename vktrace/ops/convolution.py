@@ -1,0 +1,122 @@
+"""Convolution: a matrix product with a view of the input's patches, which are never stored."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vktrace.core import dtypes
+from vktrace.core.errors import ShapeError
+from vktrace.core.primitive import Primitive
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType, Shape
+from vktrace.ops import views
+from vktrace.ops.checks import check_dtype, check_same_dtype
+from vktrace.ops.elementwise import convert
+from vktrace.ops.matmul import matmul, swap_last
+from vktrace.ops.windows import window_count, windows
+
+
+class Geometry(NamedTuple):
+    """How the filter slides, with one entry for each spatial axis."""
+
+    strides: Shape
+    padding: tuple[tuple[int, int], ...]
+    input_dilation: Shape
+    filter_dilation: Shape
+
+    def input_padding(self) -> list[tuple[int, int, int]]:
+        spatial = [(*ends, step - 1) for ends, step in zip(self.padding, self.input_dilation, strict=True)]
+        return [(0, 0, 0), (0, 0, 0), *spatial, (0, 0, 0)]
+
+
+def _convolution_type(
+    x: ArrayType, filters: ArrayType, geometry: Geometry, dtype: np.dtype, precision: str
+) -> ArrayType:
+    check_same_dtype("convolution", [x, filters])
+    check_dtype("convolution", x, dtypes.NUMBERS)
+    ranks = {x.ndim - 3, filters.ndim - 3, *map(len, geometry)}
+    if len(ranks) > 1 or x.shape[0] != filters.shape[0] or x.shape[-1] != filters.shape[-2]:
+        raise ShapeError(f"convolution cannot apply the filters {filters} to {x} with {geometry}.")
+    padded = views.pad_p.infer(x, padding=geometry.input_padding(), fill=0).shape[2:-1]
+    counts = map(window_count, padded, filters.shape[1:-2], geometry.strides, geometry.filter_dilation)
+    return ArrayType((*x.shape[:2], *counts, filters.shape[-1]), dtype)
+
+
+def _patches(x: Tensor, sizes: Shape, geometry: Geometry) -> Tensor:
+    """[group, example * position, offset * channel]."""
+    padded = views.pad(x, geometry.input_padding())
+    slid = windows(padded, range(2, x.ndim - 1), sizes, geometry.strides, geometry.filter_dilation)
+    rows, columns = math.prod(slid.shape[1 : x.ndim - 1]), math.prod(slid.shape[x.ndim - 1 :])
+    return views.reshape(views.move_axis(slid, x.ndim - 1, -1), (len(x), rows, columns))
+
+
+def _as_matmul(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, precision: str) -> Tensor:
+    patches = _patches(x, filters.shape[1:-2], geometry)
+    matrix = views.reshape(filters, (len(x), patches.shape[-1], filters.shape[-1]))
+    shape = _convolution_type(x.type, filters.type, geometry, dtype, precision).shape
+    return views.reshape(matmul(patches, matrix, dtype, precision), shape)
+
+
+def _input_transpose(
+    cotangent: Tensor,
+    out: Tensor,
+    x: Tensor,
+    filters: Tensor,
+    geometry: Geometry,
+    dtype: np.dtype,
+    precision: str,
+) -> Tensor:
+    """A convolution again: mirrored filters slide over the cotangent, with stride and dilation swapped."""
+    if not out.size or not x.size:
+        return views.zeros(x.type)
+    padding = []
+    for axis, (stride, (before, _), spacing, dilation) in enumerate(zip(*geometry, strict=True)):
+        reach = (filters.shape[axis + 1] - 1) * dilation
+        gap = (x.shape[axis + 2] - 1) * spacing - (out.shape[axis + 2] - 1) * stride
+        padding.append((reach - before, gap + before))
+    backwards = Geometry(geometry.input_dilation, tuple(padding), geometry.strides, geometry.filter_dilation)
+    mirrored = convert(swap_last(views.reverse(filters, range(1, filters.ndim - 2))), cotangent.dtype)
+    return convolution(cotangent, mirrored, geometry=backwards, dtype=x.dtype, precision=precision)
+
+
+def _filter_transpose(
+    cotangent: Tensor,
+    out: Tensor,
+    x: Tensor,
+    filters: Tensor,
+    geometry: Geometry,
+    dtype: np.dtype,
+    precision: str,
+) -> Tensor:
+    patches = _patches(convert(x, cotangent.dtype), filters.shape[1:-2], geometry)
+    rows = views.reshape(cotangent, (*patches.shape[:2], filters.shape[-1]))
+    return views.reshape(matmul(swap_last(patches), rows, filters.dtype, precision), filters.shape)
+
+
+def _convolution_batch(operands: Sequence[Tensor], batched: Sequence[bool], size: int, **params: Any) -> Any:
+    x, filters = operands
+    if not batched[1]:  # More examples.
+        x = views.move_axis(x, 0, 1)
+        out = convolution(views.reshape(x, (len(x), size * x.shape[2], *x.shape[3:])), filters, **params)
+        return [views.move_axis(views.reshape(out, (*x.shape[:3], *out.shape[2:])), 1, 0)], [True]
+    x, filters = views.with_batch_axis(operands, batched, size)  # More groups.
+    out = convolution(*(views.reshape(y, (size * y.shape[1], *y.shape[2:])) for y in (x, filters)), **params)
+    return [views.reshape(out, (*x.shape[:2], *out.shape[1:]))], [True]
+
+
+# [group, example, *space, in] with [group, *window, in, out] -> [group, example, *space, out].
+# Other layouts are transposed views of this one. It is a primitive for the sake of its input's
+# derivative, which as the transpose of a matrix product would store the patches.
+convolution: Primitive = Primitive(
+    "convolution",
+    infer=_convolution_type,
+    expand=_as_matmul,
+    jvp=(
+        lambda tangent, out, x, filters, **params: convolution(tangent, filters, **params),
+        lambda tangent, out, x, filters, **params: convolution(x, tangent, **params),
+    ),
+    transpose=(_input_transpose, _filter_transpose),
+    joint_batch=_convolution_batch,
+)

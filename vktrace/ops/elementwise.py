@@ -1,0 +1,257 @@
+"""The elementwise family, and its members for arithmetic, comparison, logic and conversion."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vktrace.core.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, SIGNED
+from vktrace.core.errors import DTypeError
+from vktrace.core.primitive import Primitive, Rule
+from vktrace.core.reference import widened
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.ops.checks import check_dtype, check_same_dtype, check_same_shape
+from vktrace.ops.views import full, zeros
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(Primitive):
+    # A GLSL expression for each dtype of the last operand. Operands are {x}, {y}, {z} and {w}, their GLSL
+    # type is {T} and their dtype's width is {bits}. Functions named np_* come from kernels/maths.
+    glsl: Mapping[np.dtype, str] = field(default_factory=dict)
+    # Roughly how many additions it is worth, for deciding between computing a value twice and storing it.
+    cost: int = 1
+
+
+def elementwise(
+    name: str,
+    *,
+    dtypes: Collection[np.dtype],
+    numpy: Callable[..., Any],
+    glsl: str | Mapping[Any, str],
+    jvp: tuple[Rule | None, ...] = (),
+    result: np.dtype | None = None,
+    cost: int = 1,
+) -> Elementwise:
+    """A primitive over operands of one shape and dtype. `glsl` may map sets of dtypes to expressions."""
+
+    def infer(*operands: ArrayType) -> ArrayType:
+        check_same_shape(name, operands)
+        check_same_dtype(name, operands)
+        check_dtype(name, operands[0], dtypes)
+        weak = result is None and all(operand.weak_type for operand in operands)
+        return ArrayType(operands[0].shape, result or operands[0].dtype, weak)
+
+    by_family = {frozenset(dtypes): glsl} if isinstance(glsl, str) else glsl
+    primitive: Elementwise = Elementwise(
+        name,
+        infer,
+        numpy=lambda *operands: numpy(*map(widened, operands)),
+        jvp=jvp,
+        transpose=jvp,  # The Jacobian is diagonal.
+        batch=lambda *operands: primitive(*operands),
+        glsl={dtype: text for family, text in by_family.items() for dtype in family},
+        cost=cost,
+    )
+    return primitive
+
+
+BOOLS = frozenset({BOOL})
+
+add = elementwise(
+    "add",
+    dtypes=NUMBERS,
+    numpy=np.add,
+    glsl="{x} + {y}",
+    jvp=(lambda tangent, out, x, y: tangent, lambda tangent, out, x, y: tangent),
+)
+subtract = elementwise(
+    "subtract",
+    dtypes=NUMBERS,
+    numpy=np.subtract,
+    glsl="{x} - {y}",
+    jvp=(lambda tangent, out, x, y: tangent, lambda tangent, out, x, y: negative(tangent)),
+)
+multiply = elementwise(
+    "multiply",
+    dtypes=NUMBERS,
+    numpy=np.multiply,
+    glsl="{x} * {y}",
+    jvp=(lambda tangent, out, x, y: multiply(tangent, y), lambda tangent, out, x, y: multiply(x, tangent)),
+)
+
+
+def _divide_numpy(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+# Integers divide towards zero, and the remainder takes the dividend's sign, as in C. Both are 0 for y = 0.
+divide = elementwise(
+    "divide",
+    dtypes=NUMBERS,
+    numpy=_divide_numpy,
+    glsl="np_divide({x}, {y})",
+    jvp=(lambda tangent, out, x, y: divide(tangent, y), lambda tangent, out, x, y: -tangent * (out / y)),
+    cost=4,
+)
+remainder = elementwise(
+    "remainder",
+    dtypes=NUMBERS,
+    numpy=np.fmod,
+    glsl="np_fmod({x}, {y})",
+    jvp=(lambda tangent, out, x, y: tangent, lambda tangent, out, x, y: -tangent * round_even((x - out) / y)),
+    cost=16,
+)
+negative = elementwise(
+    "negative",
+    dtypes=NUMBERS,
+    numpy=np.negative,
+    glsl={FLOATS: "np_negative({x})", INTEGERS: "{T}(0) - {x}"},
+    jvp=(lambda tangent, out, x: negative(tangent),),
+)
+absolute = elementwise(
+    "absolute",
+    dtypes=FLOATS | SIGNED,
+    numpy=np.abs,
+    glsl={FLOATS: "np_absolute({x})", SIGNED: "abs({x})"},
+    jvp=(lambda tangent, out, x: select(x >= 0, tangent, -tangent),),
+)
+sign = elementwise(
+    "sign",
+    dtypes=NUMBERS,
+    numpy=np.sign,
+    glsl={FLOATS: "np_sign({x})", INTEGERS: "{T}({x} > {T}(0)) - {T}({x} < {T}(0))"},
+)
+floor = elementwise("floor", dtypes=FLOATS, numpy=np.floor, glsl="floor({x})")
+ceil = elementwise("ceil", dtypes=FLOATS, numpy=np.ceil, glsl="ceil({x})")
+round_even = elementwise("round_even", dtypes=FLOATS, numpy=np.rint, glsl="roundEven({x})")
+
+
+def _share(tangent: Tensor, out: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """The operand that won gets the derivative, and a tie splits it."""
+    weight = select(other == out, full(out.type, 0.5), full(out.type, 1))
+    return tangent * select(own == out, weight, zeros(out.type))
+
+
+_EXTREME_JVP = (_share, lambda tangent, out, x, y: _share(tangent, out, y, x))
+maximum = elementwise(
+    "maximum",
+    dtypes=ALL,
+    numpy=np.maximum,
+    glsl={FLOATS: "np_maximum({x}, {y})", INTEGERS: "max({x}, {y})", BOOLS: "{x} || {y}"},
+    jvp=_EXTREME_JVP,
+)
+minimum = elementwise(
+    "minimum",
+    dtypes=ALL,
+    numpy=np.minimum,
+    glsl={FLOATS: "np_minimum({x}, {y})", INTEGERS: "min({x}, {y})", BOOLS: "{x} && {y}"},
+    jvp=_EXTREME_JVP,
+)
+
+
+def _comparison(name: str, symbol: str) -> Elementwise:
+    glsl = {
+        FLOATS: f"np_{name}({{x}}, {{y}})",
+        INTEGERS: f"{{x}} {symbol} {{y}}",
+        BOOLS: f"uint({{x}}) {symbol} uint({{y}})",
+    }
+    return elementwise(name, dtypes=ALL, numpy=getattr(np, name), glsl=glsl, result=BOOL)
+
+
+equal = _comparison("equal", "==")
+not_equal = _comparison("not_equal", "!=")
+less = _comparison("less", "<")
+less_equal = _comparison("less_equal", "<=")
+is_nan = elementwise("is_nan", dtypes=FLOATS, numpy=np.isnan, glsl="np_isnan({x})", result=BOOL)
+is_finite = elementwise("is_finite", dtypes=FLOATS, numpy=np.isfinite, glsl="np_isfinite({x})", result=BOOL)
+
+bitwise_and = elementwise(
+    "bitwise_and", dtypes=BITS, numpy=np.bitwise_and, glsl={INTEGERS: "{x} & {y}", BOOLS: "{x} && {y}"}
+)
+bitwise_or = elementwise(
+    "bitwise_or", dtypes=BITS, numpy=np.bitwise_or, glsl={INTEGERS: "{x} | {y}", BOOLS: "{x} || {y}"}
+)
+bitwise_xor = elementwise(
+    "bitwise_xor", dtypes=BITS, numpy=np.bitwise_xor, glsl={INTEGERS: "{x} ^ {y}", BOOLS: "{x} != {y}"}
+)
+bitwise_not = elementwise("bitwise_not", dtypes=BITS, numpy=np.invert, glsl={INTEGERS: "~{x}", BOOLS: "!{x}"})
+# A count that is negative or past the width shifts every bit out. Signed values shift in their sign.
+shift_left = elementwise("shift_left", dtypes=INTEGERS, numpy=np.left_shift, glsl="np_left_shift({x}, {y})")
+shift_right = elementwise(
+    "shift_right", dtypes=INTEGERS, numpy=np.right_shift, glsl="np_right_shift({x}, {y})"
+)
+population_count = elementwise(
+    "population_count",
+    dtypes=INTEGERS,
+    numpy=lambda x: np.bitwise_count(x.view(f"uint{x.itemsize * 8}")),
+    glsl="{T}(np_bit_count({x}, {bits}))",
+)
+stop_gradient = elementwise("stop_gradient", dtypes=ALL, numpy=lambda x: x, glsl="{x}", cost=0)
+
+
+def _select_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
+    check_dtype("select", condition, BOOLS)
+    check_same_shape("select", [condition, x, y])
+    check_same_dtype("select", [x, y])
+    return ArrayType(x.shape, x.dtype, x.weak_type and y.weak_type)
+
+
+_SELECT_JVP = (
+    None,
+    lambda tangent, out, condition, x, y: select(condition, tangent, zeros(tangent.type)),
+    lambda tangent, out, condition, x, y: select(condition, zeros(tangent.type), tangent),
+)
+select: Elementwise = Elementwise(
+    "select",
+    infer=_select_type,
+    numpy=np.where,
+    jvp=_SELECT_JVP,
+    transpose=_SELECT_JVP,
+    batch=lambda *operands: select(*operands),
+    glsl=dict.fromkeys(ALL, "{x} ? {y} : {z}"),
+)
+
+
+def _convert_numpy(x: np.ndarray, dtype: np.dtype, weak_type: bool) -> np.ndarray:
+    x = widened(x)
+    if x.dtype.kind != "f" or dtype not in INTEGERS:
+        return x  # The evaluator gives every result its declared dtype.
+    limits, exact = np.iinfo(dtype), np.nan_to_num(x.astype(np.float64))
+    inside = np.where((exact > limits.min) & (exact < limits.max), exact, 0).astype(dtype)
+    ends = np.array([limits.min, limits.max], dtype)
+    return np.where(exact <= limits.min, ends[0], np.where(exact >= limits.max, ends[1], inside))
+
+
+# Floats saturate when they become integers, and NaN becomes 0. The compiler writes this one's GLSL.
+convert_p: Elementwise = Elementwise(
+    "convert",
+    infer=lambda x, dtype, weak_type: ArrayType(x.shape, dtype, weak_type),
+    numpy=_convert_numpy,
+    jvp=(lambda tangent, out, x, **params: convert(tangent, **params),),
+    transpose=(lambda cotangent, out, x, **params: convert(cotangent, x.dtype, x.weak_type),),
+    batch=lambda x, **params: convert(x, **params),
+    cost=0,
+)
+
+
+def convert(x: Tensor, dtype: np.dtype, weak_type: bool = False) -> Tensor:
+    if x.dtype == dtype and x.weak_type == weak_type:
+        return x
+    return convert_p(x, dtype=dtype, weak_type=weak_type)
+
+
+def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
+    if x.dtype.itemsize != dtype.itemsize or BOOL in (x.dtype, dtype):
+        raise DTypeError(f"bitcast needs numeric dtypes of one width, but got {x} and {dtype}.")
+    return x.with_dtype(dtype)
+
+
+bitcast: Elementwise = Elementwise(
+    "bitcast",
+    infer=_bitcast_type,
+    numpy=lambda x, dtype: (x.astype(np.float32) if x.dtype == np.float64 else x).view(dtype),
+    batch=lambda x, dtype: bitcast(x, dtype=dtype),
+)

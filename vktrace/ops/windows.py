@@ -1,0 +1,80 @@
+"""Sliding windows as a view, which pooling reduces and convolution multiplies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vktrace.core.errors import ShapeError
+from vktrace.core.primitive import Primitive
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+from vktrace.ops.checks import check_axes, replaced
+from vktrace.ops.indexing import gather
+from vktrace.ops.reductions import reduce_sum
+
+
+def window_count(length: int, size: int, stride: int, dilation: int) -> int:
+    return max((length - (size - 1) * dilation - 1) // stride + 1, 0)
+
+
+def _windows_type(x: ArrayType, axis: int, size: int, stride: int, dilation: int) -> ArrayType:
+    check_axes("windows", x, [axis])
+    if min(size, stride, dilation) < 1:
+        raise ShapeError(
+            f"A window needs a positive size, stride and dilation, not {(size, stride, dilation)}."
+        )
+    return x.with_shape(replaced(x.shape, axis, window_count(x.shape[axis], size, stride, dilation), size))
+
+
+def _windows_numpy(x: np.ndarray, axis: int, size: int, stride: int, dilation: int) -> np.ndarray:
+    starts = np.arange(window_count(x.shape[axis], size, stride, dilation)) * stride
+    return np.take(x, starts[:, None] + np.arange(size) * dilation, axis)
+
+
+def _windows_transpose(
+    cotangent: Tensor, out: Tensor, x: Tensor, axis: int, size: int, stride: int, dilation: int
+) -> Tensor:
+    """Each element collects from the windows that hold it, so that no two threads write to one place."""
+    if not out.size:
+        return views.zeros(x.type)
+    # Without dilation, only every stride-th offset of a window can land on a given element.
+    step = stride if dilation == 1 else 1
+    shape = (x.shape[axis], -(-size // step))
+    element = views.iota(shape, 0)
+    offset = views.iota(shape, 1) * step + _remainder(element, step)
+    start = element - offset * dilation
+    window = ew.divide(start, views.full(start.type, stride))
+    holds = (offset < size) & (start >= 0) & (_remainder(start, stride) == 0) & (window < out.shape[axis])
+    leading = views.move_axis(views.move_axis(cotangent, axis, 0), axis + 1, 1)
+    picked = gather(leading, window, offset)
+    picked = ew.select(
+        views.restore_axes(holds, range(2, picked.ndim), picked.shape), picked, views.zeros(picked.type)
+    )
+    return reduce_sum.over(views.move_axis(views.move_axis(picked, 1, axis + 1), 0, axis), [axis + 1])
+
+
+def _remainder(x: Tensor, divisor: int) -> Tensor:
+    return ew.remainder(x, views.full(x.type, divisor)) if divisor > 1 else views.zeros(x.type)
+
+
+# Replaces `axis` by two: which window, and the offset within it.
+windows_p: Primitive = Primitive(
+    "windows",
+    infer=_windows_type,
+    numpy=_windows_numpy,
+    jvp=(lambda tangent, out, x, **params: windows_p(tangent, **params),),
+    transpose=(_windows_transpose,),
+    batch=lambda x, axis, **params: windows_p(x, axis=axis + 1, **params),
+)
+
+
+def windows(
+    x: Tensor, axes: Sequence[int], sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> Tensor:
+    """Each of the ascending `axes` comes to count windows, and gains a new last axis for the offset."""
+    for axis, size, stride, dilation in zip(axes, sizes, strides, dilations, strict=True):
+        x = windows_p(x, axis=axis, size=size, stride=stride, dilation=dilation)
+        x = views.move_axis(x, axis + 1, -1)
+    return x

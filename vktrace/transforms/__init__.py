@@ -1,0 +1,1 @@
+"""Transformations. Each traces its function to a closed graph, then interprets that graph."""

@@ -1,0 +1,203 @@
+"""Reverse-mode differentiation, derived from the forward rules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vktrace.core import dtypes, tree
+from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
+from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
+from vktrace.core.primitive import trace
+from vktrace.core.source import attributed_to
+from vktrace.core.tensor import Tensor
+from vktrace.ops import elementwise as ew
+from vktrace.ops.views import full, or_zeros, zeros
+from vktrace.transforms.forward import Tangent, has_float_result, jvp_node, matching_tangents, split_aux
+
+# From the cotangents of some results, at least one of them not None, to those of the operands.
+Pullback = Callable[[Sequence[Tangent]], Sequence[Tangent]]
+
+
+def vjp_graph(
+    graph: Graph, primals: Sequence[Tensor], active: Sequence[bool]
+) -> tuple[list[Tensor], Pullback]:
+    """Bind the graph's nodes. Returns its outputs, and the pullback to the `active` inputs."""
+    varying = {value for value, flag in zip(graph.inputs, active, strict=True) if flag}
+    tape: list[tuple[Node, Pullback]] = []
+
+    def visit(node: Node, operands: list[Tensor]) -> list[Tensor]:
+        primitive, flags = node.primitive, [value in varying for value in node.inputs]
+        if not (
+            any(flags)
+            and has_float_result(node)
+            and (primitive.jvp or primitive.joint_jvp or primitive.joint_vjp)
+        ):
+            return node.apply(operands)
+        results, pullback = _vjp_node(node, operands, flags)
+        varying.update(value for value in node.outputs if value.type.dtype in dtypes.FLOATS)
+        tape.append((node, pullback))
+        return results
+
+    def sweep_backwards(cotangents: Sequence[Tangent]) -> list[Tangent]:
+        totals: dict[Value, Tensor] = {}
+
+        def collect(values: Sequence[Value], shares: Sequence[Tangent]) -> None:
+            for value, share in zip(values, shares, strict=True):
+                if share is not None and value in varying:
+                    totals[value] = ew.add(totals[value], share) if value in totals else share
+
+        collect(graph.outputs, cotangents)
+        for node, pullback in reversed(tape):
+            incoming = [totals.pop(value, None) for value in node.outputs]
+            if any(cotangent is not None for cotangent in incoming):
+                with attributed_to(node.source):
+                    collect(node.inputs, pullback(incoming))
+        return [totals.get(value) for value in graph.inputs]
+
+    return graph.interpret(primals, visit), sweep_backwards
+
+
+def _vjp_node(node: Node, operands: list[Tensor], active: list[bool]) -> tuple[list[Tensor], Pullback]:
+    primitive, params = node.primitive, node.params
+    if primitive.joint_vjp is not None:
+        return primitive.joint_vjp(operands, active, **params)
+    results = node.apply(operands)
+    if primitive.transpose is None or (primitive.is_linear and not primitive.is_linear(**params)):
+        linear = functools.partial(jvp_node, node, operands)
+        return results, lambda cotangents: transpose_linear(
+            lambda t: linear(t)[1], operands, active, cotangents
+        )
+    rules = [*primitive.transpose, *[None] * (len(operands) - len(primitive.transpose))]
+
+    def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:
+        return [
+            rule(cotangents[0], results[0], *operands, **params) if flag and rule else None
+            for rule, flag in zip(rules, active, strict=True)
+        ]
+
+    return results, pullback
+
+
+def transpose_linear(
+    linear: Callable[[list[Tangent]], Sequence[Tangent]],
+    operands: Sequence[Tensor],
+    active: Sequence[bool],
+    cotangents: Sequence[Tangent],
+) -> list[Tangent]:
+    """Apply the transpose of `linear`, a function of the tangents of the active operands.
+
+    A linear function is its own derivative, so its transpose is its pullback at any point; zero will do.
+    """
+    kept: list[Tangent] = []
+
+    def flat(*tangents: Tensor) -> list[Tensor]:
+        results = linear([tangent if flag else None for tangent, flag in zip(tangents, active, strict=True)])
+        pairs = [
+            pair
+            for pair in zip(results, cotangents, strict=True)
+            if pair[0] is not None and pair[1] is not None
+        ]
+        kept.extend(cotangent for _, cotangent in pairs)
+        return [result for result, _ in pairs if result is not None]
+
+    graph, captured = trace(flat, [operand.type for operand in operands])
+    origin = [*captured, *(zeros(operand.type) for operand in operands)]
+    _, pullback = vjp_graph(remove_dead_nodes(graph), origin, [False] * len(captured) + list(active))
+    return list(pullback(kept)[len(captured) :])
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)`, and a function from a cotangent of that result to one for each primal.
+
+    >>> value, pullback = vktrace.vjp(jnp.sin, 0.0)
+    >>> (slope,) = pullback(1.0)
+    """
+    leaves, structure = tree.flatten_tensors(primals)
+    (graph, captured), result_structure = tree.trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
+    active = [False] * len(captured) + [leaf.dtype in dtypes.FLOATS for leaf in leaves]
+    outputs, pullback = vjp_graph(graph, [*captured, *leaves], active)
+    value_structure, aux_structure = split_aux(result_structure, has_aux)
+    values, aux = outputs[: value_structure.num_leaves], outputs[value_structure.num_leaves :]
+
+    def pull_back(cotangent: Any) -> Any:
+        cotangents = matching_tangents("cotangent", cotangent, values, value_structure)
+        return structure.unflatten(
+            or_zeros(pullback(cotangents + [None] * len(aux))[len(captured) :], leaves)
+        )
+
+    pair = value_structure.unflatten(values), pull_back
+    return pair if aux_structure is None else (*pair, aux_structure.unflatten(aux))
+
+
+def partially_applied(
+    fun: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """`fun` as a function of the arguments in `argnums` alone, and those arguments."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(
+        numbers
+    ):
+        raise ArgumentError(
+            f"argnums={argnums} must name distinct ones of the {len(args)} positional arguments."
+        )
+
+    def partial(*chosen: Any) -> Any:
+        complete = list(args)
+        for number, argument in zip(numbers, chosen, strict=True):
+            complete[number] = argument
+        return fun(*complete, **kwargs)
+
+    return partial, [args[number] for number in numbers]
+
+
+def value_and_grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, allow_int: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that returns both `fun`'s scalar result and its gradient. See `grad`."""
+
+    @functools.wraps(fun, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        partial, chosen = partially_applied(fun, argnums, args, kwargs)
+        leaves, structure = tree.flatten_tensors(chosen)
+        for leaf in leaves:
+            if leaf.dtype not in dtypes.FLOATS and not allow_int:
+                hint = "pass floats, such as 3.0 for 3, or leave that argument out of `argnums`."
+                raise DTypeError(f"grad needs floating-point arguments, but got {leaf.type}.", hint)
+        value, pull_back, *aux = vjp(partial, *structure.unflatten(leaves), has_aux=has_aux)  # type: ignore[misc]
+        if not isinstance(value, Tensor):
+            hint = "pass has_aux=True to return (loss, anything else)."
+            raise ArgumentError(
+                f"grad needs a function that returns one scalar, not a {type(value).__name__}.", hint
+            )
+        if value.shape or value.dtype not in dtypes.FLOATS:
+            hint = "reduce it with `.sum()` or `.mean()`." if value.shape else None
+            raise ShapeError(
+                f"grad needs a function that returns a floating-point scalar, not {value.type}.", hint
+            )
+        gradients = pull_back(full(value.type, 1))
+        return (value, aux[0]) if has_aux else value, gradients[0] if isinstance(argnums, int) else tuple(
+            gradients
+        )
+
+    return value_and_gradient
+
+
+def grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, allow_int: bool = False
+) -> Callable[..., Any]:
+    """A function that returns the gradient of `fun`'s scalar result for the arguments in `argnums`.
+
+    With `has_aux`, `fun` returns `(scalar, aux)` and the result is `(gradient, aux)`. With `allow_int`,
+    integer arguments are accepted and their gradients are zeros.
+
+    >>> vktrace.grad(lambda x: x * x)(3.0)
+    Array(6., dtype=float32, weak_type=True)
+    """
+    both = value_and_grad(fun, argnums, has_aux, allow_int)
+
+    @functools.wraps(fun, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
