@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vktrace.compiler.target import Target
+from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph
 
 
@@ -51,6 +52,17 @@ class Device(ABC):
     @abstractmethod
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> Executable:
         """`donated` numbers the inputs whose memory the graph may overwrite."""
+
+    def memory_stats(self) -> dict[str, int]:
+        """Byte counts of the device's own memory. Empty if it has none."""
+        return {}
+
+    def set_memory_limit(self, limit: int | None) -> None:
+        """Let arrays and scratch take at most `limit` bytes. `None` lifts the limit."""
+        raise UnsupportedError(f"{self.name} has no memory of its own to limit.")
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back the memory that is kept only for reuse."""
 
     def __repr__(self) -> str:
         return f"Device({self.platform}: {self.name})"

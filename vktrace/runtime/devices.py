@@ -1,0 +1,144 @@
+"""Finds the devices and chooses the one that runs the user's work."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vktrace.core.errors import ArgumentError, DeviceError
+from vktrace.runtime.device import Device
+from vktrace.runtime.numpy_device import NumpyDevice
+
+__all__ = ["current_device", "default_device", "devices", "memory_stats", "numpy_device", "set_memory_limit"]
+
+
+class _Search(NamedTuple):
+    found: tuple[Device, ...]
+    # Why nothing was found, and the cure.
+    problem: str = ""
+
+
+class _Override(threading.local):
+    device: Device | None = None
+
+
+_NUMPY_DEVICE = NumpyDevice()
+_override = _Override()
+_lock = threading.RLock()
+_search: _Search | None = None
+_chosen: Device | None = None
+
+
+def numpy_device() -> Device:
+    """The device that interprets graphs with NumPy. It is the reference for the others."""
+    return _NUMPY_DEVICE
+
+
+def devices() -> list[Device]:
+    """Every usable device, best first: discrete, integrated and virtual GPUs, CPU drivers, then NumPy.
+
+    With `VKTRACE_DEVICE=numpy`, Vulkan is not searched.
+
+    >>> devices()[-1].platform
+    'numpy'
+    """
+    return [*_search_vulkan().found, _NUMPY_DEVICE]
+
+
+def current_device() -> Device:
+    """The device of the innermost `default_device` block, else `VKTRACE_DEVICE`'s, else the best."""
+    return _override.device or _chosen or _choose()
+
+
+@contextlib.contextmanager
+def default_device(device: Device) -> Iterator[Device]:
+    """Run this thread's work on `device` for the length of a `with` block.
+
+    >>> with default_device(numpy_device()):
+    ...     current_device().platform
+    'numpy'
+    """
+    if not isinstance(device, Device):
+        raise ArgumentError(f"default_device needs a device, but got {device!r}.", "pick one of `devices()`.")
+    previous, _override.device = _override.device, device
+    try:
+        yield device
+    finally:
+        _override.device = previous
+
+
+def memory_stats(device: Device | None = None) -> dict[str, int]:
+    """Byte counts of a device's memory, by default the current one's. Empty for the NumPy device."""
+    return (device or current_device()).memory_stats()
+
+
+def set_memory_limit(limit: int | None, device: Device | None = None) -> None:
+    """Let arrays and scratch take at most `limit` bytes of a Vulkan device. `None` lifts the limit."""
+    (device or current_device()).set_memory_limit(limit)
+
+
+def _request() -> str:
+    return os.environ.get("VKTRACE_DEVICE", "").strip()
+
+
+def _search_vulkan() -> _Search:
+    global _search
+    if _request().lower() == "numpy":
+        return _Search(())
+    with _lock:
+        if _search is None:
+            try:
+                # Importing this opens the Vulkan loader, which may be missing.
+                from vktrace.runtime.vulkan.device import find_devices
+
+                _search = _Search(find_devices())
+            except DeviceError as error:
+                _search = _Search((), str(error))
+        return _search
+
+
+def _choose() -> Device:
+    global _chosen
+    with _lock:
+        if _chosen is None:
+            if request := _request():
+                _chosen = _match(request)
+            else:
+                _chosen = devices()[0]
+                if _chosen is _NUMPY_DEVICE:
+                    warnings.warn(
+                        f"vktrace is running on NumPy, which is slow. {_search_vulkan().problem} "
+                        "To choose NumPy and silence this, set VKTRACE_DEVICE=numpy.",
+                        RuntimeWarning,
+                        stacklevel=3,
+                    )
+        return _chosen
+
+
+def _match(request: str) -> Device:
+    known, wanted = devices(), request.lower()
+    # A number past the end of the list may still be part of a name, such as 4090.
+    if wanted.isdecimal() and int(wanted) < len(known):
+        return known[int(wanted)]
+    matches = [device for device in known if device.platform == wanted]
+    if not wanted.isdecimal() or len(wanted) > 2:
+        matches += [device for device in known if wanted in device.name.lower()]
+    if matches:
+        return matches[0]
+    listing = "; ".join(f"{index}: {device.name}" for index, device in enumerate(known))
+    raise DeviceError(
+        f"VKTRACE_DEVICE={request} matches no device. The devices are {listing}. "
+        f"{_search_vulkan().problem}".rstrip()
+    )
+
+
+def _renew_lock() -> None:
+    # The thread that held it does not exist in a forked child.
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,1 @@
+"""The Vulkan device: it loads a `Program`, records it once and replays it on each call."""

@@ -1,0 +1,177 @@
+"""Joins what a device offers with what a shader compiler accepts, into the `Target` for its kernels."""
+
+from dataclasses import dataclass, replace
+
+from vktrace.compiler.target import Target
+from vktrace.core.errors import DeviceError
+from vktrace.runtime.vulkan.adapter import (
+    BASELINE,
+    BFLOAT16,
+    CORE,
+    FLOAT_ATOMICS,
+    MATRICES,
+    MATRICES_2,
+    SIZE_CONTROL,
+    VULKAN_12,
+    Adapter,
+    Feature,
+)
+from vktrace.runtime.vulkan.counters import Counters
+from vktrace.runtime.vulkan.disk_cache import DiskCache
+from vktrace.runtime.vulkan.glsl import (
+    COMPILER_CURE,
+    GlslError,
+    ShaderCompiler,
+    find_compilers,
+    runtime_source,
+)
+from vktrace.runtime.vulkan.settings import Settings
+
+# Kernels index with 32 bits.
+_LARGEST_ARRAY = 1 << 32
+# Room in the largest allocation for alignment and guard bytes.
+_HEADROOM = 4096
+
+_FULL_SUBGROUPS = (SIZE_CONTROL, "computeFullSubgroups")
+_MATRICES = (
+    (MATRICES, "cooperativeMatrix"),
+    (VULKAN_12, "vulkanMemoryModel"),
+    (VULKAN_12, "vulkanMemoryModelDeviceScope"),
+    (VULKAN_12, "shaderFloat16"),
+    _FULL_SUBGROUPS,
+)
+_MATRICES_2 = (
+    "workgroupScope",
+    "flexibleDimensions",
+    "reductions",
+    "conversions",
+    "perElementOperations",
+    "tensorAddressing",
+    "blockLoads",
+)
+
+# Each optional ability, with the device features that it needs. probe.comp has a section for each.
+ABILITIES: dict[str, tuple[Feature, ...]] = {
+    "subgroups": (_FULL_SUBGROUPS,),
+    "int64": ((CORE, "shaderInt64"),),
+    "float_atomics": ((FLOAT_ATOMICS, "shaderBufferFloat32AtomicAdd"),),
+    "preserves_nan": (),
+    "matrices": _MATRICES,
+    "bfloat16_matrices": (*_MATRICES, (BFLOAT16, "type"), (BFLOAT16, "cooperativeMatrix")),
+    "workgroup_matrices": (*_MATRICES, *((MATRICES_2, field) for field in _MATRICES_2)),
+}
+# Switched on wherever they exist, though no field of `Target` promises them.
+_EXTRAS: tuple[Feature, ...] = (
+    (CORE, "shaderInt16"),
+    (VULKAN_12, "shaderInt8"),
+    (VULKAN_12, "shaderFloat16"),
+    (VULKAN_12, "scalarBlockLayout"),
+    (VULKAN_12, "shaderSubgroupExtendedTypes"),
+    (SIZE_CONTROL, "subgroupSizeControl"),
+    (FLOAT_ATOMICS, "shaderBufferFloat32Atomics"),
+)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    compiler: ShaderCompiler
+    target: Target
+    # The abilities that the device has, and those of them that the compiler accepts too.
+    offered: frozenset[str]
+    usable: frozenset[str]
+    # What to enable when the device is opened.
+    features: frozenset[Feature]
+
+
+def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) -> Capabilities:
+    offered = _offered(adapter)
+    compiler, usable = _best_compiler(offered, DiskCache(settings.cache_folder), counters)
+    target = _target(adapter, usable)
+    features = set(BASELINE)
+    if settings.minimal:
+        target = Target(max_allocation_bytes=min(Target.max_allocation_bytes, target.max_allocation_bytes))
+    else:
+        features.update(feature for ability in usable for feature in ABILITIES[ability])
+        features.update(feature for feature in _EXTRAS if adapter.has(feature))
+    target = _force_matmul(target, settings.matmul, adapter.name)
+    return Capabilities(compiler, target, offered, usable, frozenset(features))
+
+
+def _offered(adapter: Adapter) -> frozenset[str]:
+    dtypes = {shape.dtype for shape in adapter.matrix_shapes} if adapter.subgroup_size else set()
+    conditions = {
+        "subgroups": adapter.subgroup_size is not None,
+        "preserves_nan": adapter.properties_12.shaderSignedZeroInfNanPreserveFloat32,
+        "matrices": "float16" in dtypes,
+        "bfloat16_matrices": "bfloat16" in dtypes,
+        "workgroup_matrices": "float16" in dtypes,
+    }
+    return frozenset(
+        ability
+        for ability, features in ABILITIES.items()
+        if adapter.has(*features) and conditions.get(ability, True)
+    )
+
+
+def _best_compiler(
+    offered: frozenset[str], cache: DiskCache, counters: Counters
+) -> tuple[ShaderCompiler, frozenset[str]]:
+    """The first compiler that accepts all that the device offers, or else the one that accepts most."""
+    rated = []
+    for compiler in find_compilers():
+        if _accepts(compiler, "baseline", cache, counters):
+            usable = frozenset(name for name in offered if _accepts(compiler, name, cache, counters))
+            rated.append((compiler, usable))
+            if usable == offered:
+                break
+    if not rated:
+        raise DeviceError(f"The installed shader compiler is too old for Vulkan 1.2. {COMPILER_CURE}")
+    return max(rated, key=lambda entry: len(entry[1]))
+
+
+def _accepts(compiler: ShaderCompiler, ability: str, cache: DiskCache, counters: Counters) -> bool:
+    source = runtime_source("probe").replace("${ability}", ability.upper())
+    key = ("probe", compiler.identity, source)
+    answer = cache.get(*key)
+    if answer is None:
+        counters.glsl_compiles += 1
+        try:
+            compiler.compile(source)
+            answer = b"yes"
+        except GlslError:
+            answer = b"no"
+        cache.put(answer, *key)
+    return answer == b"yes"
+
+
+def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
+    limits = adapter.limits
+    subgroup_size = adapter.subgroup_size if "subgroups" in usable else None
+    invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+    if subgroup_size and adapter.chooses_subgroup_size:
+        invocations = min(invocations, subgroup_size * adapter.size_control.maxComputeWorkgroupSubgroups)
+    abilities = {"float16": "matrices", "bfloat16": "bfloat16_matrices"}
+    return Target(
+        max_invocations=invocations,
+        shared_bytes=limits.maxComputeSharedMemorySize,
+        max_groups_x=limits.maxComputeWorkGroupCount[0],
+        max_allocation_bytes=min(adapter.largest_allocation - _HEADROOM, _LARGEST_ARRAY),
+        cores=adapter.cores or Target.cores,
+        subgroup_size=subgroup_size,
+        int64="int64" in usable,
+        float_atomics="float_atomics" in usable,
+        preserves_nan="preserves_nan" in usable,
+        matrix_shapes=tuple(shape for shape in adapter.matrix_shapes if abilities[shape.dtype] in usable),
+        workgroup_matrices="workgroup_matrices" in usable,
+    )
+
+
+def _force_matmul(target: Target, tier: str, device_name: str) -> Target:
+    if (tier == "khr" and not target.matrix_shapes) or (tier == "nv2" and not target.workgroup_matrices):
+        raise DeviceError(
+            f"VKTRACE_MATMUL={tier} needs cooperative matrices that {device_name} or the shader compiler "
+            "lacks. `vktrace info` says which."
+        )
+    if tier == "registers":
+        return replace(target, matrix_shapes=(), workgroup_matrices=False)
+    return replace(target, workgroup_matrices=False) if tier == "khr" else target

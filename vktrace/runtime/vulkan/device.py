@@ -1,0 +1,185 @@
+"""The Vulkan device as the rest of vktrace sees it. It is opened on first use."""
+
+import atexit
+import contextlib
+import operator
+import os
+import threading
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.program import Program
+from vktrace.compiler.target import Target
+from vktrace.core.errors import ArgumentError, DeviceError
+from vktrace.core.graph import Graph
+from vktrace.runtime.device import Device
+from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
+from vktrace.runtime.vulkan.api import DRIVER_CURE
+from vktrace.runtime.vulkan.capabilities import Capabilities, find_capabilities
+from vktrace.runtime.vulkan.context import Context
+from vktrace.runtime.vulkan.counters import Counters
+from vktrace.runtime.vulkan.executable import VulkanExecutable
+from vktrace.runtime.vulkan.glsl import find_compilers
+from vktrace.runtime.vulkan.guards import GuardedExecutable, GuardedMemory
+from vktrace.runtime.vulkan.instance import FORK_MESSAGE, shared_instance
+from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
+from vktrace.runtime.vulkan.pipelines import Pipelines
+from vktrace.runtime.vulkan.settings import Settings
+from vktrace.runtime.vulkan.stream import Stream
+
+# How long exit waits for a daemon thread to let go of a device.
+_EXIT_LOCK_SECONDS = 2.0
+
+
+class _Open(NamedTuple):
+    context: Context
+    pipelines: Pipelines
+    memory: Memory
+
+
+class VulkanDevice(Device):
+    """One logical device. `target`, if given, must ask for no more than the adapter offers."""
+
+    platform = "vulkan"
+
+    def __init__(self, adapter: Adapter, settings: Settings, target: Target | None = None) -> None:
+        self.adapter, self.settings = adapter, settings
+        self.name = adapter.name
+        self.counters = Counters()
+        self._target = target
+        self._capabilities: Capabilities | None = None
+        self._open: _Open | None = None
+        self._opening = threading.RLock()
+
+    def sibling(self, target: Target | None = None, **settings: object) -> "VulkanDevice":
+        """Another logical device on the same hardware, with some fields of `Settings` changed."""
+        return VulkanDevice(self.adapter, replace(self.settings, **settings), target)  # type: ignore[arg-type]
+
+    @property
+    def capabilities(self) -> Capabilities:
+        if self._capabilities is None:
+            self.adapter.instance.refuse_if_forked()
+            with self._opening:
+                self._capabilities = self._capabilities or find_capabilities(
+                    self.adapter, self.settings, self.counters
+                )
+        return self._capabilities
+
+    @property
+    def target(self) -> Target:  # type: ignore[override]
+        return self._target or self.capabilities.target
+
+    @property
+    def validation_messages(self) -> list[str]:
+        """The validation layer's warnings and errors under `VKTRACE_VALIDATE=1`, for the whole process."""
+        return self.adapter.instance.validation_messages
+
+    def _opened(self) -> _Open:
+        if self._open is None:
+            self.adapter.instance.refuse_if_forked()
+            with self._opening:
+                self._open = self._open or self._start()
+        return self._open
+
+    def _start(self) -> _Open:
+        context = Context(self.adapter, self.capabilities.features, self.settings, self.counters)
+        try:
+            pipelines = Pipelines(context, self.capabilities.compiler)
+            memory = (GuardedMemory if self.settings.guard else Memory)(self, Stream(context, pipelines))
+        except BaseException:
+            context.close()
+            raise
+        opened = _Open(context, pipelines, memory)
+        _open_devices.append(opened)
+        return opened
+
+    def upload(self, host: np.ndarray) -> VulkanBuffer:
+        context, _, memory = self._opened()
+        with context.lock:
+            return memory.upload(host)
+
+    def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> VulkanExecutable:
+        return self.load(compile_graph(graph, self.target, donated))
+
+    def load(self, program: Program) -> VulkanExecutable:
+        """Build a program's pipelines, upload its constants and record it."""
+        _, pipelines, memory = self._opened()
+        return (GuardedExecutable if self.settings.guard else VulkanExecutable)(memory, pipelines, program)
+
+    def memory_stats(self) -> dict[str, int]:
+        context, _, memory = self._opened()
+        with context.lock:
+            pool = memory.pool
+            return {
+                "bytes_in_use": pool.used_bytes,
+                "scratch_bytes": sum(segment.size for segment in memory.scratch),
+                "bytes_reserved": pool.reserved_bytes,
+                "peak_bytes_reserved": pool.peak_reserved_bytes,
+                "bytes_limit": self.adapter.heap_bytes if pool.limit is None else pool.limit,
+            }
+
+    def set_memory_limit(self, limit: int | None) -> None:
+        if limit is not None and not (isinstance(limit, int | np.integer) and limit >= 0):
+            raise ArgumentError(f"A memory limit is a whole number of bytes or None, but got {limit!r}.")
+        context, _, memory = self._opened()
+        with context.lock:
+            memory.pool.limit = None if limit is None else operator.index(limit)
+            if limit is not None and memory.pool.reserved_bytes > limit:
+                memory.release_unused()
+
+    def release_memory(self) -> None:
+        if self._open is not None:
+            with self._open.context.lock:
+                self._open.memory.release_unused()
+
+    def close(self) -> None:
+        """Wait for the device's work and destroy it. Its arrays and executables then raise when used."""
+        if self._open not in _open_devices:
+            return
+        context, pipelines, memory = self._open
+        with pipelines.lock, context.lock:
+            if context.failure is None:
+                memory.stream.drain()
+            context.close()
+            _open_devices.remove(self._open)
+
+
+def find_devices() -> tuple[VulkanDevice, ...]:
+    """The usable Vulkan devices, best first. If there is none, the error says why and names the cure."""
+    settings = Settings.from_environment()
+    adapters = find_adapters(shared_instance())
+    usable = [adapter for adapter in adapters if adapter.problem is None]
+    if not usable:
+        reasons = "".join(f" {adapter.name} cannot serve: {adapter.problem}." for adapter in adapters)
+        raise DeviceError(f"Vulkan found no usable device.{reasons} {DRIVER_CURE}")
+    next(find_compilers())
+    return tuple(VulkanDevice(adapter, settings) for adapter in usable)
+
+
+_open_devices: list[_Open] = []
+
+
+@atexit.register
+def _finish_work() -> None:
+    """Drivers crash if they are unloaded with work in flight. Devices stay usable for later exit hooks."""
+    for context, _, memory in _open_devices:
+        if context.lock.acquire(timeout=_EXIT_LOCK_SECONDS):
+            try:
+                with contextlib.suppress(DeviceError):
+                    memory.stream.drain()
+            finally:
+                context.lock.release()
+
+
+def _disown_devices() -> None:
+    """A forked child has the driver's memory but none of its threads, so any call could hang."""
+    for context, _, _ in _open_devices:
+        context.failure, context.lock = FORK_MESSAGE, threading.RLock()
+    _open_devices.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_devices)

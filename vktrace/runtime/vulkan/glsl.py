@@ -1,0 +1,196 @@
+"""Finds and binds the libraries that compile GLSL to SPIR-V 1.5, for Vulkan 1.2."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import shutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from importlib import resources
+from pathlib import Path
+
+from vktrace.core.errors import DeviceError
+
+COMPILER_CURE = "Run `pip install 'vktrace[glslang]'`, or install shaderc from conda-forge or the Vulkan SDK."
+_SHADERC_NAMES = {
+    "win32": ("shaderc_shared.dll", "shaderc.dll"),
+    "darwin": ("libshaderc_shared.1.dylib", "libshaderc_shared.dylib", "libshaderc.dylib"),
+}.get(sys.platform, ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.so"))
+
+
+class GlslError(DeviceError):
+    """The compiler rejected a shader. The message is the compiler's log."""
+
+
+class ShaderCompiler(ABC):
+    name: str
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.realpath(path)
+        status = os.stat(self.path)
+        # Neither library reports its own version, so its file stands for it.
+        self.identity = f"{self.path} {status.st_size} {status.st_mtime_ns} vulkan1.2"
+
+    @abstractmethod
+    def compile(self, source: str) -> bytes:
+        """The SPIR-V of a compute shader, unoptimised. Safe to call from several threads."""
+
+
+class Shaderc(ShaderCompiler):
+    name = "shaderc"
+    _COMPUTE_SHADER = 2
+    _VULKAN, _VULKAN_1_2 = 0, 1 << 22 | 2 << 12
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        signatures: dict[str, tuple[type | None, list[type]]] = {
+            "compiler_initialize": (c_void_p, []),
+            "compile_options_initialize": (c_void_p, []),
+            "compile_options_set_target_env": (None, [c_void_p, c_int, c_uint]),
+            "compile_into_spv": (
+                c_void_p,
+                [c_void_p, c_char_p, c_size_t, c_int, c_char_p, c_char_p, c_void_p],
+            ),
+            "result_get_compilation_status": (c_int, [c_void_p]),
+            "result_get_error_message": (c_char_p, [c_void_p]),
+            "result_get_length": (c_size_t, [c_void_p]),
+            "result_get_bytes": (c_void_p, [c_void_p]),
+            "result_release": (None, [c_void_p]),
+        }
+        for name, signature in signatures.items():
+            function = getattr(library, f"shaderc_{name}")
+            function.restype, function.argtypes = signature
+        super().__init__(_file_of(library))
+        self._library = library
+        self._compiler = library.shaderc_compiler_initialize()
+        self._options = library.shaderc_compile_options_initialize()
+        library.shaderc_compile_options_set_target_env(self._options, self._VULKAN, self._VULKAN_1_2)
+
+    def compile(self, source: str) -> bytes:
+        library, text = self._library, source.encode()
+        result = library.shaderc_compile_into_spv(
+            self._compiler, text, len(text), self._COMPUTE_SHADER, b"kernel", b"main", self._options
+        )
+        try:
+            if library.shaderc_result_get_compilation_status(result):
+                raise GlslError(library.shaderc_result_get_error_message(result).decode(errors="replace"))
+            length = library.shaderc_result_get_length(result)
+            return ctypes.string_at(library.shaderc_result_get_bytes(result), length)
+        finally:
+            library.shaderc_result_release(result)
+
+
+_Sink = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_void_p)
+
+
+class _GlslangRequest(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("path", c_char_p),
+        ("begin", c_void_p),
+        ("end", c_void_p),
+        ("diagnostic", _Sink),
+        ("diagnostic_user", c_void_p),
+        ("output", _Sink),
+        ("output_user", c_void_p),
+        ("stage", c_int),
+        ("action", c_uint),
+        ("optimisation", c_uint),
+        ("debug", c_uint),
+        ("target", c_char_p),
+        ("spirv_version", c_int * 3),
+        ("entry", c_char_p),
+    )
+
+
+class Glslang(ShaderCompiler):
+    """The glslang in slangpy's wheel, which needs no SDK."""
+
+    name = "glslang"
+    _COMPUTE_STAGE = 6
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._compile = library.glslang_compile_1_2
+        super().__init__(library._name)
+
+    def compile(self, source: str) -> bytes:
+        text = ctypes.create_string_buffer(source.encode())
+        log: list[bytes] = []
+        output: list[bytes] = []
+        request = _GlslangRequest(
+            size=ctypes.sizeof(_GlslangRequest),
+            path=b"kernel",
+            begin=ctypes.addressof(text),
+            end=ctypes.addressof(text) + len(text) - 1,
+            diagnostic=_Sink(lambda data, size, _: log.append(ctypes.string_at(data, size))),
+            output=_Sink(lambda data, size, _: output.append(ctypes.string_at(data, size))),
+            stage=self._COMPUTE_STAGE,
+            spirv_version=(1, 5, 0),
+            entry=b"main",
+        )
+        if self._compile(ctypes.byref(request)) or not output:
+            raise GlslError(b"".join(log).decode(errors="replace"))
+        return b"".join(output)
+
+
+def find_compilers() -> Iterator[ShaderCompiler]:
+    """The installed compilers in order of preference, each loaded only when it is reached."""
+    if chosen := os.environ.get("VKTRACE_SHADERC"):
+        try:
+            compiler = _load(chosen)
+        except (OSError, AttributeError) as error:
+            raise DeviceError(
+                f"VKTRACE_SHADERC={chosen} is not a shader compiler's library: {error}."
+            ) from None
+        yield compiler
+        return
+    found, broken = False, ""
+    for candidate in _candidates():
+        try:
+            compiler = _load(candidate)
+        except (OSError, AttributeError) as error:
+            # Debian 12's libshaderc1 is such a library: it was linked without glslang.
+            if "undefined symbol" in str(error):
+                broken = f" One is present but cannot be loaded ({error})."
+            continue
+        found = True
+        yield compiler
+    if not found:
+        raise DeviceError(f"No working shader compiler is installed.{broken} {COMPILER_CURE}")
+
+
+def _candidates() -> Iterator[str]:
+    for prefix in (sys.prefix, os.environ.get("CONDA_PREFIX"), os.environ.get("VULKAN_SDK")):
+        if prefix:
+            for folder in ("lib", "bin", "Library/bin"):
+                yield from (str(Path(prefix, folder, name)) for name in _SHADERC_NAMES)
+    for name in _SHADERC_NAMES:
+        yield (shutil.which(name) or name) if sys.platform == "win32" else name
+    # Importing slangpy would start a graphics stack of its own, so only its folder is looked up.
+    package = importlib.util.find_spec("slangpy")
+    for folder in (package and package.submodule_search_locations) or ():
+        yield from map(str, sorted(Path(folder).glob("*slang-glslang*")))
+
+
+@functools.cache
+def _load(path: str) -> ShaderCompiler:
+    library = ctypes.CDLL(path)
+    return Glslang(library) if hasattr(library, "glslang_compile_1_2") else Shaderc(library)
+
+
+def _file_of(library: ctypes.CDLL) -> str:
+    """Where the system's linker found shaderc."""
+    if os.path.isabs(library._name):
+        return library._name
+    # A `Dl_info` is four pointers, and the first is the file's name.
+    info = (c_char_p * 4)()
+    ctypes.CDLL(None).dladdr(library.shaderc_compiler_initialize, info)
+    return os.fsdecode(info[0])
+
+
+@functools.cache
+def runtime_source(name: str) -> str:
+    """The text of one of the runtime's own shaders."""
+    return (resources.files("vktrace.kernels") / "runtime" / f"{name}.comp").read_text(encoding="utf-8")

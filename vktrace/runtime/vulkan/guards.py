@@ -1,0 +1,87 @@
+"""`VKTRACE_GUARD=1`: catches kernels that write outside an array, and exposes reads of unwritten bytes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vktrace.core.errors import DeviceError
+from vktrace.runtime.device import Device
+from vktrace.runtime.vulkan.blocks import ALIGNMENT, align
+from vktrace.runtime.vulkan.commands import EVERYTHING
+from vktrace.runtime.vulkan.executable import VulkanExecutable
+from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
+from vktrace.runtime.vulkan.recording import Recording
+from vktrace.runtime.vulkan.stream import Stream
+
+GUARD_BYTES = ALIGNMENT
+# NaN in every float format.
+_POISON = 0xFFFFFFFF
+# Huge in every float format, so that a stray read shows too. Neighbours differ, or a kernel that
+# copied one array's guard over another's would go unseen.
+_PATTERNS = range(0x70, 0x7F)
+
+
+class _GuardedBuffer(VulkanBuffer):
+    """The middle of `whole`, which owns the memory."""
+
+    __slots__ = ("pattern", "whole")
+    pattern: int
+    whole: VulkanBuffer
+
+
+class GuardedMemory(Memory):
+    def __init__(self, device: Device, stream: Stream) -> None:
+        super().__init__(device, stream)
+        self._patterns = itertools.cycle(_PATTERNS)
+
+    def allocate(self, size: int) -> VulkanBuffer:
+        whole = super().allocate(size + 2 * GUARD_BYTES)
+        buffer = _GuardedBuffer(self, whole.address + GUARD_BYTES, size, [])
+        buffer.whole, buffer.pattern = whole, next(self._patterns)
+        commands = self.stream.begin_transfer()
+        commands.fill(self.place(whole), align(whole.size, 4), buffer.pattern * 0x01010101)
+        if words := size // 4:
+            commands.barrier(EVERYTHING)
+            commands.fill(self.place(buffer), 4 * words, _POISON)
+        self.stream.submit([commands.end()])
+        if rest := size % 4:
+            self.staging.write(self.place(buffer, size - rest), np.full(rest, 0xFF, np.uint8))
+        return buffer
+
+    def find_damage(self, buffer: _GuardedBuffer) -> int | None:
+        """The offset, from the buffer's start, of a guard byte that has changed."""
+        guard = np.empty(GUARD_BYTES, np.uint8)
+        for start in (-GUARD_BYTES, buffer.size):
+            self.staging.read(self.place(buffer, start), guard)
+            if (changed := np.flatnonzero(guard != buffer.pattern)).size:
+                return start + int(changed[0])
+        return None
+
+
+class GuardedExecutable(VulkanExecutable):
+    _memory: GuardedMemory
+
+    def _launch(self, arguments: Sequence[Any], recording: Recording | None) -> list[Any]:
+        memory = self._memory
+        # Fresh scratch is poisoned, and ends exactly where this program's does.
+        memory.release_scratch()
+        uploaded = [memory.upload(array) if isinstance(array, np.ndarray) else array for array in arguments]
+        arrays = super()._launch(uploaded, recording)
+        groups: dict[str, Sequence[Any]] = {
+            "argument": arrays[: len(uploaded)],
+            "result": arrays[len(uploaded) :],
+            "constant": self._constants,
+            "scratch segment": memory.scratch,
+            "control block": [self._control] if self._control else [],
+        }
+        for kind, buffers in groups.items():
+            for index, buffer in enumerate(buffers):
+                if isinstance(buffer, _GuardedBuffer) and (offset := memory.find_damage(buffer)) is not None:
+                    names = dict.fromkeys(dispatch.kernel.name for dispatch in self.program.dispatches)
+                    raise DeviceError(
+                        f"A kernel wrote at byte {offset} of {kind} {index}, which has {buffer.size} bytes. "
+                        f"The program's kernels are {', '.join(names)}."
+                    )
+        return arrays

@@ -1,0 +1,139 @@
+"""Turns kernels into pipelines, which are shared in memory and cached on disk."""
+
+import functools
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from vktrace.compiler.program import Kernel
+from vktrace.core.errors import DeviceError
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.context import Context
+from vktrace.runtime.vulkan.disk_cache import DiskCache
+from vktrace.runtime.vulkan.glsl import GlslError, ShaderCompiler
+
+PUSH_CONSTANT_BYTES = 128
+_CACHE_HEADER_BYTES = 32
+_MAX_THREADS = 16
+
+
+class Pipeline:
+    """Destroyed once nothing holds it and the work that used it has finished."""
+
+    def __init__(self, context: Context, handle: Handle, layout: Handle) -> None:
+        self.handle, self.layout = handle, layout
+        release = functools.partial(context.destroy, handle)
+        weakref.finalize(self, context.retire, release).atexit = False
+
+
+class Pipelines:
+    def __init__(self, context: Context, compiler: ShaderCompiler) -> None:
+        self._context, self._compiler = context, compiler
+        self._disk = DiskCache(context.settings.cache_folder)
+        self._driver = context.adapter.identity
+        self._live: weakref.WeakValueDictionary[tuple[str, int | None], Pipeline]
+        self._live = weakref.WeakValueDictionary()
+        # Held while compiling, so that two threads never build one kernel. Calls carry on meanwhile.
+        self.lock = threading.Lock()
+        self._count_lock = threading.Lock()
+        constants = struct(
+            "VkPushConstantRange", stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_CONSTANT_BYTES
+        )
+        self._layout = context.create(
+            "PipelineLayout", pushConstantRangeCount=1, pPushConstantRanges=constants
+        )
+
+    def get(self, kernels: Iterable[Kernel]) -> dict[Kernel, Pipeline]:
+        """A pipeline for each kernel. Those that are new compile on several threads."""
+        keys = {kernel: (kernel.source, kernel.subgroup_size) for kernel in kernels}
+        self._context.require_working()
+        with self.lock:
+            self._context.require_working()
+            found = {key: pipeline for key in keys.values() if (pipeline := self._live.get(key))}
+            missing = {key: kernel for kernel, key in keys.items() if key not in found}
+            built = dict(zip(missing, self._build_all(list(missing.values())), strict=True))
+            self._live.update(built)
+        found |= built
+        return {kernel: found[key] for kernel, key in keys.items()}
+
+    def _build_all(self, kernels: list[Kernel]) -> list[Pipeline]:
+        threads = min(len(kernels), os.cpu_count() or 1, _MAX_THREADS)
+        # No thread can be started once the interpreter has begun to exit.
+        if threads <= 1 or not threading.main_thread().is_alive():
+            return [self._build(kernel) for kernel in kernels]
+        with ThreadPoolExecutor(threads, "vktrace-compile") as executor:
+            return list(executor.map(self._build, kernels))
+
+    def _spirv(self, kernel: Kernel) -> bytes:
+        key = ("spirv", self._compiler.identity, kernel.source)
+        spirv = self._disk.get(*key)
+        if spirv is None:
+            with self._count_lock:
+                self._context.counters.glsl_compiles += 1
+            try:
+                spirv = self._compiler.compile(kernel.source)
+            except GlslError as error:
+                raise GlslError(f"Kernel {kernel.name} does not compile:\n{error}".rstrip()) from None
+            self._disk.put(spirv, *key)
+        return spirv
+
+    def _build(self, kernel: Kernel) -> Pipeline:
+        context, spirv = self._context, self._spirv(kernel)
+        # A driver cache for each kernel needs no merging between processes, and is evicted by itself.
+        key = ("pipeline", self._driver, hashlib.sha256(spirv).hexdigest(), str(kernel.subgroup_size))
+        saved = self._disk.get(*key) or b""
+        module = context.create(
+            "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
+        )
+        try:
+            data = ffi.from_buffer(saved) if saved else ffi.NULL
+            cache = context.create("PipelineCache", initialDataSize=len(saved), pInitialData=data)
+            try:
+                pipeline = self._create(kernel, module, cache)
+                if not saved and len(contents := self._contents(cache)) > _CACHE_HEADER_BYTES:
+                    self._disk.put(contents, *key)
+            finally:
+                context.destroy(cache)
+        finally:
+            context.destroy(module)
+        return pipeline
+
+    def _create(self, kernel: Kernel, module: Handle, cache: Handle) -> Pipeline:
+        context = self._context
+        stage = struct(
+            "VkPipelineShaderStageCreateInfo",
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName=ffi.new("char[]", b"main"),
+        )
+        if kernel.subgroup_size is not None:
+            if kernel.subgroup_size != context.adapter.subgroup_size:
+                raise DeviceError(
+                    f"Kernel {kernel.name} needs subgroups of {kernel.subgroup_size}, "
+                    f"which {context.adapter.name} does not promise."
+                )
+            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            if context.adapter.chooses_subgroup_size:
+                stage.pNext = required = struct("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo")
+                required.requiredSubgroupSize = kernel.subgroup_size
+        info = struct(
+            "VkComputePipelineCreateInfo", stage=stage[0], layout=self._layout, basePipelineIndex=-1
+        )
+        created = ffi.new("VkPipeline *")
+        result = lib.vkCreateComputePipelines(context.device, cache, 1, info, ffi.NULL, created)
+        context.check(result, f"build kernel {kernel.name}")
+        with self._count_lock:
+            context.counters.pipelines += 1
+        return Pipeline(context, context.adopt("vkDestroyPipeline", created[0]), self._layout)
+
+    def _contents(self, cache: Handle) -> bytes:
+        size = ffi.new("size_t *")
+        if lib.vkGetPipelineCacheData(self._context.device, cache, size, ffi.NULL):
+            return b""
+        data = ffi.new("char[]", size[0])
+        if lib.vkGetPipelineCacheData(self._context.device, cache, size, data):
+            return b""
+        return ffi.buffer(data, size[0])[:]

@@ -1,0 +1,169 @@
+"""The device's one queue: a ring of slots through which work is submitted and waited for.
+
+All work runs in order, behind a barrier. So memory that an earlier submission used can be handed to
+a later one at once, and the one address table can be rewritten for every call.
+"""
+
+import struct
+from collections.abc import Sequence
+from time import perf_counter
+
+from vktrace.compiler.program import Kernel
+from vktrace.core.errors import DeviceError
+from vktrace.runtime.vulkan import api
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, vk
+from vktrace.runtime.vulkan.blocks import FOR_HOST_READS, FOR_HOST_WRITES, Block, MappedBlock
+from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, KERNELS, ONCE, REPEATEDLY, Commands
+from vktrace.runtime.vulkan.context import Context
+from vktrace.runtime.vulkan.glsl import runtime_source
+from vktrace.runtime.vulkan.pipelines import Pipelines
+
+SLOTS = 32
+# What a call can bring to the device, and back from it, in its own submission.
+INBOX_BYTES = 64 << 10
+OUTBOX_BYTES = 64 << 10
+# Room for 65,536 addresses, the header and the list of mirrors.
+TABLE_BYTES = 520 << 10
+MAX_COMMAND_BUFFERS = 128
+
+_PROLOGUE_GROUPS = (8, 1, 1)
+_EPILOGUE_GROUPS = (4, 1, 1)
+# Waking from a sleep takes tens of microseconds, which matters only after a short wait.
+_POLL_SECONDS = 0.002
+# Python handles Ctrl-C only between calls into the driver.
+_SLEEP_NANOSECONDS = 50_000_000
+
+
+class _Slot:
+    """What one submission needs. It is reused once that submission has finished."""
+
+    def __init__(self, context: Context, index: int) -> None:
+        self.serial = 0
+        self.inbox, self.outbox = index * INBOX_BYTES, index * OUTBOX_BYTES
+        self.fence = context.create("Fence")
+        self.fences = ffi.new("VkFence[]", [self.fence])
+        # A program's own, and then a prologue, an epilogue and a transfer.
+        self.command_buffers = ffi.new("VkCommandBuffer[]", MAX_COMMAND_BUFFERS + 3)
+        self.info = api.struct("VkSubmitInfo", pCommandBuffers=self.command_buffers)
+        self.prologue, self.epilogue, self.transfer = (Commands(context) for _ in range(3))
+
+
+class Stream:
+    """Every method needs the context's lock."""
+
+    def __init__(self, context: Context, pipelines: Pipelines) -> None:
+        self.context = context
+        self.table = Block(context, TABLE_BYTES)
+        self._inboxes = MappedBlock(context, SLOTS * INBOX_BYTES, FOR_HOST_WRITES)
+        self.outboxes = MappedBlock(context, SLOTS * OUTBOX_BYTES, FOR_HOST_READS)
+        # A driver that runs on the CPU needs the core that polling would take.
+        self._poll_seconds = 0.0 if context.adapter.kind == "CPU" else _POLL_SECONDS
+        kernels = [Kernel(name, runtime_source(name)) for name in ("prologue", "epilogue")]
+        self._prologue, self._epilogue = pipelines.get(kernels).values()
+        self._slots = [_Slot(context, index) for index in range(SLOTS)]
+        for slot in self._slots:
+            self._record(slot)
+
+    def _record(self, slot: _Slot) -> None:
+        commands = slot.prologue.begin(REPEATEDLY)
+        commands.barrier(EVERYTHING)
+        constants = struct.pack("QQ", self._inboxes.address + slot.inbox, self.table.address)
+        commands.dispatch(self._prologue, constants, _PROLOGUE_GROUPS)
+        commands.barrier(KERNELS)
+        commands.end()
+        commands = slot.epilogue.begin(REPEATEDLY)
+        commands.barrier(KERNELS)
+        constants = struct.pack("QQ", self.table.address, self.outboxes.address + slot.outbox)
+        commands.dispatch(self._epilogue, constants, _EPILOGUE_GROUPS)
+        commands.barrier(HOST_READS)
+        commands.end()
+
+    def _next_slot(self) -> _Slot:
+        context = self.context
+        if context.failure is not None:
+            raise DeviceError(context.failure)
+        slot = self._slots[(context.submitted + 1) % SLOTS]
+        if slot.serial > context.completed:
+            self.wait(slot.serial)
+        if context.retired:
+            context.collect()
+        return slot
+
+    def begin_transfer(self) -> Commands:
+        """Commands to fill, end and pass to the very next `submit`. They run after all earlier work."""
+        commands = self._next_slot().transfer.begin(ONCE)
+        commands.barrier(EVERYTHING)
+        return commands
+
+    def submit(self, command_buffers: Sequence[Handle], table: bytes = b"", mirror: bool = False) -> int:
+        """Queue work and return its serial number.
+
+        `table`, if given, is first moved into the address table. With `mirror`, the results that the
+        table lists are copied to the slot's outbox at the end.
+        """
+        context, slot = self.context, self._next_slot()
+        if table:
+            inboxes = self._inboxes
+            inboxes.view[slot.inbox : slot.inbox + len(table)] = table
+            if not inboxes.coherent:
+                inboxes.flush(slot.inbox, len(table))
+            command_buffers = [slot.prologue.handle, *command_buffers]
+        if mirror:
+            command_buffers = [*command_buffers, slot.epilogue.handle]
+        slot.info.commandBufferCount = count = len(command_buffers)
+        slot.command_buffers[0:count] = command_buffers
+        if result := lib.vkResetFences(context.device, 1, slot.fences):
+            context.check(result, "reset a fence")
+        queue_submit = lib.vkQueueSubmit
+        context.counters.submissions += 1
+        # Ctrl-C strikes as a call returns. Counting just before this one keeps the count true then.
+        slot.serial = context.submitted = serial = context.submitted + 1
+        if result := queue_submit(context.queue, 1, slot.info, slot.fence):
+            slot.serial, context.submitted = 0, serial - 1
+            context.check(result, "submit work")
+        return serial
+
+    def next_outbox(self) -> int:
+        """Where in `outboxes` the very next submission may write."""
+        return self._next_slot().outbox
+
+    def outbox_of(self, serial: int) -> int | None:
+        """Where in `outboxes` a submission leaves its mirrors, unless its slot has been reused."""
+        slot = self._slots[serial % SLOTS]
+        return slot.outbox if slot.serial == serial else None
+
+    def wait(self, serial: int) -> None:
+        """Return once a submission, and so every earlier one, has finished."""
+        context = self.context
+        if context.failure is not None:
+            raise DeviceError(context.failure)
+        if serial <= context.completed:
+            return
+        status, device, fence = lib.vkGetFenceStatus, context.device, self._slots[serial % SLOTS].fence
+        deadline = perf_counter() + self._poll_seconds
+        while status(device, fence):
+            if perf_counter() > deadline:
+                # One at a time, so that the time limit is on each submission and not on a long queue.
+                while context.completed < serial:
+                    self._sleep_until(context.completed + 1)
+                return
+        context.completed = serial
+
+    def _sleep_until(self, serial: int) -> None:
+        context, fences = self.context, self._slots[serial % SLOTS].fences
+        deadline = perf_counter() + context.settings.timeout
+        while (
+            result := lib.vkWaitForFences(context.device, 1, fences, 1, _SLEEP_NANOSECONDS)
+        ) == vk.VK_TIMEOUT:
+            if perf_counter() > deadline:
+                raise DeviceError(
+                    f"{context.adapter.name} has not finished one piece of work in "
+                    f"{context.settings.timeout:g} s. If it is slow rather than stuck, raise VKTRACE_TIMEOUT."
+                )
+        context.check(result, "wait for work")
+        context.completed = serial
+
+    def drain(self) -> None:
+        """Wait for all work, and destroy what was waiting for it."""
+        self.wait(self.context.submitted)
+        self.context.collect()
