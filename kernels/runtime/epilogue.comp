@@ -4,6 +4,7 @@
 // Work     Workgroups take mirrors in turn, and their invocations stride over 16-byte vectors.
 // Assumes  The table's header gives the start (y) and length (z) of the list of mirrors. A mirror is
 //          its result's slot (x), and its start in the outbox (y) and length (z) in vectors.
+//          The list is not empty.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 
@@ -14,7 +15,8 @@ layout(push_constant) uniform Call { Vectors table; Vectors outbox; } call;
 void main() {
     uvec4 header = call.table.at[0];
     for (uint entry = gl_WorkGroupID.x; entry < header.z; entry += gl_NumWorkGroups.x) {
-        uvec4 mirror = call.table.at[header.y + entry];
+        // Newer lavapipe performs uniform loads even in a run of the loop that no invocation takes.
+        uvec4 mirror = call.table.at[header.y + min(entry, header.z - 1)];
         uvec4 two_addresses = call.table.at[1 + mirror.x / 2];
         Vectors result = Vectors(mirror.x % 2 == 0 ? two_addresses.xy : two_addresses.zw);
         for (uint i = gl_LocalInvocationID.x; i < mirror.z; i += gl_WorkGroupSize.x) {

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
@@ -55,7 +56,7 @@ def test_live_buffers_never_overlap_and_all_memory_comes_back(gpu):
         size = int(2 ** rng.uniform(0, 20))
         (live[rng.integers(40)],) = gpu.load(p.program([], [], [size]))([])
         spans = sorted((buffer.address, buffer.address + buffer.size) for buffer in live.values())
-        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+        assert all(end <= start for (_, end), (start, _) in pairwise(spans))
         assert all(start % 256 == 0 for start, _ in spans)
     assert gpu.memory_stats()["bytes_in_use"] == sum(size_class(buffer.size) for buffer in live.values())
     live.clear()

@@ -187,7 +187,7 @@ def _file_of(library: ctypes.CDLL) -> str:
     # A `Dl_info` is four pointers, and the first is the file's name.
     info = (c_char_p * 4)()
     ctypes.CDLL(None).dladdr(library.shaderc_compiler_initialize, info)
-    return os.fsdecode(info[0])
+    return os.fsdecode(info[0] or b"")
 
 
 @functools.cache
