@@ -37,6 +37,11 @@ def has_float_result(node: Node) -> bool:
     return any(value.type.dtype in dtypes.FLOATS for value in node.outputs)
 
 
+def is_differentiable(node: Node) -> bool:
+    primitive = node.primitive
+    return has_float_result(node) and bool(primitive.jvp or primitive.joint_jvp or primitive.joint_vjp)
+
+
 def jvp_graph(
     graph: Graph, primals: Sequence[Tensor], tangents: Sequence[Tangent]
 ) -> tuple[list[Tensor], list[Tangent]]:

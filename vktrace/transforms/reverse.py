@@ -12,7 +12,7 @@ from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import full, or_zeros, zeros
-from vktrace.transforms.forward import Tangent, has_float_result, jvp_node, matching_tangents, split_aux
+from vktrace.transforms.forward import Tangent, is_differentiable, jvp_node, matching_tangents, split_aux
 
 # From the cotangents of some results, at least one of them not None, to those of the operands.
 Pullback = Callable[[Sequence[Tangent]], Sequence[Tangent]]
@@ -26,12 +26,8 @@ def vjp_graph(
     tape: list[tuple[Node, Pullback]] = []
 
     def visit(node: Node, operands: list[Tensor]) -> list[Tensor]:
-        primitive, flags = node.primitive, [value in varying for value in node.inputs]
-        if not (
-            any(flags)
-            and has_float_result(node)
-            and (primitive.jvp or primitive.joint_jvp or primitive.joint_vjp)
-        ):
+        flags = [value in varying for value in node.inputs]
+        if not (any(flags) and is_differentiable(node)):
             return node.apply(operands)
         results, pullback = _vjp_node(node, operands, flags)
         varying.update(value for value in node.outputs if value.type.dtype in dtypes.FLOATS)

@@ -1,0 +1,149 @@
+"""Tools for the primitives that hold graphs: loops, branches and calls."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from vktrace.core import dtypes
+from vktrace.core.errors import ShapeError
+from vktrace.core.graph import Graph, remove_dead_nodes
+from vktrace.core.primitive import trace
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.ops.checks import listed
+from vktrace.ops.views import or_zeros, with_batch_axis
+from vktrace.transforms.batching import batch_graph
+from vktrace.transforms.forward import Tangent, is_differentiable, jvp_graph
+
+T = TypeVar("T")
+Flags = Sequence[bool]
+
+_interned: weakref.WeakValueDictionary[Any, Graph] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def split(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Groups of these lengths, and then the rest."""
+    edges = [*itertools.accumulate(counts, initial=0), len(items)]
+    return [list(items[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+
+def chosen(items: Iterable[T], flags: Flags) -> list[T]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def spread(items: Iterable[T], flags: Flags) -> list[T | None]:
+    """Undo `chosen`, with None in the gaps."""
+    remaining = iter(items)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def present(items: Iterable[Any]) -> list[bool]:
+    return [item is not None for item in items]
+
+
+def either(*flags: Flags) -> list[bool]:
+    return [any(column) for column in zip(*flags, strict=True)]
+
+
+def filled(tangents: Sequence[Tangent], like: Sequence[Any], flags: Flags) -> list[Tensor]:
+    """The flagged tangents, with zeros in the place of each None."""
+    return or_zeros(chosen(tangents, flags), chosen(like, flags))
+
+
+def types_of(tensors: Iterable[Tensor]) -> list[ArrayType]:
+    return [x.type for x in tensors]
+
+
+def fixed_point(flags: Flags, step: Callable[[list[bool]], Flags]) -> list[bool]:
+    """Raise a carry's flags until one more `step` of the loop raises no other."""
+    flags = list(flags)
+    while (raised := either(flags, step(flags))) != flags:
+        flags = raised
+    return flags
+
+
+def interned(graph: Graph) -> Graph:
+    """One object for all equal graphs, so that a loop run eagerly again finds its compiled program."""
+    graph = remove_dead_nodes(graph)
+    values = itertools.chain(graph.inputs, *(node.outputs for node in graph.nodes))
+    number = {value: position for position, value in enumerate(values)}
+    nodes = tuple(
+        (
+            node.primitive,
+            node.source,
+            tuple(map(number.get, node.inputs)),
+            # Python holds 0.0 and -0.0 equal, but their text differs.
+            tuple((name, repr(x) if isinstance(x, float) else x) for name, x in node.params.items()),
+        )
+        for node in graph.nodes
+    )
+    with _interning:
+        return _interned.setdefault((graph.input_types, nodes, tuple(map(number.get, graph.outputs))), graph)
+
+
+def subgraph(function: Callable[..., Sequence[Tensor]], *groups: Sequence[ArrayType]) -> Graph:
+    """Trace a function that closes over no tensor. It gets one list of tensors for each group of types."""
+    counts = [len(group) for group in groups[:-1]]
+    graph, captured = trace(lambda *flat: function(*split(flat, *counts)), [*itertools.chain(*groups)])
+    assert not captured
+    return interned(graph)
+
+
+def check_types(operation: str, given: Sequence[ArrayType], needed: Sequence[ArrayType]) -> None:
+    if len(given) != len(needed) or not all(map(ArrayType.matches, given, needed)):
+        raise ShapeError(f"{operation} needs {listed(needed)}, but got {listed(given)}.")
+
+
+def tangent_flags(graph: Graph, flags: Flags) -> list[bool]:
+    """Which outputs have a tangent when the flagged inputs do."""
+    found: list[bool] = []
+
+    def probe(*inputs: Tensor) -> list[Tensor]:
+        found.extend(present(jvp_graph(graph, inputs, spread(chosen(inputs, flags), flags))[1]))
+        return []
+
+    trace(probe, graph.input_types)
+    return found
+
+
+def varying_flags(graph: Graph, flags: Flags) -> list[bool]:
+    """Which outputs may have a derivative for the flagged inputs. It runs no rule, so it never raises."""
+    varying = set(chosen(graph.inputs, flags))
+    for node in graph.nodes:
+        if is_differentiable(node) and not varying.isdisjoint(node.inputs):
+            varying.update(value for value in node.outputs if value.type.dtype in dtypes.FLOATS)
+    return [value in varying for value in graph.outputs]
+
+
+def batched_types(types: Sequence[ArrayType], flags: Flags, size: int) -> list[ArrayType]:
+    return [x.with_shape((size, *x.shape)) if flag else x for x, flag in zip(types, flags, strict=True)]
+
+
+def batch_flags(graph: Graph, flags: Flags, size: int) -> list[bool]:
+    """Which outputs differ between examples when the flagged inputs do."""
+    found: list[bool] = []
+
+    def probe(*inputs: Tensor) -> list[Tensor]:
+        found.extend(batch_graph(graph, inputs, flags, size)[1])
+        return []
+
+    trace(probe, batched_types(graph.input_types, flags, size))
+    return found
+
+
+def batch_as(tensors: Sequence[Tensor], flags: Flags, wanted: Flags, size: int) -> list[Tensor]:
+    """Give the leading axis to the `wanted` tensors that lack it."""
+    return with_batch_axis(
+        tensors, [has or not needs for has, needs in zip(flags, wanted, strict=True)], size
+    )
+
+
+def batched_subgraph(graph: Graph, flags: Flags, output_flags: Flags, size: int) -> Graph:
+    """The graph with a leading axis on the flagged inputs and outputs."""
+    return subgraph(
+        lambda inputs: batch_as(*batch_graph(graph, inputs, flags, size), output_flags, size),
+        batched_types(graph.input_types, flags, size),
+    )
