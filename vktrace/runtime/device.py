@@ -53,6 +53,10 @@ class Device(ABC):
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> Executable:
         """`donated` numbers the inputs whose memory the graph may overwrite."""
 
+    def describe(self) -> dict[str, str]:
+        """Labelled facts about the device, for people to read."""
+        return {"Kind": self.platform}
+
     def memory_stats(self) -> dict[str, int]:
         """Byte counts of the device's own memory. Empty if it has none."""
         return {}

@@ -16,8 +16,8 @@ from vktrace.compiler.target import Target
 from vktrace.core.errors import ArgumentError, DeviceError
 from vktrace.core.graph import Graph
 from vktrace.runtime.device import Device
+from vktrace.runtime.vulkan import report
 from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
-from vktrace.runtime.vulkan.api import DRIVER_CURE
 from vktrace.runtime.vulkan.capabilities import Capabilities, find_capabilities
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.counters import Counters
@@ -109,6 +109,9 @@ class VulkanDevice(Device):
         _, pipelines, memory = self._opened()
         return (GuardedExecutable if self.settings.guard else VulkanExecutable)(memory, pipelines, program)
 
+    def describe(self) -> dict[str, str]:
+        return report.describe(self.adapter, self.capabilities, self.target, self.settings)
+
     def memory_stats(self) -> dict[str, int]:
         context, _, memory = self._opened()
         with context.lock:
@@ -150,12 +153,14 @@ class VulkanDevice(Device):
 def find_devices() -> tuple[VulkanDevice, ...]:
     """The usable Vulkan devices, best first. If there is none, the error says why and names the cure."""
     settings = Settings.from_environment()
-    adapters = find_adapters(shared_instance())
-    usable = [adapter for adapter in adapters if adapter.problem is None]
+    try:
+        usable = [adapter for adapter in find_adapters(shared_instance()) if adapter.problem is None]
+        next(find_compilers())
+    except DeviceError:
+        usable = []
     if not usable:
-        reasons = "".join(f" {adapter.name} cannot serve: {adapter.problem}." for adapter in adapters)
-        raise DeviceError(f"Vulkan found no usable device.{reasons} {DRIVER_CURE}")
-    next(find_compilers())
+        # The driver and the compiler may both be missing, and the user should hear of both at once.
+        raise DeviceError(" ".join(report.find_problems()))
     return tuple(VulkanDevice(adapter, settings) for adapter in usable)
 
 

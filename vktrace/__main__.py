@@ -1,0 +1,7 @@
+"""`python -m vktrace`."""
+
+import sys
+
+from vktrace.cli import main
+
+sys.exit(main())

@@ -1,0 +1,64 @@
+"""Describes a device, and whatever keeps one from being used, for `vktrace info`."""
+
+from vktrace.compiler.target import Target
+from vktrace.core.errors import DeviceError
+from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
+from vktrace.runtime.vulkan.api import DRIVER_CURE
+from vktrace.runtime.vulkan.capabilities import Capabilities
+from vktrace.runtime.vulkan.glsl import COMPILER_CURE, find_compilers
+from vktrace.runtime.vulkan.instance import shared_instance
+from vktrace.runtime.vulkan.memory import describe_bytes
+from vktrace.runtime.vulkan.settings import Settings
+
+
+def describe(
+    adapter: Adapter, capabilities: Capabilities, target: Target, settings: Settings
+) -> dict[str, str]:
+    def status(ability: str, in_use: object, detail: str = "") -> str:
+        if in_use:
+            return f"yes, {detail}" if detail else "yes"
+        if ability in capabilities.usable:
+            return "switched off by a setting"
+        if ability in capabilities.offered:
+            return f"no: the device has this, but the shader compiler is too old. {COMPILER_CURE}"
+        return "no: the device or its driver lacks this"
+
+    def matrices(ability: str, dtype: str) -> str:
+        shapes = [f"{shape.m}x{shape.n}x{shape.k}" for shape in target.matrix_shapes if shape.dtype == dtype]
+        return status(ability, shapes, " ".join(shapes))
+
+    largest = describe_bytes(target.max_allocation_bytes)
+    return {
+        "Kind": adapter.kind + (f", {adapter.cores} cores" if adapter.cores else ""),
+        "Driver": f"{adapter.driver}, Vulkan {adapter.version}",
+        "Shader compiler": f"{capabilities.compiler.name}, {capabilities.compiler.path}",
+        "Cache folder": str(settings.cache_folder),
+        "Memory": f"{describe_bytes(adapter.heap_bytes)}, at most {largest} in one array",
+        "Workgroups": f"{target.max_invocations} invocations, {describe_bytes(target.shared_bytes)} shared",
+        "Subgroups": status("subgroups", target.subgroup_size, f"of {target.subgroup_size}"),
+        "int64": status("int64", target.int64),
+        "Float atomics": status("float_atomics", target.float_atomics),
+        "NaN preservation": status("preserves_nan", target.preserves_nan),
+        "float16 matrices": matrices("matrices", "float16"),
+        "bfloat16 matrices": matrices("bfloat16_matrices", "bfloat16"),
+        "Workgroup matrices": status("workgroup_matrices", target.workgroup_matrices),
+    }
+
+
+def find_problems() -> list[str]:
+    """Everything that is missing or unusable, each with its cure."""
+    problems = []
+    try:
+        adapters = find_adapters(shared_instance())
+        problems += [
+            f"{adapter.name} cannot be used: {adapter.problem}." for adapter in adapters if adapter.problem
+        ]
+        if all(adapter.problem for adapter in adapters):
+            problems.append(f"Vulkan found no usable device. {DRIVER_CURE}")
+    except DeviceError as error:
+        problems.append(str(error))
+    try:
+        next(find_compilers())
+    except DeviceError as error:
+        problems.append(str(error))
+    return problems
