@@ -1,31 +1,164 @@
 """Attaches NumPy's operators and methods to tensors."""
 
-from vktrace.core.tensor import Tensor
-from vktrace.numpy import _operators as f
-from vktrace.ops import elementwise as ew
-from vktrace.ops import reductions, views
+from collections.abc import Callable
+from typing import Any
 
-for name, function in {
-    "add": f.add,
-    "sub": f.subtract,
-    "mul": f.multiply,
-    "truediv": f.divide,
-    "and": f.bitwise_and,
-    "or": f.bitwise_or,
-    "matmul": f.matmul,
-}.items():
-    setattr(Tensor, f"__{name}__", function)
-    setattr(Tensor, f"__r{name}__", lambda x, y, function=function: function(y, x))
-for name, function in {
-    "__eq__": f.equal,
-    "__ne__": f.not_equal,
-    "__lt__": f.less,
-    "__le__": f.less_equal,
-    "__gt__": lambda x, y: f.less(y, x),
-    "__ge__": lambda x, y: f.less_equal(y, x),
-    "__neg__": lambda x: ew.negative(x),
-    "__invert__": lambda x: ew.bitwise_not(x),
-    "T": property(lambda x: views.transpose(x, range(x.ndim)[::-1])),
-    "sum": lambda x: reductions.reduce_sum.over(x, range(x.ndim)),
-}.items():
-    setattr(Tensor, name, function)
+import numpy as np
+
+from vktrace.core import dtypes
+from vktrace.core.errors import ArgumentError, ShapeError
+from vktrace.core.tensor import Tensor
+from vktrace.eager import fused
+from vktrace.numpy import (
+    _arithmetic,
+    _at,
+    _conversion,
+    _creation,
+    _logic,
+    _nonzero,
+    _products,
+    _reductions,
+    _shapes,
+)
+from vktrace.numpy._options import dtype_or
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, cast
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+
+# Containers are among them so that they get our error, rather than Python's repetition or identity test.
+_OPERANDS = (Tensor, int, float, np.ndarray, np.generic, complex, list, tuple, set, dict)
+
+_REFLECTED: dict[str, Callable[..., Any]] = {
+    "add": _arithmetic.add,
+    "sub": _arithmetic.subtract,
+    "mul": _arithmetic.multiply,
+    "truediv": _arithmetic.divide,
+    "floordiv": _arithmetic.floor_divide,
+    "mod": _arithmetic.remainder,
+    "divmod": _arithmetic.divmod,
+    "pow": _arithmetic.power,
+    "matmul": _products.matmul,
+    "and": _logic.bitwise_and,
+    "or": _logic.bitwise_or,
+    "xor": _logic.bitwise_xor,
+    "lshift": _logic.left_shift,
+    "rshift": _logic.right_shift,
+}
+_COMPARISONS = {
+    "eq": _logic.equal,
+    "ne": _logic.not_equal,
+    "lt": _logic.less,
+    "le": _logic.less_equal,
+    "gt": _logic.greater,
+    "ge": _logic.greater_equal,
+}
+# Functions that serve as methods under their own names.
+_FUNCTIONS = {
+    _arithmetic: "clip conj conjugate round",
+    _conversion: "copy",
+    _creation: "diagonal",
+    _nonzero: "nonzero",
+    _products: "dot trace",
+    _reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
+    _shapes: "ravel squeeze swapaxes",
+}
+
+
+def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other: function(x, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other: function(other, x) if isinstance(other, _OPERANDS) else NotImplemented
+
+
+def _set_item(x: Tensor, index: Any, value: ArrayLike) -> None:
+    raise ArgumentError(
+        "Arrays are immutable, so `x[index] = y` cannot work.", "use `x = x.at[index].set(y)`."
+    )
+
+
+def _round(x: Tensor, ndigits: int | None = None) -> Tensor:
+    return cast(_arithmetic.round(x), dtypes.INT32) if ndigits is None else _arithmetic.round(x, ndigits)
+
+
+def _astype(x: Tensor, dtype: DTypeLike, copy: bool = False, device: Any = None) -> Tensor:
+    """The array with another dtype."""
+    return _conversion.astype(x, dtype, copy=copy, device=device)
+
+
+def _reshape(x: Tensor, *shape: Any, order: str = "C") -> Tensor:
+    """The same elements in another shape, given as a tuple or length by length."""
+    return _shapes.reshape(x, shape[0] if len(shape) == 1 else shape, order)
+
+
+def _transpose(x: Tensor, *axes: Any) -> Tensor:
+    """The array with its axes in the given order, or reversed."""
+    return _shapes.transpose(x, axes[0] if len(axes) == 1 else axes or None)
+
+
+def _unsigned(itemsize: int) -> np.dtype:
+    return np.dtype(f"uint{8 * itemsize}")
+
+
+def _reinterpreted(x: Tensor, dtype: np.dtype) -> Tensor:
+    return (
+        cast(x, dtype) if x.dtype == dtype or dtypes.BOOL in (x.dtype, dtype) else ew.bitcast(x, dtype=dtype)
+    )
+
+
+@fused("x")
+def _view(x: Tensor, dtype: DTypeLike = None) -> Tensor:
+    """The same little-endian bytes as another dtype. A change of width changes the last axis."""
+    dtype = dtype_or(dtype, x.dtype)
+    old, new = x.itemsize, dtype.itemsize
+    if old != new and (not x.ndim or x.shape[-1] * old % new):
+        raise ShapeError(f"The last axis of {x.type} does not hold a whole number of {dtype} values.")
+    bits = _reinterpreted(x, _unsigned(old))
+    if old != new:
+        wide, narrow = _unsigned(max(old, new)), min(old, new)
+        shifts = cast(views.iota([wide.itemsize // narrow]) * (8 * narrow), wide)
+        shape = (*x.shape[:-1], x.shape[-1] * old // new)
+        if old > new:
+            bits = views.reshape(cast(bits[..., None] >> shifts, _unsigned(new)), shape)
+        else:
+            bits = (cast(views.reshape(bits, (*shape, new // old)), wide) << shifts).sum(-1, wide)
+    return _reinterpreted(bits, dtype)
+
+
+def _byteswap(x: Tensor) -> Tensor:
+    """The array with the bytes of each element in the opposite order."""
+    return _view(_view(x[..., None], dtypes.UINT8)[..., ::-1], x.dtype)[..., 0]
+
+
+def _attach() -> None:
+    members: dict[str, Any] = {
+        "__neg__": _arithmetic.negative,
+        "__pos__": _arithmetic.positive,
+        "__abs__": _arithmetic.absolute,
+        "__invert__": _logic.invert,
+        "__round__": _round,
+        "__getitem__": _at.get_item,
+        "__setitem__": _set_item,
+        "__contains__": lambda x, value: bool(_logic.equal(x, value).any()),
+        "at": property(_at.Indexer, doc="`x.at[index].set(y)` and its kin: updates that return a new array."),
+        "T": property(_shapes.transpose),
+        "mT": property(_shapes.matrix_transpose),
+        "real": property(_arithmetic.real),
+        "imag": property(_arithmetic.imag),
+        "astype": _astype,
+        "byteswap": _byteswap,
+        "flatten": _shapes.ravel,
+        "reshape": _reshape,
+        "tobytes": lambda x, order="C": x.to_host("`.tobytes()`").tobytes(order),
+        "transpose": _transpose,
+        "view": _view,
+    }
+    members |= {f"__{name}__": _operator(function) for name, function in (_REFLECTED | _COMPARISONS).items()}
+    members |= {f"__r{name}__": _reflected(function) for name, function in _REFLECTED.items()}
+    members |= {name: getattr(module, name) for module, names in _FUNCTIONS.items() for name in names.split()}
+    for name, member in members.items():
+        setattr(Tensor, name, member)
+
+
+_attach()

@@ -13,7 +13,7 @@ from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import Shape
 from vktrace.ops import views
 from vktrace.ops.checks import listed
-from vktrace.ops.elementwise import convert
+from vktrace.ops.elementwise import convert, maximum, minimum
 
 # A tensor, a NumPy array or a Python scalar.
 ArrayLike = Any
@@ -113,3 +113,43 @@ def as_shape(shape: Any) -> Shape:
 
 def _sequence(items: Any) -> tuple[Any, ...]:
     return tuple(items) if isinstance(items, Iterable) and getattr(items, "ndim", 1) else (items,)
+
+
+def floating(x: ArrayLike) -> Tensor:
+    """`x` itself if it holds floats, and otherwise as float32."""
+    return promote(x, to_float=True)[0]
+
+
+def numeric(*operands: ArrayLike) -> list[Tensor]:
+    """Like `promote`, with booleans counted as int32."""
+    dtype, weak = common_dtype(*operands)
+    return [cast(x, dtypes.INT32 if dtype == dtypes.BOOL else dtype, weak) for x in operands]
+
+
+def strong(x: ArrayLike) -> Tensor:
+    return cast(x, type_of(x).dtype)
+
+
+def truth(x: ArrayLike) -> Tensor:
+    return cast(x, dtypes.BOOL)
+
+
+def widened(x: ArrayLike) -> Tensor:
+    """`x` as float32, which is what a chain of arithmetic on 16-bit floats needs."""
+    return cast(x, dtypes.FLOAT32)
+
+
+def like(x: Tensor, model: Tensor) -> Tensor:
+    return convert(x, model.dtype, model.weak_type)
+
+
+def as_index(operation: str, x: ArrayLike) -> Tensor:
+    """Integers as int32. Those that do not fit saturate, and so stay out of range."""
+    x = as_tensor(x)
+    if x.dtype not in dtypes.INTEGERS:
+        raise IndexingError(f"{operation} needs integer indices, but got {x.type}.", "use `.astype(int)`.")
+    if x.dtype.itemsize > 4 or x.dtype == dtypes.UINT32:
+        x = minimum(x, views.full(x.type, 2**31 - 1))
+    if x.dtype == dtypes.INT64:
+        x = maximum(x, views.full(x.type, -(2**31)))
+    return convert(x, dtypes.INT32)

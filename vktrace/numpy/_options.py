@@ -1,0 +1,78 @@
+"""Options that many functions share."""
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from vktrace.array import device_put
+from vktrace.core import dtypes
+from vktrace.core.errors import ArgumentError, ConcretizationError, ShapeError, UnsupportedError
+from vktrace.core.tensor import Tensor, type_of
+from vktrace.runtime.device import Device
+
+
+def refuse_out(operation: str, out: Any) -> None:
+    if out is not None:
+        raise UnsupportedError(
+            f"{operation} cannot write to `out`, because arrays are immutable.", "use the returned array."
+        )
+
+
+def check_choice(operation: str, name: str, value: Any, allowed: Collection[Any]) -> None:
+    if value not in list(allowed):
+        choices = ", ".join(map(repr, allowed))
+        raise ArgumentError(f"{operation} got {name}={value!r}, but takes one of {choices}.")
+
+
+def check_rank(operation: str, x: Any, least: int, most: int | None = None) -> None:
+    found = type_of(x)
+    if found.ndim < least or (most is not None and found.ndim > most):
+        wanted = f"at least {least}" if most is None else " or ".join(map(str, range(least, most + 1)))
+        raise ShapeError(f"{operation} needs an array of rank {wanted}, but got {found}.")
+
+
+def count_of(operation: str, name: str, value: Any) -> int:
+    """A static length or number of times."""
+    if not hasattr(value, "__index__") or (count := operator.index(value)) < 0:
+        raise ArgumentError(f"{operation} needs a non-negative integer for `{name}`, not {value!r}.")
+    return count
+
+
+def dtype_or(dtype: Any, default: np.dtype) -> np.dtype:
+    return default if dtype is None else dtypes.canonical(dtype)
+
+
+def placed(x: Tensor, device: Device | None) -> Tensor:
+    return x if device is None else device_put(x, device)
+
+
+def on_host(x: Any, purpose: str) -> np.ndarray:
+    """The values of an argument that decides a shape."""
+    if isinstance(x, list | tuple):
+        return np.array([on_host(item, purpose) for item in x])
+    return x.to_host(purpose) if isinstance(x, Tensor) else np.asarray(x)
+
+
+def array_list(operation: str, arrays: Any) -> list[Any]:
+    """The items of a sequence of arrays, of which there must be some."""
+    if not isinstance(arrays, Iterable) or isinstance(arrays, str):
+        raise ArgumentError(f"{operation} needs a sequence of arrays, not {type(arrays).__name__}.")
+    items = list(arrays)
+    if not items:
+        raise ArgumentError(f"{operation} needs at least one array.")
+    return items
+
+
+def size_or_count(operation: str, size: int | None, mask: Tensor) -> int:
+    """The length of a result that has one element for each true one of `mask`, unless `size` fixes it."""
+    if size is not None:
+        return count_of(operation, "size", size)
+    try:
+        return int(mask.sum())
+    except ConcretizationError:
+        raise ConcretizationError(
+            f"The size of the result of {operation} depends on the values of a traced array.",
+            "fix it with `size=`, or keep the shape with `jnp.where(mask, x, y)`.",
+        ) from None
