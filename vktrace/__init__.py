@@ -8,7 +8,7 @@ from vktrace.core.tensor import Tensor as Array
 from vktrace.core.types import ArrayType as ShapeDtypeStruct
 from vktrace.jit import clear_caches, disable_jit, eval_shape, jit, make_graph
 from vktrace.runtime.device import Device
-from vktrace.runtime.devices import default_device, devices
+from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.forward import jvp
 from vktrace.transforms.reverse import grad, value_and_grad, vjp
@@ -33,7 +33,9 @@ __all__ = [
     "jit",
     "jvp",
     "make_graph",
+    "memory_stats",
     "numpy",
+    "set_memory_limit",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -25,7 +25,7 @@ from vktrace.core.primitive import as_tensor
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import host_data, type_of
 from vktrace.runtime.device import Device, Executable
-from vktrace.runtime.devices import current_device
+from vktrace.runtime.devices import current_device, release_memory
 
 # Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
 MAX_SIGNATURES = 256
@@ -299,9 +299,10 @@ def disable_jit(disable: bool = True) -> Iterator[None]:
 
 
 def clear_caches() -> None:
-    """Forget every trace and executable in memory. The caches on disk stay."""
+    """Forget every trace and executable in memory, and free unused device memory. The caches on disk stay."""
     with _caching:
         for jitted in list(_all_jitted):
             jitted.clear_cache()
         for specializations in list(_specializations.values()):
             specializations.clear()
+    release_memory()

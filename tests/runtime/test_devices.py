@@ -3,8 +3,10 @@
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import vktrace
 from vktrace.compiler.target import Target
 from vktrace.core.errors import ArgumentError, DeviceError, UnsupportedError
 from vktrace.runtime import devices as choice
@@ -79,6 +81,16 @@ def test_memory_functions_act_on_the_current_device(gpu):
     assert choice.memory_stats(choice.numpy_device()) == {}
     with pytest.raises(UnsupportedError, match="NumPy has no memory"):
         choice.set_memory_limit(1, choice.numpy_device())
+
+
+def test_clearing_the_caches_gives_memory_back(hardware):
+    vktrace.clear_caches()
+    # This is more than any gap that other tests have left, so it gets a block of its own.
+    size = vktrace.memory_stats(hardware)["bytes_reserved"] + (1 << 25)
+    hardware.upload(np.zeros(size, np.uint8))
+    reserved = vktrace.memory_stats(hardware)["bytes_reserved"]
+    vktrace.clear_caches()
+    assert vktrace.memory_stats(hardware)["bytes_reserved"] < reserved
 
 
 def test_discrete_gpus_come_first(hardware, monkeypatch):

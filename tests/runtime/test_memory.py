@@ -68,8 +68,8 @@ def test_ever_larger_arrays_do_not_pile_up(gpu):
     for step in range(1, 200):
         gpu.load(p.program([], [], [step * MIB // 8]))([])
         filled(gpu, 4).wait()
-    # The last two sizes, and a block for small arrays.
-    assert gpu.memory_stats()["peak_bytes_reserved"] < 320 * MIB
+    # The largest is 100 MiB. There is room for it, the one before, and a block for small arrays.
+    assert gpu.memory_stats()["peak_bytes_reserved"] < 210 * MIB
 
 
 def test_out_of_memory_names_the_sizes_and_loses_nothing(gpu):
@@ -101,6 +101,17 @@ def test_pressure_frees_scratch_free_lists_and_garbage(gpu):
     assert np.array_equal(p.read(triple([x])[0]), 3 * x)
 
 
+def test_calls_that_just_fit_the_limit_stop_allocating(gpu):
+    gpu.set_memory_limit(6 * MIB)
+    triple, x = gpu.load(p.tripler(MIB // 2)), gpu.upload(p.words(MIB // 2))
+    for _ in range(5):
+        triple([x])
+    assert gpu.memory_stats()["bytes_reserved"] == 6 * MIB
+    before = gpu.counters.driver_allocations
+    triple([x])
+    assert gpu.counters.driver_allocations == before
+
+
 def test_a_refusal_from_the_driver_is_retried_once(gpu, monkeypatch):
     kept, allocate, refusals = filled(gpu, 256), lib.vkAllocateMemory, []
 
@@ -108,10 +119,11 @@ def test_a_refusal_from_the_driver_is_retried_once(gpu, monkeypatch):
         return refusals.pop() if refusals else allocate(*arguments)
 
     monkeypatch.setattr(lib, "vkAllocateMemory", refusing)
-    refusals += [vk.VK_ERROR_OUT_OF_DEVICE_MEMORY] * 2
+    # Each attempt asks for a roomy block, and then for one that just fits.
+    refusals += [vk.VK_ERROR_OUT_OF_DEVICE_MEMORY] * 4
     with pytest.raises(OutOfMemoryError, match=r"no room for 3\.0 MiB"):
         filled(gpu, 3 * MIB)
-    refusals += [vk.VK_ERROR_OUT_OF_DEVICE_MEMORY]
+    refusals += [vk.VK_ERROR_OUT_OF_DEVICE_MEMORY] * 3
     assert (p.read(filled(gpu, 3 * MIB)) == 1).all() and not refusals
     assert (p.read(kept) == 1).all()
 

@@ -4,10 +4,10 @@ import argparse
 import os
 import platform
 import warnings
-from importlib import metadata
 
 import numpy as np
 
+from vktrace import __version__
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.devices import current_device, devices
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    print(f"vktrace {_version()}, Python {platform.python_version()}, NumPy {np.__version__}")
+    print(f"vktrace {__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
     print(platform.platform())
     for name, value in sorted(os.environ.items()):
         if name.startswith("VKTRACE_"):
@@ -35,13 +35,6 @@ def run(options: argparse.Namespace) -> int:
         chosen = current_device()
     print(f"\nIn use: device {devices().index(chosen)}, {chosen.name}")
     return 0
-
-
-def _version() -> str:
-    try:
-        return metadata.version("vktrace")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _problems() -> list[str]:

@@ -11,7 +11,15 @@ from vktrace.core.errors import ArgumentError, DeviceError
 from vktrace.runtime.device import Device
 from vktrace.runtime.numpy_device import NumpyDevice
 
-__all__ = ["current_device", "default_device", "devices", "memory_stats", "numpy_device", "set_memory_limit"]
+__all__ = [
+    "current_device",
+    "default_device",
+    "devices",
+    "memory_stats",
+    "numpy_device",
+    "release_memory",
+    "set_memory_limit",
+]
 
 
 class _Search(NamedTuple):
@@ -77,6 +85,12 @@ def memory_stats(device: Device | None = None) -> dict[str, int]:
 def set_memory_limit(limit: int | None, device: Device | None = None) -> None:
     """Let arrays and scratch take at most `limit` bytes of a Vulkan device. `None` lifts the limit."""
     (device or current_device()).set_memory_limit(limit)
+
+
+def release_memory() -> None:
+    """Make every device that is in use give back the memory that it keeps only for reuse."""
+    for device in _search.found if _search else ():
+        device.release_memory()
 
 
 def _request() -> str:

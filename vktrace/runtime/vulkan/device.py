@@ -134,7 +134,7 @@ class VulkanDevice(Device):
                 memory.release_unused()
 
     def release_memory(self) -> None:
-        if self._open is not None:
+        if self._open is not None and self._open.context.failure is None:
             with self._open.context.lock:
                 self._open.memory.release_unused()
 

@@ -102,7 +102,7 @@ class VulkanExecutable(Executable):
             raise ArgumentError(f"Expected {len(program.argument_sizes)} arguments, but got {len(arrays)}.")
         # NumPy arrays have a `device` too, so one cheap pass sorts out hundreds of arguments.
         addresses = [array.address if array.device is device else 0 for array in arrays]
-        inline = self._place_host_arguments(arrays, addresses) if 0 in addresses else b""
+        inline = b"" if all(addresses) else self._place_host_arguments(arrays, addresses)
         for slot in program.donated:
             if arrays[slot].shared:
                 arrays[slot] = memory.copy(arrays[slot])

@@ -94,7 +94,7 @@ class Memory:
         gc.collect()  # Arrays may be waiting in reference cycles.
         self.release_unused()
         try:
-            return self.pool.carve(capacity, frugal=True)
+            return self.pool.carve(capacity)
         except OutOfMemoryError:
             pool = self.pool
             limit = "" if pool.limit is None else f", under a limit of {describe_bytes(pool.limit)}"

@@ -5,6 +5,7 @@ Only when a request finds no room are the lists emptied and neighbouring gaps me
 """
 
 import bisect
+import contextlib
 import functools
 
 from vktrace.core.errors import OutOfMemoryError
@@ -91,8 +92,8 @@ class Pool:
     def used_bytes(self) -> int:
         return self._carved_bytes - sum(size * len(free) for size, free in self.free_lists.items())
 
-    def carve(self, capacity: int, frugal: bool = False) -> int:
-        """A range of a size class's `capacity`. If `frugal`, a new block is no larger than the request."""
+    def carve(self, capacity: int) -> int:
+        """The address of a new range, of a size class's `capacity`."""
         gaps, size = self._gaps(capacity), min(capacity, self._largest_block)
         address = gaps.take(size)
         if address is None:
@@ -101,8 +102,7 @@ class Pool:
         if address is None:
             # Whatever is empty has just proved too small.
             self._retire_empty_blocks(gaps)
-            usual = min(max(self.reserved_bytes // 4, gaps.smallest_block), gaps.largest_block)
-            self._add_block(gaps, size if frugal else max(size, align(usual)))
+            self._grow(gaps, size)
             address = gaps.take(size)
             assert address is not None
         self._carved_bytes += capacity
@@ -126,6 +126,16 @@ class Pool:
             while free:
                 self._gaps(capacity).give(free.pop(), min(capacity, self._largest_block))
                 self._carved_bytes -= capacity
+
+    def _grow(self, gaps: _Gaps, size: int) -> None:
+        """Add a block with room to spare, since drivers are slow to allocate, or else one that just fits."""
+        roomy = min(max(self.reserved_bytes // 4, gaps.smallest_block), gaps.largest_block)
+        if self.limit is not None:
+            roomy = min(roomy, self.limit // 8)
+        if roomy > size:
+            with contextlib.suppress(OutOfMemoryError):
+                return self._add_block(gaps, align(roomy))
+        return self._add_block(gaps, size)
 
     def _add_block(self, gaps: _Gaps, size: int) -> None:
         if self.limit is not None and self.reserved_bytes + size > self.limit:

@@ -73,8 +73,8 @@ class Recording:
         weakref.finalize(self, memory.stream.context.retire, functools.partial(_free, owned)).atexit = False
         self._plan = _Recorder(memory, steps, control, emit, owned).plan
         # Most programs are a single command buffer, which needs no walk over the plan.
-        first = self._plan[0]
-        self._only = [first.command_buffer] if len(self._plan) == 1 and isinstance(first, _Run) else None
+        runs = [item.command_buffer for item in self._plan if isinstance(item, _Run)]
+        self._only = runs if len(runs) == len(self._plan) == 1 else None
 
     def replay(self, table: bytes, mirror: bool) -> int:
         """Submit the whole program, and return the serial of its last submission."""
@@ -106,8 +106,8 @@ class _Recorder:
         self._open: Commands | None = None
         self._load = 0.0
         self.plan: _Plan = []
-        commands = self._commands()
         if control is not None:
+            commands = self._commands()
             # A loop in a branch that is not taken never writes its flag, which must then read as zero.
             commands.fill(memory.place(control), align(control.size, 4), 0)
             commands.barrier(EVERYTHING)

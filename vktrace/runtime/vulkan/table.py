@@ -17,6 +17,8 @@ from vktrace.runtime.vulkan.stream import OUTBOX_BYTES
 HEADER_BYTES = 16
 MAX_MIRROR_BYTES = 32 << 10
 _MAX_SLOTS = 1 << 16
+# `struct` packs pointers twice as fast as 64-bit integers.
+_ADDRESS = "P" if struct.calcsize("P") == 8 else "Q"
 
 
 class Mirror:
@@ -70,7 +72,7 @@ class Table:
                 f"This function uses {slot_count:,} separate arrays, and the limit is {_MAX_SLOTS:,}.",
                 "turn long Python loops into `lax.scan`, or stack small arrays into one.",
             )
-        self._pack = struct.Struct(f"4I{arrays + len(self._interior)}Q").pack
+        self._pack = struct.Struct(f"4I{arrays + len(self._interior)}{_ADDRESS}").pack
         self._fixed_addresses = b""
         self._padding = slot_count % 2 * 8
         self._mirror_start = HEADER_BYTES + 8 * slot_count + self._padding
