@@ -12,6 +12,7 @@ from vktrace.core.errors import ArgumentError, DeviceError, UnsupportedError
 from vktrace.runtime import devices as choice
 from vktrace.runtime.vulkan import capabilities, glsl
 from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
+from vktrace.runtime.vulkan.disk_cache import DiskCache
 from vktrace.runtime.vulkan.settings import Settings
 
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent", "VK_ICD_FILENAMES": "/nonexistent"}
@@ -137,7 +138,7 @@ def test_a_bad_setting_is_refused(monkeypatch, variable, value):
 class OldCompiler:
     name = path = identity = "old"
 
-    def compile(self, source):
+    def compile(self, source, allow_1_6):
         if "#define INT64" in source:
             raise glsl.GlslError("unknown extension")
         return b""
@@ -152,6 +153,12 @@ def test_an_ability_needs_a_compiler_that_accepts_it(open_device, hardware, monk
     monkeypatch.setattr(capabilities, "find_compilers", lambda: [old, new])
     monkeypatch.setattr(capabilities, "_offered", lambda adapter: frozenset({"int64"}))
     assert open_device(cache_folder=tmp_path, matmul="").capabilities.compiler is new
+
+
+def test_a_current_compiler_accepts_every_ability(hardware, tmp_path):
+    abilities = frozenset(capabilities.ABILITIES)
+    _, usable = capabilities._best_compiler(abilities, DiskCache(tmp_path), hardware.counters)
+    assert usable == abilities
 
 
 def test_a_missing_compiler_names_the_cure(monkeypatch):

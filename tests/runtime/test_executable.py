@@ -176,6 +176,19 @@ def test_a_kernel_gets_the_subgroup_size_that_the_target_promises(gpu):
     assert_array_equal(p.read(run([])[0]), size)
 
 
+def test_a_kernel_gets_spirv_1_6_if_it_needs_it_and_the_device_has_it(open_device, hardware):
+    newer = p.kernel(
+        "newer", "WORDS(0)[i] += 1;", extensions="#extension GL_NV_cooperative_matrix2 : require"
+    )
+    program = p.in_place([p.dispatch(newer, p.argument(0))])
+    with pytest.raises(DeviceError, match="newer does not compile"):
+        open_device(minimal=True, matmul="").load(program)
+    if not hardware.adapter.runs_spirv_1_6:
+        pytest.skip("the device is older than Vulkan 1.3")
+    (result,) = open_device(minimal=False).load(program)([p.words()])
+    assert_array_equal(p.read(result), p.words(start=1))
+
+
 def test_profile_times_each_dispatch_and_spares_donated_arguments(gpu):
     increment = p.dispatch(p.INCREMENT, p.argument(0))
     run = gpu.load(p.in_place([p.repeat(0, increment), increment, Barrier(), p.repeat(5000, increment)]))

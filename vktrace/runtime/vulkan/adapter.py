@@ -21,6 +21,7 @@ SIZE_CONTROL = "VkPhysicalDeviceSubgroupSizeControlFeatures"
 FLOAT_ATOMICS = "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT"
 MATRICES = "VkPhysicalDeviceCooperativeMatrixFeaturesKHR"
 MATRICES_2 = "VkPhysicalDeviceCooperativeMatrix2FeaturesNV"
+MAINTENANCE_4 = "VkPhysicalDeviceMaintenance4Features"
 BFLOAT16 = "VkPhysicalDeviceShaderBfloat16FeaturesKHR"
 
 # The extension that brings each struct of features.
@@ -29,6 +30,7 @@ EXTENSIONS = {
     FLOAT_ATOMICS: "VK_EXT_shader_atomic_float",
     MATRICES: "VK_KHR_cooperative_matrix",
     MATRICES_2: "VK_NV_cooperative_matrix2",
+    MAINTENANCE_4: "VK_KHR_maintenance4",
     BFLOAT16: "VK_KHR_shader_bfloat16",
 }
 
@@ -104,6 +106,11 @@ class Adapter:
         return True
 
     @property
+    def runs_spirv_1_6(self) -> bool:
+        # Compilers state a workgroup's size in 1.6 in a way that needs maintenance4.
+        return self.properties.apiVersion >= api.VERSION_1_3 and self.has((MAINTENANCE_4, "maintenance4"))
+
+    @property
     def identity(self) -> str:
         """Changes whenever pipelines that were compiled earlier might no longer fit."""
         properties = self.properties
@@ -117,7 +124,7 @@ class Adapter:
 
     @property
     def largest_allocation(self) -> int:
-        largest_buffer = self._query("VkPhysicalDeviceMaintenance4Properties", "VK_KHR_maintenance4")
+        largest_buffer = self._query("VkPhysicalDeviceMaintenance4Properties", EXTENSIONS[MAINTENANCE_4])
         sizes = (self.properties_11.maxMemoryAllocationSize, largest_buffer.maxBufferSize, self.heap_bytes)
         return min(size for size in sizes if size)
 

@@ -29,6 +29,7 @@ Handle = Any
 
 ffi = vk.ffi
 VERSION_1_2 = 1 << 22 | 2 << 12
+VERSION_1_3 = 1 << 22 | 3 << 12
 
 
 class _Functions:

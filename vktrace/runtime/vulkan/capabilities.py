@@ -9,6 +9,7 @@ from vktrace.runtime.vulkan.adapter import (
     BFLOAT16,
     CORE,
     FLOAT_ATOMICS,
+    MAINTENANCE_4,
     MATRICES,
     MATRICES_2,
     SIZE_CONTROL,
@@ -68,6 +69,7 @@ _EXTRAS: tuple[Feature, ...] = (
     (VULKAN_12, "scalarBlockLayout"),
     (VULKAN_12, "shaderSubgroupExtendedTypes"),
     (SIZE_CONTROL, "subgroupSizeControl"),
+    (MAINTENANCE_4, "maintenance4"),
     (FLOAT_ATOMICS, "shaderBufferFloat32Atomics"),
 )
 
@@ -81,6 +83,7 @@ class Capabilities:
     usable: frozenset[str]
     # What to enable when the device is opened.
     features: frozenset[Feature]
+    spirv_1_6: bool
 
 
 def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) -> Capabilities:
@@ -94,7 +97,8 @@ def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) 
         features.update(feature for ability in usable for feature in ABILITIES[ability])
         features.update(feature for feature in _EXTRAS if adapter.has(feature))
     target = _force_matmul(target, settings.matmul, adapter.name)
-    return Capabilities(compiler, target, offered, usable, frozenset(features))
+    spirv_1_6 = adapter.runs_spirv_1_6 and not settings.minimal
+    return Capabilities(compiler, target, offered, usable, frozenset(features), spirv_1_6)
 
 
 def _offered(adapter: Adapter) -> frozenset[str]:
@@ -104,7 +108,7 @@ def _offered(adapter: Adapter) -> frozenset[str]:
         "preserves_nan": adapter.properties_12.shaderSignedZeroInfNanPreserveFloat32,
         "matrices": "float16" in dtypes,
         "bfloat16_matrices": "bfloat16" in dtypes,
-        "workgroup_matrices": "float16" in dtypes,
+        "workgroup_matrices": "float16" in dtypes and adapter.runs_spirv_1_6,
     }
     return frozenset(
         ability
@@ -136,7 +140,7 @@ def _accepts(compiler: ShaderCompiler, ability: str, cache: DiskCache, counters:
     if answer is None:
         counters.glsl_compiles += 1
         try:
-            compiler.compile(source)
+            compiler.compile(source, allow_1_6=ability == "workgroup_matrices")
             answer = b"yes"
         except GlslError:
             answer = b"no"

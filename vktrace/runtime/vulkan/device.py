@@ -87,7 +87,7 @@ class VulkanDevice(Device):
     def _start(self) -> _Open:
         context = Context(self.adapter, self.capabilities.features, self.settings, self.counters)
         try:
-            pipelines = Pipelines(context, self.capabilities.compiler)
+            pipelines = Pipelines(context, self.capabilities.compiler, self.capabilities.spirv_1_6)
             memory = (GuardedMemory if self.settings.guard else Memory)(self, Stream(context, pipelines))
         except BaseException:
             context.close()

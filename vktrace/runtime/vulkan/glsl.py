@@ -1,4 +1,4 @@
-"""Finds and binds the libraries that compile GLSL to SPIR-V 1.5, for Vulkan 1.2."""
+"""Finds and binds the libraries that compile GLSL to SPIR-V."""
 
 import ctypes
 import functools
@@ -32,17 +32,28 @@ class ShaderCompiler(ABC):
         self.path = os.path.realpath(path)
         status = os.stat(self.path)
         # Neither library reports its own version, so its file stands for it.
-        self.identity = f"{self.path} {status.st_size} {status.st_mtime_ns} vulkan1.2"
+        self.identity = f"{self.path} {status.st_size} {status.st_mtime_ns}"
+
+    def compile(self, source: str, allow_1_6: bool) -> bytes:
+        """A compute shader as unoptimised SPIR-V 1.5, for Vulkan 1.2. Safe to call from several threads.
+
+        Some extensions, such as GL_NV_cooperative_matrix2, compile only to SPIR-V 1.6, for Vulkan 1.3.
+        """
+        try:
+            return self._compile(source, 5)
+        except GlslError as error:
+            if not (allow_1_6 and "SPIR-V version" in str(error)):
+                raise
+        return self._compile(source, 6)
 
     @abstractmethod
-    def compile(self, source: str) -> bytes:
-        """The SPIR-V of a compute shader, unoptimised. Safe to call from several threads."""
+    def _compile(self, source: str, minor_version: int) -> bytes: ...
 
 
 class Shaderc(ShaderCompiler):
     name = "shaderc"
     _COMPUTE_SHADER = 2
-    _VULKAN, _VULKAN_1_2 = 0, 1 << 22 | 2 << 12
+    _VULKAN = 0
 
     def __init__(self, library: ctypes.CDLL) -> None:
         signatures: dict[str, tuple[type | None, list[type]]] = {
@@ -65,13 +76,21 @@ class Shaderc(ShaderCompiler):
         super().__init__(_file_of(library))
         self._library = library
         self._compiler = library.shaderc_compiler_initialize()
-        self._options = library.shaderc_compile_options_initialize()
-        library.shaderc_compile_options_set_target_env(self._options, self._VULKAN, self._VULKAN_1_2)
+        self._options = {}
+        for spirv, vulkan in ((5, 2), (6, 3)):
+            self._options[spirv] = options = library.shaderc_compile_options_initialize()
+            library.shaderc_compile_options_set_target_env(options, self._VULKAN, 1 << 22 | vulkan << 12)
 
-    def compile(self, source: str) -> bytes:
+    def _compile(self, source: str, minor_version: int) -> bytes:
         library, text = self._library, source.encode()
         result = library.shaderc_compile_into_spv(
-            self._compiler, text, len(text), self._COMPUTE_SHADER, b"kernel", b"main", self._options
+            self._compiler,
+            text,
+            len(text),
+            self._COMPUTE_SHADER,
+            b"kernel",
+            b"main",
+            self._options[minor_version],
         )
         try:
             if library.shaderc_result_get_compilation_status(result):
@@ -112,10 +131,10 @@ class Glslang(ShaderCompiler):
     _COMPUTE_STAGE = 6
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._compile = library.glslang_compile_1_2
+        self._function = library.glslang_compile_1_2
         super().__init__(library._name)
 
-    def compile(self, source: str) -> bytes:
+    def _compile(self, source: str, minor_version: int) -> bytes:
         text = ctypes.create_string_buffer(source.encode())
         log: list[bytes] = []
         output: list[bytes] = []
@@ -127,10 +146,10 @@ class Glslang(ShaderCompiler):
             diagnostic=_Sink(lambda data, size, _: log.append(ctypes.string_at(data, size))),
             output=_Sink(lambda data, size, _: output.append(ctypes.string_at(data, size))),
             stage=self._COMPUTE_STAGE,
-            spirv_version=(1, 5, 0),
+            spirv_version=(1, minor_version, 0),
             entry=b"main",
         )
-        if self._compile(ctypes.byref(request)) or not output:
+        if self._function(ctypes.byref(request)) or not output:
             raise GlslError(b"".join(log).decode(errors="replace"))
         return b"".join(output)
 

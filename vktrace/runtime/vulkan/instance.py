@@ -27,8 +27,9 @@ class Instance:
         portable = any(api.text(entry.extensionName) == _PORTABILITY for entry in offered)
         extensions = [_PORTABILITY] * portable + ["VK_EXT_debug_utils"] * validate
         layers = [_VALIDATION_LAYER] * validate
+        # This is the newest version that we may use, and older devices still work under it.
         application = struct(
-            "VkApplicationInfo", pEngineName=ffi.new("char[]", b"vktrace"), apiVersion=api.VERSION_1_2
+            "VkApplicationInfo", pEngineName=ffi.new("char[]", b"vktrace"), apiVersion=api.VERSION_1_3
         )
         info = struct(
             "VkInstanceCreateInfo",

@@ -30,8 +30,8 @@ class Pipeline:
 
 
 class Pipelines:
-    def __init__(self, context: Context, compiler: ShaderCompiler) -> None:
-        self._context, self._compiler = context, compiler
+    def __init__(self, context: Context, compiler: ShaderCompiler, spirv_1_6: bool) -> None:
+        self._context, self._compiler, self._spirv_1_6 = context, compiler, spirv_1_6
         self._disk = DiskCache(context.settings.cache_folder)
         self._driver = context.adapter.identity
         self._live: weakref.WeakValueDictionary[tuple[str, int | None], Pipeline]
@@ -68,13 +68,13 @@ class Pipelines:
             return list(executor.map(self._build, kernels))
 
     def _spirv(self, kernel: Kernel) -> bytes:
-        key = ("spirv", self._compiler.identity, kernel.source)
+        key = ("spirv", self._compiler.identity, str(self._spirv_1_6), kernel.source)
         spirv = self._disk.get(*key)
         if spirv is None:
             with self._count_lock:
                 self._context.counters.glsl_compiles += 1
             try:
-                spirv = self._compiler.compile(kernel.source)
+                spirv = self._compiler.compile(kernel.source, self._spirv_1_6)
             except GlslError as error:
                 raise GlslError(f"Kernel {kernel.name} does not compile:\n{error}".rstrip()) from None
             self._disk.put(spirv, *key)
