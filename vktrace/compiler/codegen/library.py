@@ -1,0 +1,83 @@
+"""Reads the files under kernels/, and picks from the maths library what a shader uses."""
+
+import functools
+import re
+from collections import defaultdict
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import NamedTuple
+
+_COMMENT = re.compile(r"//.*")
+_IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
+# A blank line inside a function is followed by indentation, so it does not end the definition.
+_BETWEEN_DEFINITIONS = re.compile(r"\n\n+(?=\S)")
+_DEFINED_NAME = re.compile(r"#define (\w+)|(\w+)\s*[(\[={]")
+_WIDE_TYPES = frozenset({"int64_t", "uint64_t"})
+
+
+class _Definition(NamedTuple):
+    text: str
+    mentions: frozenset[str]
+
+
+@functools.cache
+def _kernel_folder() -> Traversable:
+    try:
+        return resources.files("vktrace.kernels")
+    except ModuleNotFoundError:  # A checkout that is not installed keeps the folder beside the package.
+        return Path(__file__).parents[3] / "kernels"
+
+
+@functools.cache
+def read_kernel_file(name: str) -> str:
+    """The text of a file under kernels/, such as "prelude.glsl" or "runtime/probe.comp"."""
+    return _kernel_folder().joinpath(*name.split("/")).read_text(encoding="utf-8")
+
+
+def _mentions(source: str) -> frozenset[str]:
+    return frozenset(_IDENTIFIER.findall(_COMMENT.sub("", source)))
+
+
+@functools.cache
+def _overloads_by_name() -> dict[str, list[_Definition]]:
+    overloads = defaultdict(list)
+    files = sorted(
+        file.name for file in (_kernel_folder() / "maths").iterdir() if file.name.endswith(".glsl")
+    )
+    for file in files:
+        for text in _BETWEEN_DEFINITIONS.split(read_kernel_file(f"maths/{file}").strip()):
+            if defined := _DEFINED_NAME.search(_COMMENT.sub("", text)):
+                overloads[defined[1] or defined[2]].append(_Definition(text, _mentions(text)))
+    return dict(overloads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _definitions_of(names: frozenset[str], has_wide_types: bool) -> str:
+    library = _overloads_by_name()
+    visited: set[str] = set()
+    texts: list[str] = []
+
+    def include(name: str) -> None:
+        if name in visited:
+            return
+        visited.add(name)
+        overloads = [each for each in library[name] if has_wide_types or not each.mentions & _WIDE_TYPES]
+        for overload in overloads:
+            for used in sorted(overload.mentions & library.keys()):
+                include(used)
+        texts.extend(overload.text for overload in overloads)
+
+    for name in sorted(names):
+        include(name)
+    return "".join(f"{text}\n\n" for text in texts)
+
+
+def definitions_for(source: str) -> str:
+    """The library's definitions that `source` needs, each after those that it uses.
+
+    Overloads for 64-bit integers need an extension, so they come only if `source` names such a type.
+    """
+    mentions = _mentions(source)
+    names = frozenset(mentions & _overloads_by_name().keys())
+    return _definitions_of(names, has_wide_types=bool(mentions & _WIDE_TYPES))
