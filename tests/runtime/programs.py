@@ -1,12 +1,11 @@
 """Small hand-built programs, so that the runtime is tested without the compiler."""
 
-from importlib import resources
-
 import numpy as np
 
+from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Program, Region, Repeat, Space, While
 
-PRELUDE = (resources.files("vktrace.kernels") / "prelude.glsl").read_text()
+PRELUDE = read_kernel_file("prelude.glsl")
 UINT32 = np.dtype(np.uint32)
 
 

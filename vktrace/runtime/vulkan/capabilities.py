@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.target import Target
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan.adapter import (
@@ -24,7 +25,6 @@ from vktrace.runtime.vulkan.glsl import (
     GlslError,
     ShaderCompiler,
     find_compilers,
-    runtime_source,
 )
 from vktrace.runtime.vulkan.settings import Settings
 
@@ -134,7 +134,7 @@ def _best_compiler(
 
 
 def _accepts(compiler: ShaderCompiler, ability: str, cache: DiskCache, counters: Counters) -> bool:
-    source = runtime_source("probe").replace("${ability}", ability.upper())
+    source = read_kernel_file("runtime/probe.comp").replace("${ability}", ability.upper())
     key = ("probe", compiler.identity, source)
     answer = cache.get(*key)
     if answer is None:

@@ -9,7 +9,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
-from importlib import resources
 from pathlib import Path
 
 from vktrace.core.errors import DeviceError
@@ -207,9 +206,3 @@ def _file_of(library: ctypes.CDLL) -> str:
     info = (c_char_p * 4)()
     ctypes.CDLL(None).dladdr(library.shaderc_compiler_initialize, info)
     return os.fsdecode(info[0] or b"")
-
-
-@functools.cache
-def runtime_source(name: str) -> str:
-    """The text of one of the runtime's own shaders."""
-    return (resources.files("vktrace.kernels") / "runtime" / f"{name}.comp").read_text(encoding="utf-8")

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Sequence
 from time import perf_counter
 
+from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.program import Kernel
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan import api
@@ -15,7 +16,6 @@ from vktrace.runtime.vulkan.api import Handle, ffi, lib, vk
 from vktrace.runtime.vulkan.blocks import FOR_HOST_READS, FOR_HOST_WRITES, Block, MappedBlock
 from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, KERNELS, ONCE, REPEATEDLY, Commands
 from vktrace.runtime.vulkan.context import Context
-from vktrace.runtime.vulkan.glsl import runtime_source
 from vktrace.runtime.vulkan.pipelines import Pipelines
 
 SLOTS = 32
@@ -58,7 +58,9 @@ class Stream:
         self.outboxes = MappedBlock(context, SLOTS * OUTBOX_BYTES, FOR_HOST_READS)
         # A driver that runs on the CPU needs the core that polling would take.
         self._poll_seconds = 0.0 if context.adapter.kind == "CPU" else _POLL_SECONDS
-        kernels = [Kernel(name, runtime_source(name)) for name in ("prologue", "epilogue")]
+        kernels = [
+            Kernel(name, read_kernel_file(f"runtime/{name}.comp")) for name in ("prologue", "epilogue")
+        ]
         self._prologue, self._epilogue = pipelines.get(kernels).values()
         self._slots = [_Slot(context, index) for index in range(SLOTS)]
         for slot in self._slots:
