@@ -1,6 +1,6 @@
 """JAX's way of working, on any GPU with a Vulkan driver."""
 
-from vktrace import numpy
+from vktrace import lax, nn, numpy, random, tree, tree_util
 from vktrace.array import block_until_ready, device_get, device_put
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
@@ -10,7 +10,11 @@ from vktrace.jit import clear_caches, disable_jit, eval_shape, jit, make_graph
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit
 from vktrace.transforms.batching import vmap
+from vktrace.transforms.custom import custom_jvp, custom_vjp
 from vktrace.transforms.forward import jvp
+from vktrace.transforms.jacobians import hessian, jacfwd, jacrev, linearize
+from vktrace.transforms.rematerialize import checkpoint
+from vktrace.transforms.rematerialize import checkpoint as remat
 from vktrace.transforms.reverse import grad, value_and_grad, vjp
 
 __version__ = "0.1.0"
@@ -22,7 +26,10 @@ __all__ = [
     "ShapeDtypeStruct",
     "VktraceError",
     "block_until_ready",
+    "checkpoint",
     "clear_caches",
+    "custom_jvp",
+    "custom_vjp",
     "default_device",
     "device_get",
     "device_put",
@@ -30,12 +37,22 @@ __all__ = [
     "disable_jit",
     "eval_shape",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp",
+    "lax",
+    "linearize",
     "make_graph",
     "memory_stats",
+    "nn",
     "numpy",
+    "random",
+    "remat",
     "set_memory_limit",
+    "tree",
+    "tree_util",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -21,9 +21,23 @@ flatten: Callable[[Any], tuple[list[Any], Structure]] = functools.partial(
 )
 
 
+def _sorted_node(node: Structure) -> Structure:
+    if node.type is not dict:
+        return node
+    return optree.treespec_dict(dict.fromkeys(node.entries(), optree.treespec_leaf()))
+
+
+def with_sorted_keys(structure: Structure) -> Structure:
+    """Rebuilds dicts in the order of their keys, as JAX does.
+
+    Structures that differ only in that order are equal, so a cached trace must not depend on it.
+    """
+    return structure.transform(_sorted_node)
+
+
 def flatten_tensors(tree: Any) -> tuple[list[Tensor], Structure]:
     leaves, structure = flatten(tree)
-    return [as_tensor(leaf) for leaf in leaves], structure
+    return [as_tensor(leaf) for leaf in leaves], with_sorted_keys(structure)
 
 
 def leaf_names(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
@@ -58,9 +72,9 @@ def trace_tree(
     result_structures = []
 
     def flat(*tensors: Tensor) -> list[Any]:
-        traced_args, traced_kwargs = structure.unflatten(tensors)
+        traced_args, traced_kwargs = with_sorted_keys(structure).unflatten(tensors)
         results, result_structure = flatten(function(*traced_args, **traced_kwargs))  # type: ignore[arg-type]
-        result_structures.append(result_structure)
+        result_structures.append(with_sorted_keys(result_structure))
         for result in results:
             _leaf_type(result, "A result of the traced function", "return only arrays, numbers and pytrees.")
         return results

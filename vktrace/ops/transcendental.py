@@ -84,7 +84,7 @@ erf_inv = _function(
 )
 
 
-def _digamma(x: Tensor) -> Tensor:
+def digamma(x: Tensor) -> Tensor:
     """The slope of lgamma: reflect to the right, step up to where the asymptotic series holds, and sum it."""
     is_left = x < 0.5
     right = select(is_left, 1 - x, x)
@@ -98,7 +98,7 @@ def _digamma(x: Tensor) -> Tensor:
     return select(is_left, value - math.pi * cos(angle) / sin(angle), value)
 
 
-lgamma = _function("lgamma", _each(_lgamma), lambda tangent, out, x: tangent * _digamma(x))
+lgamma = _function("lgamma", _each(_lgamma), lambda tangent, out, x: tangent * digamma(x))
 
 
 def _power_numpy(x: np.ndarray, y: np.ndarray) -> np.ndarray:

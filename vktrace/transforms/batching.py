@@ -44,7 +44,29 @@ def _axis_of_each_leaf(option: str, axes: Any, structure: tree.Structure) -> lis
         raise ArgumentError(
             f"vmap's {option}={axes!r} does not fit values of the structure {structure}."
         ) from None
-    return [entry for entry, subtree in zip(entries, subtrees, strict=True) for _ in tree.flatten(subtree)[0]]
+    return [
+        _visible_axis(entry, item)
+        for entry, subtree in zip(entries, subtrees, strict=True)
+        for item in optree.tree_leaves(subtree, is_leaf=_hidden_axes, namespace=tree.NAMESPACE)
+    ]
+
+
+def _hidden_axes(x: Any) -> Any:
+    """A node such as an array of keys wraps one leaf, whose last axes are not the user's."""
+    return getattr(type(x), "hidden_axes", 0)
+
+
+def _visible_axis(axis: int | None, x: Any) -> int | None:
+    return axis - _hidden_axes(x) if axis is not None and axis < 0 else axis
+
+
+def _check_hidden_axes(values: Any, axes: Sequence[int | None], added: int) -> None:
+    items = optree.tree_leaves(values, is_leaf=_hidden_axes, namespace=tree.NAMESPACE)
+    for x, axis in zip(items, axes, strict=True):
+        if _hidden_axes(x) and axis is not None and axis >= x.ndim + added:
+            raise ShapeError(
+                f"vmap cannot use axis {axis} of keys of shape {x.shape}.", "use `random.split`."
+            )
 
 
 def _mapped_size(mapped: Sequence[tuple[Tensor, int]], axis_size: int | None) -> int:
@@ -83,6 +105,7 @@ def vmap(
         axes = (
             _axis_of_each_leaf("in_axes", in_axes, structure.child(0)) + [0] * structure.child(1).num_leaves
         )
+        _check_hidden_axes((args, kwargs), axes, 0)
         mapped = [
             (as_tensor(leaf), axis) for leaf, axis in zip(leaves, axes, strict=True) if axis is not None
         ]
@@ -91,7 +114,7 @@ def vmap(
 
         def one_example(*examples: Tensor) -> Any:
             remaining = iter(examples)
-            own_args, own_kwargs = structure.unflatten(
+            own_args, own_kwargs = tree.with_sorted_keys(structure).unflatten(
                 leaf if axis is None else next(remaining) for leaf, axis in zip(leaves, axes, strict=True)
             )
             return fun(*own_args, **own_kwargs)  # type: ignore[arg-type]
@@ -106,6 +129,7 @@ def vmap(
         flags = [False] * len(captured) + [True] * len(operands)
         results = zip(*batch_graph(graph, [*captured, *operands], flags, size), strict=True)
         destinations = _axis_of_each_leaf("out_axes", out_axes, result_structure)
+        _check_hidden_axes(result_structure.unflatten(graph.output_types), destinations, 1)
         return result_structure.unflatten(
             _place_axis(result, flag, size, axis)
             for (result, flag), axis in zip(results, destinations, strict=True)

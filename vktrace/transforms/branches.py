@@ -68,7 +68,7 @@ def _cond_jvp(operands: Sequence[Tensor], tangents: Sequence[Tangent], branches:
 def _cond_vjp(operands: Sequence[Tensor], active: Flags, branches: tuple[Graph, ...]) -> Any:
     """The way back takes the same branch, and runs it again."""
     index, *primals = operands
-    results = cond_p.bind(operands, {"branches": branches})
+    results = _cond(index, lambda branch, inputs: vjp_graph(branch, inputs, active[1:])[0], branches, primals)
 
     def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:
         flags = present(cotangents)

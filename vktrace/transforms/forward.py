@@ -6,7 +6,7 @@ from typing import Any
 
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
-from vktrace.core.graph import Graph, Node
+from vktrace.core.graph import Graph, Node, remove_dead_nodes
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
@@ -104,7 +104,9 @@ def jvp(
     leaves, structure = tree.flatten_tensors(tuple(primals))
     directions = matching_tangents("tangent", tuple(tangents), leaves, structure)
     (graph, captured), result_structure = tree.trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
-    outputs, slopes = jvp_graph(graph, [*captured, *leaves], [None] * len(captured) + directions)
+    outputs, slopes = jvp_graph(
+        remove_dead_nodes(graph), [*captured, *leaves], [None] * len(captured) + directions
+    )
     value_structure, aux_structure = split_aux(result_structure, has_aux)
     count = value_structure.num_leaves
     pair = (

@@ -144,7 +144,8 @@ def _scan_vjp(
     body_active = const_active + carry_active + x_active
 
     def forwards(consts: list[Tensor], carry: list[Tensor], x: list[Tensor]) -> list[Tensor]:
-        return [*body.apply([*consts, *carry, *x]), *carry]
+        # Not `body.apply`, because a custom_vjp in it must run its forward rule.
+        return [*vjp_graph(body, [*consts, *carry, *x], body_active)[0], *carry]
 
     final, stacked = _scan(forwards, consts, initial, xs, length=length, reverse=reverse)
     ys, history = split(stacked, len(stacked) - carry_count)
@@ -263,8 +264,8 @@ def _while_vjp(operands: Sequence[Tensor], active: Flags, **params: Any) -> Any:
         varying = fixed_point(carry_active, lambda flags: varying_flags(params["body"], const_active + flags))
         if any(chosen(present(cotangents), varying)):
             raise ArgumentError(
-                "Reverse-mode differentiation cannot pass through while_loop, or through fori_loop with traced "
-                "bounds: it would have to store an unknown number of steps.",
+                "Reverse-mode differentiation cannot pass through while_loop, or through fori_loop with "
+                "traced bounds: it would have to store an unknown number of steps.",
                 "use `lax.scan`, give fori_loop Python integers as bounds, or differentiate with `jvp`.",
             )
         return [None] * len(operands)

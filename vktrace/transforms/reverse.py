@@ -111,7 +111,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     leaves, structure = tree.flatten_tensors(primals)
     (graph, captured), result_structure = tree.trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
     active = [False] * len(captured) + [leaf.dtype in dtypes.FLOATS for leaf in leaves]
-    outputs, pullback = vjp_graph(graph, [*captured, *leaves], active)
+    outputs, pullback = vjp_graph(remove_dead_nodes(graph), [*captured, *leaves], active)
     value_structure, aux_structure = split_aux(result_structure, has_aux)
     values, aux = outputs[: value_structure.num_leaves], outputs[value_structure.num_leaves :]
 

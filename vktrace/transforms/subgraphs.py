@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
-from vktrace.core.graph import Graph, remove_dead_nodes
-from vktrace.core.primitive import trace
+from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
+from vktrace.core.primitive import constant, trace
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Traced, Tracer
 from vktrace.core.types import ArrayType
 from vktrace.ops.checks import listed
 from vktrace.ops.views import or_zeros, with_batch_axis
@@ -90,6 +91,31 @@ def subgraph(function: Callable[..., Sequence[Tensor]], *groups: Sequence[ArrayT
     graph, captured = trace(lambda *flat: function(*split(flat, *counts)), [*itertools.chain(*groups)])
     assert not captured
     return interned(graph)
+
+
+def over_shared_constants(
+    traces: Sequence[Traced], extra: Sequence[Tracer] = ()
+) -> tuple[list[Graph], list[Tensor]]:
+    """The graphs, all starting with the same inputs for everything that any of them closes over.
+
+    Also returns the operands for those inputs: the `extra` tracers, the captured ones, and then the constant
+    arrays, which leave the graphs so that a call with other weights can reuse the compiled program.
+    """
+    captured = {x.value: x for x in itertools.chain(extra, *(traced.captured for traced in traces))}
+    arrays = [node for graph, _ in traces for node in graph.nodes if _is_constant_array(node)]
+    shared = [*captured, *(node.outputs[0] for node in arrays)]
+    graphs = []
+    for graph, own in traces:
+        inner = {x.value: value for x, value in zip(own, graph.inputs, strict=False)}
+        inner |= {node.outputs[0]: node.outputs[0] for node in graph.nodes if _is_constant_array(node)}
+        leading = [inner.get(value) or Value(value.type, f"unused_{n}") for n, value in enumerate(shared)]
+        nodes = tuple(itertools.filterfalse(_is_constant_array, graph.nodes))
+        graphs.append(interned(Graph((*leading, *graph.inputs[len(own) :]), nodes, graph.outputs)))
+    return graphs, [*captured.values(), *(node.apply([])[0] for node in arrays)]
+
+
+def _is_constant_array(node: Node) -> bool:
+    return node.primitive is constant and node.outputs[0].type.ndim > 0
 
 
 def check_types(operation: str, given: Sequence[ArrayType], needed: Sequence[ArrayType]) -> None:

@@ -1,0 +1,110 @@
+"""Softmax and its relatives, and standardization."""
+
+import math
+from typing import Any
+
+from vktrace import lax
+from vktrace import numpy as jnp
+from vktrace.core.errors import ArgumentError
+from vktrace.core.primitive import as_tensor
+from vktrace.core.tensor import Tensor
+from vktrace.eager import fused
+from vktrace.numpy._promotion import ArrayLike, Axes, align, many_axes, promote
+
+
+def _masked(x: Tensor, where: ArrayLike, fill: float) -> Tensor:
+    return x if where is None else jnp.where(where, x, fill)
+
+
+def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Shifting by it changes no result, so it needs no derivative."""
+    return lax.expand_dims(lax.stop_gradient(lax.reduce_max(x, axes)), axes)
+
+
+def _shifted(x: ArrayLike, axis: Axes, where: ArrayLike) -> tuple[Tensor, tuple[int, ...]]:
+    x = _masked(promote(x, to_float=True)[0], where, -math.inf)
+    axes = many_axes(axis, x.ndim)
+    return x - _peak(x, axes), axes
+
+
+@fused("x", "where")
+def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike = None) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 over `axis`. Elements where `where` is false give 0.
+
+    >>> nn.softmax(jnp.zeros(2))
+    Array([0.5, 0.5], dtype=float32)
+    """
+    shifted, axes = _shifted(x, axis, where)
+    weights = lax.exp(shifted)
+    return _masked(weights / weights.sum(axes, keepdims=True), where, 0)
+
+
+@fused("x", "where")
+def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike = None) -> Tensor:
+    """`log(softmax(x))`, with no underflow. Elements where `where` is false give minus infinity."""
+    shifted, axes = _shifted(x, axis, where)
+    return _masked(shifted - lax.log(lax.exp(shifted).sum(axes, keepdims=True)), where, -math.inf)
+
+
+@fused("a", "b", "where")
+def logsumexp(
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    where: ArrayLike = None,
+) -> Any:
+    """`log(sum(b * exp(a)))`, with no overflow. With `return_sign`, that of the magnitude, and the sign."""
+    if b is None:
+        (a,) = promote(a, to_float=True)
+    else:
+        a, b = align("logsumexp", a, b, to_float=True)
+        a, b = _masked(a, b != 0, -math.inf), _masked(b, where, 0)
+    a = _masked(a, where, -math.inf)
+    axes = many_axes(axis, a.ndim)
+    peak = _peak(a, axes)
+    peak = _masked(peak, lax.is_finite(peak), 0)
+    terms = lax.exp(a - peak)
+    total = (terms if b is None else terms * b).sum(axes, keepdims=keepdims)
+    result = lax.log(abs(total) if return_sign else total) + peak.reshape(total.shape)
+    return (result, lax.sign(total)) if return_sign else result
+
+
+@fused("x", "where")
+def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike = None, keepdims: bool = False) -> Tensor:
+    """`log(mean(exp(x)))`, with no overflow."""
+    total = logsumexp(x, axis, keepdims=keepdims, where=where)
+    count = jnp.sum(_masked(jnp.ones_like(x, dtype=float), where, 0), axis, keepdims=keepdims)
+    return total - lax.log(count).astype(total.dtype)
+
+
+@fused("x", "mean", "variance", "epsilon", "where")
+def standardize(
+    x: ArrayLike,
+    axis: Axes = -1,
+    mean: ArrayLike = None,
+    variance: ArrayLike = None,
+    epsilon: ArrayLike = 1e-5,
+    where: ArrayLike = None,
+    *,
+    algorithm: str = "fast",
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + epsilon)`, with the statistics of `axis` unless others are given.
+
+    "fast" finds the variance in one pass, and loses accuracy if the mean is large; "stable" takes two.
+    """
+    if algorithm not in ("fast", "stable"):
+        raise ArgumentError(f'algorithm must be "fast" or "stable", not {algorithm!r}.')
+
+    def average(values: Tensor) -> Tensor:
+        return jnp.mean(values, axis, keepdims=True, where=where)
+
+    (x,) = promote(x, to_float=True)
+    mean = average(x) if mean is None else as_tensor(mean)
+    centered = x - mean
+    if variance is None and algorithm == "stable":
+        variance = average(centered * centered)
+    elif variance is None:
+        variance = jnp.maximum(average(x * x) - mean * mean, 0)
+    return centered * lax.rsqrt(jnp.add(variance, epsilon))

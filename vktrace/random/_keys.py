@@ -1,0 +1,213 @@
+"""Keys, and the random bits that they stand for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from vktrace.core import dtypes, tree
+from vktrace.core.errors import ArgumentError, DTypeError, IntegerOverflowError, ShapeError, UnsupportedError
+from vktrace.core.primitive import as_tensor, literal
+from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.types import Shape
+from vktrace.eager import fused
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+from vktrace.ops.threefry import threefry_first, threefry_mixed
+
+_GENERATOR = "threefry2x32"
+# A typed key, or a raw one: a uint32 array of shape (2,).
+Key = Any
+
+
+class KeyArray:
+    """An array of typed keys, made by `key` and `split`. It is a pytree whose one leaf is its `key_data`."""
+
+    __slots__ = ("_data",)
+    # The leaf's last axes, which `vmap` must not count.
+    hidden_axes = 1
+    dtype = "key<fry>"
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape[:-1]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShapeError("A single key has no length and cannot be unpacked.", "use `random.split(key)`.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[KeyArray]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, index: Any) -> KeyArray:
+        return KeyArray(
+            as_tensor(self._data)[(*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))]
+        )
+
+    def reshape(self, *shape: Any) -> KeyArray:
+        return KeyArray(self._data.reshape(*as_shape(shape[0] if len(shape) == 1 else shape), 2))
+
+    def ravel(self) -> KeyArray:
+        return self.reshape(self.size)
+
+    flatten = ravel
+
+    def block_until_ready(self) -> KeyArray:
+        self._data.block_until_ready()
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return (self._data == other._data).all(-1) if isinstance(other, KeyArray) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return (self._data != other._data).any(-1) if isinstance(other, KeyArray) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"KeyArray({self._data!r})"
+
+
+optree.register_pytree_node(
+    KeyArray,  # type: ignore[type-var]
+    lambda keys: ((keys._data,), None, ("_data",)),  # type: ignore[attr-defined]
+    lambda _, children: KeyArray(*children),  # type: ignore[arg-type, return-value]
+    namespace=tree.NAMESPACE,
+)
+
+
+def _check_generator(impl: str | None) -> None:
+    if impl not in (None, _GENERATOR):
+        raise UnsupportedError(f"The only generator is {_GENERATOR!r}, not {impl!r}.")
+
+
+def _words(x: ArrayLike, role: str) -> tuple[Tensor, Tensor]:
+    """The high and the low word of an integer scalar. Only 64-bit tensors have a high one, as in JAX."""
+    declared = type_of(x)
+    if declared.ndim or declared.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"{role} must be an integer scalar, not {declared}.", "use `vmap` for many of them.")
+    zero = literal(np.zeros((), np.uint32))
+    if not isinstance(x, Tensor):
+        if not -(2**63) <= int(x) < 2**64:
+            raise IntegerOverflowError(f"{role} must fit in 64 bits, but is {x}.")
+        return zero, literal(np.array(int(x) % 2**32, np.uint32))
+    return ew.convert(x >> 32, dtypes.UINT32) if x.itemsize == 8 else zero, ew.convert(x, dtypes.UINT32)
+
+
+def _paired(first: Tensor, second: Tensor) -> Tensor:
+    return views.concatenate([views.reshape(x, (*x.shape, 1)) for x in (first, second)], first.ndim)
+
+
+def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Tensor:
+    """A raw key: a uint32 array of shape (2,). It gives the same numbers as `key(seed)`."""
+    _check_generator(impl)
+    return _paired(*_words(seed, "A seed"))
+
+
+def key(seed: ArrayLike, *, impl: str | None = None) -> KeyArray:
+    """A key. The same key always gives the same numbers, so `split` it for each use.
+
+    >>> first, second = random.split(random.key(0))
+    >>> noise = random.normal(first, (3,))
+    """
+    return KeyArray(PRNGKey(seed, impl=impl))
+
+
+def key_data(keys: Key) -> Tensor:
+    """The keys as a uint32 array, with a last axis of length 2."""
+    data = keys._data if isinstance(keys, KeyArray) else keys
+    declared = type_of(data)
+    if declared.dtype != dtypes.UINT32 or declared.shape[-1:] != (2,):
+        raise ArgumentError(
+            f"Expected a random key, but got {declared}.", "make one with `random.key(seed)`."
+        )
+    return as_tensor(data)
+
+
+def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None) -> KeyArray:
+    """Undo `key_data`."""
+    _check_generator(impl)
+    return KeyArray(key_data(key_bits_array))
+
+
+def key_impl(keys: Key) -> str:
+    """The name of the keys' generator."""
+    key_data(keys)
+    return _GENERATOR
+
+
+def clone(key: Key) -> Key:
+    """The same key, for code that marks each deliberate reuse."""
+    return _like(key, key_data(key))
+
+
+def _like(key: Key, data: Tensor) -> Key:
+    return KeyArray(data) if isinstance(key, KeyArray) else data
+
+
+def _hash(key: Key, counter: Tensor) -> list[Tensor]:
+    """The four operands that hash each counter under one key."""
+    data = key_data(key)
+    if data.ndim != 1:
+        raise ShapeError(f"Expected a single key, but got keys of shape {data.shape[:-1]}.", "use `vmap`.")
+    words = [views.reshape(views.cut_axis(data, 0, n, n + 1), ()) for n in (0, 1)]
+    return [*(views.broadcast_to(word, counter.shape) for word in words), views.zeros(counter.type), counter]
+
+
+def _derived(key: Key, counter: Tensor) -> Key:
+    operands = _hash(key, counter)
+    first = threefry_first(*operands)
+    return _like(key, _paired(first, ew.bitwise_xor(first, threefry_mixed(*operands))))
+
+
+def _counters(shape: Any) -> Tensor:
+    lengths = as_shape(shape)
+    if any(length < 0 for length in lengths):
+        raise ShapeError(f"The shape {lengths} has a negative length.")
+    return views.reshape(ew.convert(views.iota([math.prod(lengths)]), dtypes.UINT32), lengths)
+
+
+@fused("key")
+def split(key: Key, num: int | Sequence[int] = 2) -> Key:
+    """An array of `num` new keys, which are independent of each other."""
+    return _derived(key, _counters(num))
+
+
+@fused("key", "data")
+def fold_in(key: Key, data: ArrayLike) -> Key:
+    """A new key for each value of the integer scalar `data`, such as a step's number."""
+    return _derived(key, _words(data, "fold_in's data")[1])
+
+
+@fused("key")
+def bits(key: Key, shape: Sequence[int] = (), dtype: DTypeLike = None) -> Tensor:
+    """Uniformly random unsigned integers, by default uint32."""
+    dtype = dtype_in(dtypes.UNSIGNED, "an unsigned", dtypes.UINT32 if dtype is None else dtype)
+    operands = _hash(key, _counters(shape))
+    mixed = threefry_mixed(*operands)
+    if dtype.itemsize < 8:
+        return ew.convert(mixed, dtype)
+    first = threefry_first(*operands)
+    return (cast(first, dtype) << 32) | cast(first ^ mixed, dtype)
+
+
+def dtype_in(allowed: frozenset[np.dtype], kind: str, dtype: DTypeLike) -> np.dtype:
+    found = dtypes.canonical(dtype)
+    if found not in allowed:
+        raise DTypeError(f"This distribution needs {kind} dtype, not {found}.")
+    return found

@@ -1,0 +1,44 @@
+"""The dtype, shape and parameters of a sample."""
+
+from typing import Any
+
+import numpy as np
+
+from vktrace.core import dtypes
+from vktrace.core.errors import ShapeError
+from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.types import Shape
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast
+from vktrace.ops.views import broadcast_to
+from vktrace.random._keys import dtype_in
+
+ShapeLike = Any
+
+
+def float_dtype(dtype: DTypeLike) -> np.dtype:
+    return dtype_in(dtypes.FLOATS, "a floating-point", float if dtype is None else dtype)
+
+
+def integer_dtype(dtype: DTypeLike) -> np.dtype:
+    return dtype_in(dtypes.INTEGERS, "an integer", int if dtype is None else dtype)
+
+
+def sample_shape(shape: ShapeLike, *parameter_shapes: Shape) -> Shape:
+    """`shape`, which the parameters must broadcast to. None stands for their common shape."""
+    given = None if shape is None else as_shape(shape)
+    try:
+        common = np.broadcast_shapes(*parameter_shapes, given or ())
+    except ValueError:
+        common = None
+    if common is None or given not in (None, common):
+        target = "together" if given is None else f"to the shape {given}"
+        raise ShapeError(
+            f"A distribution's parameters, of shapes {parameter_shapes}, do not broadcast {target}."
+        )
+    return common
+
+
+def parameters(shape: ShapeLike, dtype: DTypeLike, *values: ArrayLike) -> list[Tensor]:
+    """The values, each with the sample's shape and floating-point dtype."""
+    shape, dtype = sample_shape(shape, *(type_of(value).shape for value in values)), float_dtype(dtype)
+    return [broadcast_to(cast(value, dtype), shape) for value in values]

@@ -1,0 +1,166 @@
+"""Whole derivatives: Jacobians, Hessians, and the linear map at a point."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vktrace.core import dtypes, tree
+from vktrace.core.errors import DTypeError, UnsupportedError
+from vktrace.core.graph import Graph, remove_dead_nodes
+from vktrace.core.primitive import trace
+from vktrace.core.tensor import Tensor
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+from vktrace.transforms.batching import vmap
+from vktrace.transforms.forward import jvp, jvp_graph, matching_tangents, split_aux
+from vktrace.transforms.reverse import partially_applied, vjp
+from vktrace.transforms.subgraphs import chosen, filled, split, spread, types_of
+
+Function = Callable[..., Any]
+
+
+def _check_floats(operation: str, role: str, leaves: Sequence[Tensor]) -> None:
+    for leaf in leaves:
+        if leaf.dtype not in dtypes.FLOATS:
+            raise DTypeError(f"{operation} needs floating-point {role}, but got {leaf.type}.")
+
+
+def _refuse_complex(holomorphic: bool) -> None:
+    if holomorphic:
+        raise UnsupportedError("vktrace has no complex numbers, so nothing is holomorphic.")
+
+
+def _spans(leaves: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate((x.size for x in leaves), initial=0)))
+
+
+def _basis(leaves: Sequence[Tensor]) -> list[Tensor]:
+    """The identity matrix over all elements of the leaves, with each leaf's columns in its own shape."""
+    total, blocks = sum(x.size for x in leaves), []
+    for x, (start, _) in zip(leaves, _spans(leaves), strict=True):
+        ones = views.iota((total, x.size), 0) == views.iota((total, x.size), 1) + start
+        blocks.append(views.reshape(ew.convert(ones, x.dtype, x.weak_type), (total, *x.shape)))
+    return blocks
+
+
+def _blocks(stacked: Tensor, axis: int, leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Cut an axis that runs over the basis into one block for each leaf."""
+    before, behind = stacked.shape[:axis], stacked.shape[axis + 1 :]
+    return [
+        views.reshape(views.cut_axis(stacked, axis, *span), (*before, *x.shape, *behind))
+        for x, span in zip(leaves, _spans(leaves), strict=True)
+    ]
+
+
+def _nested(
+    rows: Sequence[Sequence[Tensor]], outer: tree.Structure, inner: tree.Structure, argnums: Any
+) -> Any:
+    inner = inner.child(0) if isinstance(argnums, int) else inner
+    return outer.unflatten(inner.unflatten(row) for row in rows)
+
+
+def jacfwd(
+    fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """The Jacobian, column by column: the better choice for few inputs. Its shape is `(*out, *in)`.
+
+    >>> vktrace.jacfwd(jnp.sin)(jnp.zeros(3)).shape
+    (3, 3)
+    """
+    _refuse_complex(holomorphic)
+
+    @functools.wraps(fun, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        partial, primals = partially_applied(fun, argnums, args, kwargs)
+        leaves, structure = tree.flatten_tensors(tuple(primals))
+        _check_floats("jacfwd", "arguments", leaves)
+
+        def column(*tangents: Tensor) -> Any:
+            return jvp(partial, primals, structure.unflatten(tangents), has_aux)[1:]  # type: ignore[arg-type]
+
+        size = sum(x.size for x in leaves)
+        columns, *aux = vmap(column, out_axes=(-1, None) if has_aux else -1, axis_size=size)(*_basis(leaves))
+        stacks, outer = tree.flatten(columns)
+        result = _nested([_blocks(x, x.ndim - 1, leaves) for x in stacks], outer, structure, argnums)
+        return (result, *aux) if has_aux else result
+
+    return jacobian
+
+
+def jacrev(
+    fun: Function,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Function:
+    """The Jacobian, row by row: the better choice for few outputs. Its shape is `(*out, *in)`."""
+    _refuse_complex(holomorphic)
+
+    @functools.wraps(fun, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        partial, primals = partially_applied(fun, argnums, args, kwargs)
+        leaves, structure = tree.flatten_tensors(tuple(primals))
+        _check_floats("jacrev", "arguments", [] if allow_int else leaves)
+        value, pull_back, *aux = vjp(partial, *primals, has_aux=has_aux)
+        outputs, outer = tree.flatten(value)
+        _check_floats("jacrev", "results", outputs)
+        rows = vmap(pull_back, axis_size=sum(y.size for y in outputs))(outer.unflatten(_basis(outputs)))
+        columns = [_blocks(x, 0, outputs) for x in tree.flatten(rows)[0]]
+        by_output = [[column[number] for column in columns] for number in range(len(outputs))]
+        result = _nested(by_output, outer, structure, argnums)
+        return (result, *aux) if has_aux else result
+
+    return jacobian
+
+
+def hessian(
+    fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """All second derivatives, by forward mode over reverse mode. Its shape is `(*out, *in, *in)`."""
+    return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux)
+
+
+def _specialize(graph: Graph, leading: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Run what depends only on the `leading` inputs now. Returns a function of the other inputs."""
+    known = dict(zip(graph.inputs, leading, strict=False))
+    later = []
+    for node in remove_dead_nodes(graph).nodes:
+        if all(value in known for value in node.inputs):
+            known.update(zip(node.outputs, node.apply([known[value] for value in node.inputs]), strict=True))
+        else:
+            later.append(node)
+    needed = {*graph.outputs, *(value for node in later for value in node.inputs)}
+    kept = {value: x for value, x in known.items() if value in needed}
+    rest = Graph((*kept, *graph.inputs[len(leading) :]), tuple(later), graph.outputs)
+    return lambda others: rest.apply([*kept.values(), *others])
+
+
+def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)`, and its `jvp` there as a function of the tangents alone.
+
+    >>> value, slope = vktrace.linearize(jnp.sin, 0.0)
+    >>> float(slope(2.0))
+    2.0
+    """
+    leaves, structure = tree.flatten_tensors(primals)
+    (graph, captured), result_structure = tree.trace_tree(fun, primals, known=True)
+    value_structure, aux_structure = split_aux(result_structure, has_aux)
+    graph, operands, count = remove_dead_nodes(graph), [*captured, *leaves], value_structure.num_leaves
+    floats = [x.dtype in dtypes.FLOATS for x in leaves]
+
+    def slopes(*inputs: Tensor) -> list[Tensor]:
+        point, tangents = split(inputs, len(operands))
+        outputs, found = jvp_graph(graph, point, spread(tangents, [False] * len(captured) + floats))
+        return views.or_zeros(found[:count], outputs[:count])
+
+    linear = _specialize(trace(slopes, types_of([*operands, *chosen(leaves, floats)])).graph, operands)
+
+    def push_forward(*tangents: Any) -> Any:
+        checked = matching_tangents("tangent", tangents, leaves, structure)
+        return value_structure.unflatten(linear(filled(checked, leaves, floats)))
+
+    values, aux = split(graph.apply(operands), count)
+    pair = value_structure.unflatten(values), push_forward
+    return pair if aux_structure is None else (*pair, aux_structure.unflatten(aux))
