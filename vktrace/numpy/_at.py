@@ -1,4 +1,4 @@
-"""`x[index]` and `x.at[index]`. Slices and scalar indices are views or windows; only arrays gather and scatter."""
+"""`x[index]` and `x.at[index]`. Slices and scalars become views; only index arrays gather and scatter."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def _mode(mode: Any, default: str) -> str:
 
 
 class _Selection:
-    """An index in two steps: a box of the array, thinned out by the slices' steps, then arrays that pick from it."""
+    """An index in steps: a box of the array, thinned out by the slices' steps, that arrays pick from."""
 
     def __init__(self, plan: Plan, data: Sequence[Any], mode: str, wrap: bool) -> None:
         self.plan = plan
@@ -231,9 +231,9 @@ def _update(operation: str, summary: str) -> Callable[..., Tensor]:
     ) -> Tensor:
         x, index, mode = self._array, self._index, _mode(mode, "drop")
         values = asarray(values) if isinstance(values, list | tuple) else values
-        if is_mask(index) and type_of(index).ndim and not type_of(values).ndim:
-            if index.shape == x.shape[: index.ndim]:  # One value needs no count, so this works under jit too.
-                return _write_masked(x, index, values, operation)
+        covers = is_mask(index) and type_of(index).ndim and index.shape == x.shape[: index.ndim]
+        if covers and not type_of(values).ndim:  # One value needs no count, so this works under jit too.
+            return _write_masked(x, index, values, operation)
         plan, data = parse(x.type, index)
         return _write(x, plan, data, values, operation, mode, wrap_negative_indices)
 

@@ -10,7 +10,7 @@ from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, Unsupport
 from vktrace.core.primitive import literal
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._joining import stack
-from vktrace.numpy._options import check_choice, dtype_or, placed
+from vktrace.numpy._options import check_choice, dtype_or, holds_tensor, placed
 from vktrace.numpy._promotion import ArrayLike, DTypeLike
 from vktrace.ops import views
 from vktrace.ops.elementwise import convert, convert_p
@@ -63,7 +63,7 @@ def _from_host(data: Any, dtype: np.dtype | None) -> Tensor:
 def _from_nested(nested: Any, dtype: np.dtype) -> Tensor:
     if isinstance(nested, Tensor):
         return convert(nested, dtype)
-    if any(isinstance(leaf, Tensor) for leaf in _leaves(nested)):
+    if holds_tensor(nested):
         return stack([_from_nested(item, dtype) for item in nested])
     return _from_host(nested, dtype)
 
@@ -90,7 +90,7 @@ def array(
         result = copying.copy(result) if copy and result is object else result
     elif object is None:
         raise ArgumentError("array cannot convert None.", "use `jnp.nan` for a missing value.")
-    elif any(isinstance(leaf, Tensor) for leaf in _leaves(object)):
+    elif holds_tensor(object):
         result = _from_nested(object, dtype or _promoted(_leaves(object)))
     else:
         result = _from_host(object, dtype)

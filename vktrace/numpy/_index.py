@@ -66,7 +66,8 @@ def _checked(item: Any) -> Any:
     if hasattr(item, "__index__"):
         return operator.index(item)
     raise IndexingError(
-        f"{item!r:.60} cannot be an index. Use integers, slices, `...`, None, and arrays of integers or booleans."
+        f"{item!r:.60} cannot be an index.",
+        "use integers, slices, `...`, None, and arrays of integers or booleans.",
     )
 
 
@@ -97,7 +98,7 @@ def _mask_positions(mask: Any, lengths: Shape, indexed: ArrayType) -> tuple[Any,
     except ConcretizationError:
         raise TracedMaskError(
             f"A traced mask cannot index {indexed}, because its values decide the result's shape.",
-            "keep the shape with `jnp.where(mask, x, 0)`, or fix the size with `jnp.nonzero(mask, size=...)`.",
+            "keep the shape with `jnp.where(mask, x, 0)`, or fix it with `jnp.nonzero(mask, size=...)`.",
         ) from None
 
 

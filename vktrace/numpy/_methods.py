@@ -14,11 +14,14 @@ from vktrace.numpy import (
     _at,
     _conversion,
     _creation,
+    _editing,
     _logic,
     _nonzero,
     _products,
     _reductions,
     _shapes,
+    _sorting,
+    _taking,
 )
 from vktrace.numpy._options import dtype_or
 from vktrace.numpy._promotion import ArrayLike, DTypeLike, cast
@@ -57,6 +60,9 @@ _FUNCTIONS = {
     _arithmetic: "clip conj conjugate round",
     _conversion: "copy",
     _creation: "diagonal",
+    _editing: "repeat",
+    _sorting: "argpartition argsort searchsorted sort",
+    _taking: "choose take",
     _nonzero: "nonzero",
     _products: "dot trace",
     _reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
@@ -148,6 +154,7 @@ def _attach() -> None:
         "imag": property(_arithmetic.imag),
         "astype": _astype,
         "byteswap": _byteswap,
+        "compress": lambda x, condition, *args, **options: _taking.compress(condition, x, *args, **options),
         "flatten": _shapes.ravel,
         "reshape": _reshape,
         "tobytes": lambda x, order="C": x.to_host("`.tobytes()`").tobytes(order),

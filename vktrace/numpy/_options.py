@@ -1,8 +1,8 @@
 """Options that many functions share."""
 
 import operator
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -76,3 +76,27 @@ def size_or_count(operation: str, size: int | None, mask: Tensor) -> int:
             f"The size of the result of {operation} depends on the values of a traced array.",
             "fix it with `size=`, or keep the shape with `jnp.where(mask, x, y)`.",
         ) from None
+
+
+def holds_tensor(nested: Any) -> bool:
+    if isinstance(nested, list | tuple):
+        return not set(map(type, nested)) <= {float, int, bool} and any(map(holds_tensor, nested))
+    return isinstance(nested, Tensor)
+
+
+def unsupported(name: str, lack: str) -> Callable[..., NoReturn]:
+    """A function that exists only to say why it cannot work."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{name} needs {lack}, which vktrace lacks.",
+            "outside `jit`, call NumPy's function on `np.asarray(x)`.",
+        )
+
+    refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
+    refuse.__doc__ = f"Refused, because it needs {lack}."
+    return refuse
+
+
+def needs_decomposition(name: str) -> Callable[..., NoReturn]:
+    return unsupported(name, "a matrix decomposition")

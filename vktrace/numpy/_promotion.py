@@ -70,7 +70,8 @@ def broadcast(operation: str, *operands: ArrayLike) -> list[Tensor]:
 def _broadcast_hint(shapes: Sequence[Shape]) -> str | None:
     short, long = min(shapes, key=len), max(shapes, key=len)
     if len(shapes) == 2 and len(short) < len(long) and long[: len(short)] == short:
-        return f"the first axes agree; add the others to the smaller one with `[...{', None' * (len(long) - len(short))}]`."
+        new_axes = ", None" * (len(long) - len(short))
+        return f"the first axes agree; add the others to the smaller one with `[...{new_axes}]`."
     if len(shapes) == 2 and shapes[0] == shapes[1][::-1]:
         return "one operand fits when transposed; try `.T`."
     return None
@@ -153,3 +154,9 @@ def as_index(operation: str, x: ArrayLike) -> Tensor:
     if x.dtype == dtypes.INT64:
         x = maximum(x, views.full(x.type, -(2**31)))
     return convert(x, dtypes.INT32)
+
+
+def flat_or_axis(x: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
+    """`x` and `axis` counted from the front, where None stands for the only axis of the flattened array."""
+    x = as_tensor(x)
+    return (views.reshape(x, (x.size,)), 0) if axis is None else (x, one_axis(axis, x.ndim))

@@ -1,6 +1,5 @@
 """Sums, extremes, means and running totals."""
 
-import builtins
 import math
 from typing import Any
 
@@ -18,6 +17,7 @@ from vktrace.numpy._promotion import (
     Axes,
     DTypeLike,
     cast,
+    flat_or_axis,
     inexact,
     many_axes,
     one_axis,
@@ -244,7 +244,7 @@ def std(
 
 def _position(fold: folds.Reduction, a: ArrayLike, axis: int | None, keepdims: bool | None) -> Tensor:
     x = as_tensor(a)
-    found = folds.position_of(fold, *((ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))))
+    found = folds.position_of(fold, *flat_or_axis(x, axis))
     return expand_dims(found, many_axes(axis, x.ndim)) if keepdims else found
 
 
@@ -263,8 +263,7 @@ def argmin(a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bo
 
 
 def _running(fold: folds.Cumulative, x: Tensor, axis: int | None) -> Tensor:
-    x, axis = (ravel(x), 0) if axis is None else (x, one_axis(axis, builtins.max(x.ndim, 1)))
-    x = x if x.ndim else ravel(x)
+    x, axis = flat_or_axis(x if x.ndim else ravel(x), axis)
     if x.dtype == dtypes.BOOL:
         fold = folds.cumulative_max if fold is folds.cumulative_sum else folds.cumulative_min
     return views.move_axis(fold(views.move_axis(x, axis, -1)), -1, axis)
