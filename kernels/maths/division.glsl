@@ -3,14 +3,14 @@
 // GPUs multiply by an approximate reciprocal, which makes 6 / 3 inexact and vanishes for a huge divisor.
 float np_divide(float x, float y) {
     // Halving the divisor's exponent moves the dividend towards the quotient, so neither leaves the range.
-    float scale = uintBitsToFloat((0x5f400000u - (np_magnitude_bits(y) >> 1)) & 0x7f800000u);
+    float scale = uintBitsToFloat((0x5f7fffffu - (np_magnitude_bits(y) >> 1)) & 0x7f800000u);
     precise float dividend = x * scale, divisor = y * scale;
     precise float reciprocal = 1.0 / divisor;
     precise float rough = dividend * reciprocal;
     precise float refined = fma(np_residual(dividend, rough, divisor), reciprocal, rough);
-    // The residual is NaN if an infinity took part, and underflows for a tiny dividend.
+    // The residual is NaN if an infinity took part, and underflows for a tiny dividend or quotient.
     bool is_number = !np_isnan(refined);
-    return abs(dividend) > 1e-30 && is_number ? refined : rough;
+    return min(abs(dividend), abs(rough)) > 1e-30 && is_number ? refined : rough;
 }
 
 // a * b % m, for a, b < m < 2^24. The estimated quotient is off by less than 32, so the difference fits.

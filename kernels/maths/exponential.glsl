@@ -56,7 +56,8 @@ float np_exp_extended(vec2 x) {
     precise float significand = linear.x + (np_exp_curve(r.x) + fma(r.y, linear.x, linear.y));
     // Two factors, because 2^n itself may be out of range. The second product overflows or underflows.
     int first = int(n) >> 1, second = int(n) - first;
-    precise float result = significand * intBitsToFloat((first + 127) << 23) * intBitsToFloat((second + 127) << 23);
+    precise float result = significand * np_shift_exponent(1.0, uint(first) << 23);
+    result *= np_shift_exponent(1.0, uint(second) << 23);
     return np_saturate(result, x.x, -110.0, 110.0);
 }
 

@@ -121,5 +121,5 @@ float np_lgamma(float x) {
         float sine = np_sin_in_quadrant(r, gap > 0.25 ? 1u : 0u);
         result = gap > 0.0 ? -np_log(a * sine * 0.3183098862) - result : NP_INFINITY;
     }
-    return result;
+    return x == 1.0 ? 0.0 : result;  // The polynomial's zero there is negative.
 }
