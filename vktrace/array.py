@@ -59,7 +59,9 @@ class DeviceArray(Tensor):
     @property
     def device(self) -> Device:
         storage = self.live_storage()
-        return (self.placed and self.placed.device) or getattr(storage, "device", None) or current_device()
+        # NumPy's arrays have a `device` too, which is the string "cpu".
+        holder = None if isinstance(storage, np.ndarray) else storage.device
+        return (self.placed and self.placed.device) or holder or current_device()
 
     def devices(self) -> set[Device]:
         return {self.device}
