@@ -1,6 +1,6 @@
 """JAX's way of working, on any GPU with a Vulkan driver."""
 
-from vktrace import lax, nn, numpy, random, tree, tree_util
+from vktrace import io, lax, nn, numpy, random, tree, tree_util
 from vktrace.array import block_until_ready, device_get, device_put
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
@@ -38,6 +38,7 @@ __all__ = [
     "eval_shape",
     "grad",
     "hessian",
+    "io",
     "jacfwd",
     "jacrev",
     "jit",

@@ -1,0 +1,38 @@
+"""What a wheel is told to hold, and what importing it does. CI also builds and installs one."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import vktrace
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+SETUPTOOLS = PROJECT["tool"]["setuptools"]
+
+
+def test_every_package_is_listed():
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in (ROOT / "vktrace").rglob("*.py")}
+    assert set(SETUPTOOLS["packages"]) == found | {"vktrace.kernels"}
+
+
+def test_every_kernel_file_is_shipped():
+    folder = ROOT / SETUPTOOLS["package-dir"]["vktrace.kernels"]
+    shipped = {
+        file for pattern in SETUPTOOLS["package-data"]["vktrace.kernels"] for file in folder.glob(pattern)
+    }
+    assert shipped == {file for file in folder.rglob("*.*") if file.suffix not in (".py", ".pyc")}
+
+
+def test_the_versions_agree():
+    assert vktrace.__version__ == PROJECT["project"]["version"]
+
+
+def test_importing_opens_no_device_and_needs_no_extra():
+    script = "import sys, vktrace; vktrace.io.load_mnist_weights; print(*sys.modules)"
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    unwanted = {"vulkan", "vktrace.runtime.vulkan", "jax", "scipy", "matplotlib", "mlxtend", "slangpy"}
+    assert not unwanted & set(result.stdout.split())
