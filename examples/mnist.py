@@ -127,7 +127,8 @@ def draw(path, digits, guesses):
     """Three rows of test digits taken at random, and a last row of mistakes."""
     order = np.random.default_rng(0).permutation(len(guesses))
     mistakes = order[(guesses != digits.labels)[order]]
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.08)
     panels = figure.subfigures(2, height_ratios=[2.75, 1])
     contents = [("Predictions for random test digits", 3, order), ("Some mistakes", 1, mistakes)]
     for panel, (title, rows, indices) in zip(panels, contents, strict=True):
