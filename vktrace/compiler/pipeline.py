@@ -1,9 +1,68 @@
 """The passes from a graph to a program, in order."""
 
-from vktrace.compiler.program import Program
+import os
+
+import numpy as np
+
+from vktrace.compiler import control, memory
+from vktrace.compiler.barriers import place_barriers
+from vktrace.compiler.hazards import check_hazards
+from vktrace.compiler.legalize import legalize
+from vktrace.compiler.program import Program, Region, Space
+from vktrace.compiler.schedule import Scheduler, check_size, relocate
+from vktrace.compiler.simplify import simplify
 from vktrace.compiler.target import Target
+from vktrace.compiler.tiling import round_up
 from vktrace.core.graph import Graph
 
 
+def _simplify_deeply(graph: Graph) -> Graph:
+    # The first pass inlines calls, which may uncover loops.
+    graph = simplify(graph)
+    if any(node.primitive in control.PRIMITIVES for node in graph.nodes):
+        graph = control.prune(simplify(graph, control.plain_loop), _simplify_deeply)
+    return graph
+
+
 def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozenset()) -> Program:
-    raise NotImplementedError
+    """`donated` numbers the inputs whose memory the program may overwrite."""
+    graph = legalize(_simplify_deeply(graph), target)
+
+    scheduler = Scheduler(target)
+    for type in graph.input_types:
+        check_size(type, target)
+    arguments = [
+        Region(Space.ARGUMENT, number, 0, type.nbytes) for number, type in enumerate(graph.input_types)
+    ]
+    steps, outputs = scheduler.run(graph, arguments, donated, gate=None)
+    for number, output in enumerate(outputs):
+        if output.space is Space.CONSTANT:
+            extra, outputs[number] = scheduler.copy(output, graph.output_types[number], gate=None)
+            steps += extra
+
+    # The allocations that hold outputs become the caller's, and the rest share the scratch segments.
+    fresh = dict.fromkeys(output for output in outputs if output.space is Space.SCRATCH)
+    results = {old[:2]: Region(Space.RESULT, number, 0, old.size) for number, old in enumerate(fresh)}
+    steps = relocate(steps, results)
+    homes, segments = memory.plan(steps, scheduler.scratch)
+    control_bytes = 0
+    for gate in scheduler.gates:
+        homes[gate.flag[:2]] = Region(Space.CONTROL, 0, control_bytes, gate.size)
+        control_bytes += round_up(gate.size, 16)
+
+    program = Program(
+        steps=place_barriers(relocate(steps, homes)),
+        argument_sizes=tuple(region.size for region in arguments),
+        result_sizes=tuple(region.size for region in results.values()),
+        outputs=tuple(results.get(output[:2], output) for output in outputs),
+        donated=donated,
+        constants=tuple(
+            c.data if isinstance(c.data, np.ndarray) else c.data.storage for c in scheduler.constants
+        ),
+        scratch_segments=tuple(segments),
+        control_bytes=control_bytes,
+        remarks=tuple(scheduler.remarks),
+    )
+    if os.environ.get("VKTRACE_CHECK_HAZARDS") == "1":
+        check_hazards(program)
+    return program

@@ -37,3 +37,5 @@ class Target:
     matrix_shapes: tuple[MatrixShape, ...] = ()
     # VK_NV_cooperative_matrix2, with all of its feature bits.
     workgroup_matrices: bool = False
+    # Avoid float atomics, whose order of summation changes from run to run.
+    deterministic: bool = False

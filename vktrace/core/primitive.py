@@ -34,6 +34,8 @@ class Primitive:
     numpy: Rule | None = None
     # (*operands) -> the same in terms of other primitives, for devices with no rule of their own.
     expand: Rule | None = None
+    # The compiler has a template for it, and falls back on `expand` only where that does not fit.
+    has_kernel: bool = False
 
     # One rule per operand, (tangent, out, *operands) -> that operand's share of the result's tangent.
     # A rule that is None or missing means a zero derivative.

@@ -92,7 +92,7 @@ def _scatter_numpy(x: np.ndarray, updates: np.ndarray, *indices: np.ndarray, mod
     return result
 
 
-def _in_range(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+def in_range(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     inside = views.full(indices[0].type.with_dtype(dtypes.BOOL), True)
     for index, length in zip(indices, x.shape, strict=False):
         inside = inside & (index >= 0) & (index < length)
@@ -142,7 +142,7 @@ def _scatter_updates_transpose(
 ) -> Tensor:
     if not x.size:
         return views.zeros(updates.type)
-    counts = _in_range(x, indices)
+    counts = in_range(x, indices)
     if mode == "set":  # Of several updates to one place, only the last reaches the result.
         order = views.reshape(views.iota([indices[0].size]), indices[0].shape)
         nobody = views.full(ArrayType(x.shape[: len(indices)], dtypes.INT32), -1)

@@ -1,6 +1,8 @@
-"""An identity that holds work back."""
+"""Identities that steer the compiler."""
 
+from vktrace.core import dtypes
 from vktrace.core.primitive import Primitive
+from vktrace.ops.elementwise import elementwise
 
 # after(x, *others) is `x`, but nothing that reads it runs before `others` are computed, and it is never
 # merged with other uses of `x`. Without it the compiler would undo a deliberate recomputation.
@@ -11,4 +13,15 @@ after: Primitive = Primitive(
     jvp=(lambda tangent, out, *operands: tangent,),
     transpose=(lambda cotangent, out, *operands: cotangent,),
     joint_batch=lambda operands, batched, size: ([after(*operands)], [batched[0]]),
+)
+
+# unstored(x) is `x`, which its readers are asked to compute again each time, even matrix products.
+# It keeps weights that are unpacked by a formula from ever being stored at full width.
+unstored = elementwise(
+    "unstored",
+    dtypes=dtypes.ALL,
+    numpy=lambda x: x,
+    glsl="{x}",
+    jvp=(lambda tangent, out, x: tangent,),
+    cost=0,
 )

@@ -1,0 +1,1 @@
+"""Fills the templates in `kernels/` with fused expressions."""

@@ -1,0 +1,84 @@
+"""Which elements of which roots an operation reads, found by a dry run of writing its GLSL."""
+
+from typing import NamedTuple
+
+from vktrace.compiler.codegen.formulas import Formulas
+from vktrace.compiler.index import Digit, Index, variable
+from vktrace.compiler.primitives import overwritten
+from vktrace.compiler.storage import Roots, is_formula
+from vktrace.core.graph import Node, Value
+from vktrace.ops.indexing import update_slice
+from vktrace.ops.reductions import Reduction
+
+
+class Access(NamedTuple):
+    # How many elements the operation visits; the variable `element` counts them.
+    size: int
+    # Roots, each with the offset that is read for `element`.
+    reads: tuple[tuple[Value, Index], ...]
+    # Roots that must be complete, and in memory, beforehand.
+    whole: tuple[Value, ...]
+    # The length of the code.
+    nodes: int
+
+    @property
+    def sources(self) -> set[Value]:
+        return {*(root for root, _ in self.reads), *self.whole}
+
+
+class DryRun(Formulas):
+    def __init__(self, roots: Roots) -> None:
+        super().__init__(roots)
+        self.reads: dict[tuple[Value, Index], str] = {}
+        self.awaited: list[Value] = []
+
+    def read(self, root: Value, index: Index) -> str:
+        return self.reads.setdefault((root, index), self.fresh("x"))
+
+    def wait_for(self, root: Value) -> None:
+        self.awaited.append(root)
+
+
+def accesses(roots: Roots, node: Node) -> Access:
+    """What the kernel for a root's node reads, leaving aside the operands that it overwrites."""
+    run, size = DryRun(roots), node.outputs[0].type.size
+    if is_formula(node):
+        if size:
+            run.evaluate(node, variable("element", size))
+    elif isinstance(node.primitive, Reduction) or node.primitive is update_slice:
+        visited, *starts = node.inputs[len(overwritten(node)) :]
+        size = visited.type.size
+        run.element(visited, variable("element", size))
+        for start in starts:
+            run.element(start, Index())
+    else:
+        for number, operand in enumerate(node.inputs):
+            if number not in overwritten(node):
+                run.element(operand, variable("element", operand.type.size))
+        return Access(size, (), (*(root for root, _ in run.reads), *run.awaited), 0)
+    return Access(size, tuple(run.reads), tuple(run.awaited), len(run.lines) + len(run.reads))
+
+
+def is_contiguous(offset: Index, name: str, step: int = 1) -> bool:
+    """Whether adding `step` to the variable `name` mostly leads to the next element in memory."""
+    for atom, weight in offset.terms:
+        if abs(weight) != 1:
+            continue
+        if isinstance(atom, Digit):
+            if (
+                is_contiguous(atom.base, name, step)
+                if atom.divisor == 1
+                else (atom.divisor == step and str(atom.base) == name)
+            ):
+                return True
+        elif atom.name == name and step == 1:
+            return True
+    return False
+
+
+def is_strided(access: Access, columns: int) -> bool:
+    """Whether a reduction finds the next row, and not the next column, beside an element in memory."""
+    if not access.reads:
+        return False
+    _, offset = max(access.reads, key=lambda read: read[0].type.nbytes)
+    return not is_contiguous(offset, "element") and is_contiguous(offset, "element", columns)

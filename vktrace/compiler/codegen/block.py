@@ -1,0 +1,153 @@
+"""A block of generated GLSL that loads and stores, joining neighbouring accesses into vectors."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from vktrace.compiler.codegen import scalars
+from vktrace.compiler.codegen.formulas import Formulas
+from vktrace.compiler.fusion import Member, Role, element
+from vktrace.compiler.index import Index, ravel, unravel
+from vktrace.core.graph import Value
+
+if TYPE_CHECKING:
+    from vktrace.compiler.codegen.shader import Shader
+
+# By size in bytes: the buffer types that kernels/buffers.glsl declares, and the GLSL types that they hold.
+_UNITS = {
+    1: ("Byte", "uint8_t"),
+    2: ("Short", "uint16_t"),
+    4: ("Word", "uint"),
+    8: ("Pair", "uvec2"),
+    16: ("Quad", "uvec4"),
+}
+
+
+@dataclass
+class _Chunk:
+    """Accesses to one aligned run of up to 16 bytes. What they become is decided once all are known."""
+
+    name: str
+    buffer: str
+    dtype: np.dtype
+    start: Index
+    # By position in the run: the name that a load defines, or that a store writes.
+    parts: dict[int, str] = field(default_factory=dict)
+
+    def address(self, access: str, first: int, count: int) -> str:
+        return f"{access}{_UNITS[count * self.dtype.itemsize][0]}({self.buffer}).at[{(self.start + first) // count}]"
+
+    def load(self) -> Iterator[str]:
+        size, low, high = self.dtype.itemsize, min(self.parts), max(self.parts)
+        count = 1 << (low ^ high).bit_length()
+        first, unit = low // count * count, _UNITS[max(count * size, 4)][1]
+        yield f"{unit} {self.name} = {unit}({self.address('Read', first, count)});"
+        for part, name in sorted(self.parts.items()):
+            word, byte = divmod((part - first) * size, 4)
+            field = "" if count * size <= 4 else "." + "xyzw"[word : word + max(size // 4, 1)]
+            yield f"{scalars.glsl_type(self.dtype)} {name} = {scalars.from_bits(self.name + field, self.dtype, byte // size)};"
+
+    def store(self, first: int, count: int) -> Iterator[str]:
+        wanted = range(first, first + count)
+        if all(part in self.parts for part in wanted):
+            names, per_word = [self.parts[part] for part in wanted], max(4 // self.dtype.itemsize, 1)
+            words = [scalars.to_bits(names[n : n + per_word], self.dtype) for n in range(0, count, per_word)]
+            unit = _UNITS[count * self.dtype.itemsize][1]
+            yield f"{self.address('Write', first, count)} = {unit}({', '.join(words)});"
+        elif count > 1:
+            yield from self.store(first, count // 2)
+            yield from self.store(first + count // 2, count // 2)
+
+
+class Block(Formulas):
+    """The body of one GLSL function."""
+
+    def __init__(self, shader: Shader) -> None:
+        super().__init__(shader.fusion.roots)
+        self.shader = shader
+        # The group's own roots: their names for the element, and the row, in hand.
+        self.current: dict[Value, str] = {}
+        self._loads: dict[tuple[Value, Index], _Chunk] = {}
+        self._stores: dict[tuple[Value, Index], _Chunk] = {}
+
+    def _chunk(
+        self, chunks: dict[tuple[Value, Index], _Chunk], root: Value, index: Index
+    ) -> tuple[_Chunk, int]:
+        part = index.constant % math.gcd(index.step, 16 // root.type.dtype.itemsize)
+        key = root, index + -part
+        if key not in chunks:
+            buffer = self.shader.buffer(root, writes=chunks is self._stores)
+            chunks[key] = _Chunk(self.fresh("x"), buffer, root.type.dtype, key[1])
+            if chunks is self._loads:
+                self.lines.append(chunks[key])
+        return chunks[key], part
+
+    def read(self, root: Value, index: Index) -> str:
+        # Fusion has proved that a read within the group is of the element in hand.
+        if root in self.shader.computed:
+            return self.current[root]
+        chunk, part = self._chunk(self._loads, root, index)
+        return chunk.parts.setdefault(part, f"{chunk.name}_{part}")
+
+    def write(self, root: Value, index: Index, name: str) -> None:
+        """Note a store, which `flush` writes out."""
+        chunk, part = self._chunk(self._stores, root, index)
+        chunk.parts[part] = name
+
+    def flush(self, conditions: Sequence[str] = ()) -> None:
+        stores = [
+            line for chunk in self._stores.values() for line in chunk.store(0, 16 // chunk.dtype.itemsize)
+        ]
+        self._stores.clear()
+        if conditions and stores:
+            stores = [f"if ({' && '.join(conditions)}) {{", *(f"    {line}" for line in stores), "}"]
+        self.lines += stores
+
+    def define(self, root: Value, index: Index, name: str, store: bool = True) -> None:
+        """Make `name` the root's element in hand, and store it if anything outside the group reads it."""
+        if root in self.shader.fusion.stored:
+            if store:
+                self.write(root, index, name)
+            name = self.exact(name, root.type.dtype)
+        self.current[root] = name
+
+    def run(self, members: Sequence[Member], index: Index, store: bool = True) -> None:
+        """Compute members, other than reductions, for one index of the group."""
+        for node, role, position in members:
+            own = index if position == element(position.high + 1) else position.substitute({"element": index})
+            if role is not Role.WINDOW:
+                self.define(node.outputs[0], own, self.evaluate(node, own), store)
+            elif store:
+                whole, update, *starts = node.inputs
+                positions = self.window(whole, starts, update.type.shape, unravel(own, update.type.shape))
+                self.write(node.outputs[0], ravel(positions, whole.type.shape), self.element(update, own))
+
+    @contextlib.contextmanager
+    def scope(self, opening: str) -> Iterator[None]:
+        """A loop or a branch, whose names end with it."""
+        saved = self.lines, self._elements, self._names, self._loads
+        self.lines, self._elements, self._names, self._loads = [], *map(dict, saved[1:])  # type: ignore[arg-type]
+        yield
+        inner = self.lines
+        self.lines, self._elements, self._names, self._loads = saved
+        self.lines += [f"{opening} {{", inner, "}"]
+
+    def text(self) -> str:
+        self.flush()
+        return "\n".join(_render(self.lines, "    ")).lstrip()
+
+
+def _render(lines: Sequence[object], indent: str) -> Iterator[str]:
+    for line in lines:
+        if isinstance(line, list):
+            yield from _render(line, indent + "    ")
+        elif isinstance(line, _Chunk):
+            yield from (indent + text for text in line.load())
+        else:
+            yield f"{indent}{line}"

@@ -1,0 +1,111 @@
+"""The fused loads and stores of a matrix product, which all of its templates share."""
+
+from typing import NamedTuple
+
+from vktrace.compiler.codegen import scalars
+from vktrace.compiler.codegen.access import DryRun, is_contiguous
+from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.shader import Shader, fill
+from vktrace.compiler.index import Index, ravel, variable
+from vktrace.compiler.tiling import Problem, Tile, ceil_div
+from vktrace.core.graph import Node, Value
+
+
+class Operand(NamedTuple):
+    """An operand as `[batch, line, depth]`, whichever way round its last two axes are."""
+
+    value: Value
+    depth_is_last: bool
+    # Whether neighbours in memory differ in their depth, and not in their line.
+    along_depth: bool
+
+    @property
+    def lines(self) -> int:
+        return self.value.type.shape[1 if self.depth_is_last else 2]
+
+    def index(self, batch: Index, line: Index, depth: Index) -> Index:
+        return ravel(
+            [batch, line, depth] if self.depth_is_last else [batch, depth, line], self.value.type.shape
+        )
+
+
+class Product:
+    """`a` supplies the rows and `b` the columns. They trade places if that makes the stores contiguous."""
+
+    def __init__(self, shader: Shader, node: Node) -> None:
+        self.shader, self.node = shader, node
+        problem = Problem.of(node.inputs[0].type, node.inputs[1].type, node.params["precision"])
+        self.batch = variable("batch", problem.batch)
+        self.a, self.b = (
+            self._operand(node.inputs[0], True, problem),
+            self._operand(node.inputs[1], False, problem),
+        )
+        stored = [member for member in shader.group.members if member.node.outputs[0] in shader.fusion.stored]
+        self.is_swapped = problem.n == 1 or all(
+            is_contiguous(m.position, "element", problem.n) for m in stored
+        )
+        if self.is_swapped:
+            self.a, self.b, problem = self.b, self.a, problem._replace(m=problem.n, n=problem.m)
+        self.problem, self.type = problem, scalars.glsl_type(problem.dtype)
+
+    def _operand(self, value: Value, depth_is_last: bool, problem: Problem) -> Operand:
+        operand, run = Operand(value, depth_is_last, True), DryRun(self.shader.fusion.roots)
+        run.element(
+            value, operand.index(self.batch, variable("line", operand.lines), variable("depth", problem.k))
+        )
+        if not run.reads:
+            return operand
+        _, offset = max(run.reads, key=lambda read: read[0].type.nbytes)
+        return operand._replace(
+            along_depth=is_contiguous(offset, "depth") or not is_contiguous(offset, "line")
+        )
+
+    def element(self, block: Block, operand: Operand, line: Index, depth: Index) -> str:
+        """An element of an operand. Past its depth it is zero, and past its lines it is of no interest."""
+        conditions: list[str] = []
+        line, depth = block.confine(line, operand.lines, []), block.confine(depth, self.problem.k, conditions)
+        name = block.element(operand.value, operand.index(self.batch, line, depth))
+        return block.unless_outside(conditions, name, 0, self.problem.dtype)
+
+    def chunk(
+        self, operand: Operand, width: int, line_count: int, depth_count: int
+    ) -> list[tuple[Index, Index]]:
+        """The (line, depth) of `width` neighbours in memory. The variable along them counts chunks."""
+        if operand.along_depth:
+            line, depth = variable("line", line_count), variable("depth", depth_count // width) * width
+            return [(line, depth + part) for part in range(width)]
+        line, depth = variable("line", line_count // width) * width, variable("depth", depth_count)
+        return [(line + part, depth) for part in range(width)]
+
+    def tiles(self, tile: Tile) -> str:
+        """The GLSL that says how the product is tiled, and which tile a workgroup takes."""
+        problem = self.problem
+        return fill(
+            "tiles.glsl",
+            **tile._asdict(),
+            batches=problem.batch,
+            tiles_m=ceil_div(problem.m, tile.m),
+            tiles_n=ceil_div(problem.n, tile.n),
+            tiles_k=ceil_div(problem.k, tile.k),
+            a_along_depth=int(self.a.along_depth),
+            b_along_depth=int(self.b.along_depth),
+        )
+
+    def epilogue(self, totals: list[str], row_count: int, column_count: int) -> str:
+        """Finishes and stores neighbouring results of the row `row`. The variable `column` counts such chunks."""
+        block, problem, result = Block(self.shader), self.problem, self.node.outputs[0]
+        width, outside = len(totals), []
+        row = block.confine(variable("row", row_count), problem.m, outside)
+        first = variable("column", column_count // width) * width
+        for part, total in enumerate(totals):
+            conditions = list(outside)
+            column = block.confine(first + part, problem.n, conditions)
+            index = ravel(
+                [self.batch, column, row] if self.is_swapped else [self.batch, row, column], result.type.shape
+            )
+            name = block.let(self.type, scalars.wrapped(total, result.type.dtype))
+            block.define(result, index, block.mark_unrounded(name, result.type.dtype))
+            block.run(self.shader.group.members[1:], index)
+            if problem.n % width or part == width - 1:
+                block.flush(conditions)
+        return block.text()

@@ -1,0 +1,169 @@
+"""The kernel for a group with reductions: softmax, norms, sums and pooling."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from vktrace.compiler import tiling
+from vktrace.compiler.codegen import scalars
+from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.shader import Launch, Shader, fill
+from vktrace.compiler.fusion import Member, Role
+from vktrace.compiler.index import Index, variable
+from vktrace.compiler.tiling import ceil_div, dividing_width, power_of_two_above
+from vktrace.core.graph import Value
+from vktrace.ops.reductions import Reduction
+
+# An invocation keeps up to this many elements of its row in registers. Longer rows are read once a pass.
+MAX_HELD = 32
+MAX_UNROLLED_NODES = 2400
+
+
+class Layout(NamedTuple):
+    """`lanes` invocations share `height` rows, and take turns at chunks of `width` columns."""
+
+    lanes: int
+    height: int
+    width: int
+    threads: int
+
+
+def _layout(shader: Shader, rows: int, columns: int) -> Layout:
+    target, threads = shader.target, tiling.workgroup_size(shader.target)
+    enough_threads = target.cores * 1024
+    if shader.group.is_strided:
+        height = (
+            dividing_width(rows, min(shader.vector_width(), 4))
+            if rows * columns >= 1 << 16 and rows >= 64
+            else 1
+        )
+        most = threads // min(power_of_two_above(rows // height), 8)
+        lanes = min(
+            most,
+            power_of_two_above(ceil_div(columns, 8)),
+            power_of_two_above(enough_threads * height // rows),
+        )
+        return Layout(lanes, height, 1, threads)
+    width = dividing_width(columns, shader.vector_width())
+    chunks = columns // width
+    # A subgroup's worth of lanes reads whole cache lines and folds with no barrier.
+    lanes = max(min(32, power_of_two_above(chunks)), power_of_two_above(ceil_div(columns, MAX_HELD // 2)))
+    while rows * lanes < enough_threads and lanes * 4 <= chunks:
+        lanes *= 2
+    most = min(1024, target.max_invocations) if columns > threads * MAX_HELD else threads
+    return Layout(min(lanes, most), 1, width, max(threads, min(lanes, most)))
+
+
+class _Rows:
+    """Writes the passes over a row: one for each reduction, and one that stores the elements."""
+
+    def __init__(self, shader: Shader) -> None:
+        group = shader.group
+        assert group.columns is not None
+        self.shader, self.block, self.columns = shader, Block(shader), group.columns
+        self.rows = group.size // group.columns
+        self.layout = lanes, height, width, _ = _layout(shader, self.rows, self.columns)
+        self.lane, self.chunks = variable("lane", lanes), self.columns // width
+        self.turns = ceil_div(self.chunks, lanes)
+        held = self.turns * width * height
+        self.is_held = held <= max(MAX_HELD, 9 * height) and held * group.nodes <= MAX_UNROLLED_NODES
+        first = variable("band", self.rows // height) * height
+        # For each of the invocation's rows: its index, and the names of its values so far.
+        self.own_rows: list[tuple[Index, dict[Value, str]]] = [(first + n, {}) for n in range(height)]
+        self.folds: dict[tuple[str, str], str] = {}
+        subgroup = shader.target.subgroup_size
+        has_wide = any(value.type.dtype.itemsize == 8 for value in shader.computed)
+        self.shuffled = min(lanes, subgroup) if subgroup and not group.is_strided and not has_wide else 1
+
+    def write(self) -> str:
+        elements: list[Member] = []
+        for member in self.shader.group.members:
+            if member.role is Role.FOLD:
+                self._fold(member, elements)
+            elif member.role is Role.ROW:
+                for row, known in self.own_rows:
+                    self.block.current = known
+                    self.block.run([member], row)
+            else:
+                elements.append(member)
+            self.block.flush(["is_real", "lane == 0u"])
+        if elements:
+            self._sweep(lambda number, index, conditions: self.block.run(elements, index))
+        return self.block.text()
+
+    def _sweep(self, visit: Callable[[int, Index, list[str]], None]) -> None:
+        """Visit each of the invocation's elements, with its row's number and the conditions for it to exist."""
+        block, (lanes, _, width, _) = self.block, self.layout
+
+        def visit_chunk(chunk: Index, conditions: list[str]) -> None:
+            for number, (row, known) in enumerate(self.own_rows):
+                for part in range(width):
+                    block.current = dict(known)
+                    visit(number, row * self.columns + chunk * width + part, conditions)
+            block.flush(["is_real", *conditions])
+
+        if self.is_held:
+            for turn in range(self.turns):
+                conditions: list[str] = []
+                visit_chunk(block.confine(self.lane + turn * lanes, self.chunks, conditions), conditions)
+            return
+        # Several chunks a round keep several loads in flight.
+        together = max(
+            1, min(4, MAX_UNROLLED_NODES // (8 * width * len(self.own_rows) * self.shader.group.nodes or 1))
+        )
+        rounds = ceil_div(self.turns, together)
+        with block.scope(f"[[dont_unroll]] for (uint round = 0u; round < {rounds}u; round++)"):
+            for turn in range(together):
+                conditions = []
+                chunk = variable("round", rounds) * (together * lanes) + self.lane + turn * lanes
+                visit_chunk(block.confine(chunk, self.chunks, conditions), conditions)
+
+    def _fold(self, member: Member, elements: Sequence[Member]) -> None:
+        block, node, reduction = self.block, member.node, member.node.primitive
+        assert isinstance(reduction, Reduction)
+        dtype = node.outputs[0].type.dtype
+        kind, identity = scalars.glsl_type(dtype), reduction.identity(dtype)
+        totals = [block.fresh("total") for _ in self.own_rows]
+        block.lines += [f"{kind} {total} = {scalars.constant(identity, dtype)};" for total in totals]
+
+        def accumulate(number: int, index: Index, conditions: list[str]) -> None:
+            block.run(elements, index, store=False)
+            name = block.unless_outside(conditions, block.element(node.inputs[0], index), identity, dtype)
+            total = totals[number]
+            block.lines.append(
+                f"{total} = {scalars.operation(reduction.combine, [total, name], dtype, dtype)};"
+            )
+
+        self._sweep(accumulate)
+        combine = scalars.operation(reduction.combine, ["a", "b"], dtype, dtype)
+        function = self.folds.setdefault((kind, combine), f"fold{len(self.folds)}")
+        for total, (row, known) in zip(totals, self.own_rows, strict=True):
+            block.current = known
+            block.define(
+                node.outputs[0], row, block.mark_unrounded(block.let(kind, f"{function}({total})"), dtype)
+            )
+
+
+def rows_kernel(shader: Shader) -> Launch:
+    rows = _Rows(shader)
+    body, (lanes, height, _, threads) = rows.write(), rows.layout
+    bands = rows.rows // height
+    threads = min(threads, max(power_of_two_above(bands) * lanes, shader.target.subgroup_size or 1))
+    folds = [
+        fill("fold.glsl", name=name, type=kind, combine=combine)
+        for (kind, combine), name in rows.folds.items()
+    ]
+    return shader.launch(
+        "rows",
+        ceil_div(bands, threads // lanes),
+        subgroups=rows.shuffled > 1,
+        threads=threads,
+        lanes=lanes,
+        bands=bands,
+        strided=int(shader.group.is_strided),
+        shuffled=rows.shuffled,
+        partials="\n".join(
+            f"shared {kind} partial_{kind}[THREADS];" for kind in sorted({kind for kind, _ in rows.folds})
+        ),
+        folds="\n".join(folds),
+        body=body,
+    )

@@ -1,0 +1,85 @@
+"""Assembles a complete shader from a template, and says how to launch it."""
+
+import re
+import string
+from typing import Any, NamedTuple
+
+from vktrace.compiler.codegen.library import definitions_for, read_kernel_file
+from vktrace.compiler.fusion import Fusion, Group
+from vktrace.compiler.program import Kernel
+from vktrace.compiler.target import Target
+from vktrace.compiler.tiling import ceil_div
+from vktrace.core.errors import UnsupportedError
+from vktrace.core.graph import Value
+
+_USES_INT64 = re.compile(r"int64_t|np_to_u?int64")
+
+
+class Use(NamedTuple):
+    value: Value
+    reads: bool
+    writes: bool
+
+
+class Launch(NamedTuple):
+    """A dispatch whose buffers are still values of the graph."""
+
+    kernel: Kernel
+    groups: tuple[int, int, int]
+    uses: tuple[Use, ...]
+    flops: int
+
+
+def fill(file: str, **slots: Any) -> str:
+    return string.Template(read_kernel_file(file)).substitute(slots)
+
+
+def assemble(template: str, target: Target, buffer_count: int, **slots: Any) -> str:
+    """The template with its slots filled in, after all that it needs: extensions, buffers and functions."""
+    marker = "//preamble//"
+    body = fill(f"{template}.comp", preamble=marker, **slots)
+    parts = []
+    if _USES_INT64.search(body):
+        if not target.int64:
+            raise UnsupportedError("This device has no 64-bit integers.", "use int32 or uint32.")
+        parts.append("#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require")
+    if target.preserves_nan:
+        parts.append(read_kernel_file("preserve_nan.glsl"))
+    parts += [read_kernel_file("prelude.glsl"), read_kernel_file("buffers.glsl")]
+    parts += [f"uvec2 buffer{number} = ADDRESS({number});" for number in range(buffer_count)]
+    return body.replace(marker, "\n".join([*parts, "", definitions_for(body)]), 1)
+
+
+def grid(count: int, target: Target) -> tuple[int, int, int]:
+    """At least `count` workgroups, folded into a second dimension if the first is too short."""
+    height = ceil_div(count, target.max_groups_x)
+    return ceil_div(count, height), height, 1
+
+
+class Shader:
+    """Collects the buffers that the blocks of one group's kernel touch."""
+
+    def __init__(self, fusion: Fusion, group: Group, target: Target) -> None:
+        self.fusion, self.group, self.target = fusion, group, target
+        self.computed = {value for member in group.members for value in member.node.outputs}
+        self._uses: dict[Value, Use] = {}
+        self._names: dict[Value, str] = {}
+
+    def buffer(self, root: Value, writes: bool = False, reads: bool | None = None) -> str:
+        """The GLSL name of a root's address."""
+        self._uses[root] = Use(root, not writes if reads is None else reads, writes)
+        return self._names.setdefault(root, f"buffer{len(self._names)}")
+
+    def launch(
+        self, template: str, count: int, *, flops: int = 0, subgroups: bool = False, **slots: Any
+    ) -> Launch:
+        """`count` workgroups of the template. With `subgroups`, it relies on the target's subgroup size."""
+        source = assemble(template, self.target, len(self._uses), **slots)
+        kernel = Kernel(template, source, self.target.subgroup_size if subgroups else None)
+        return Launch(kernel, grid(count, self.target), tuple(self._uses.values()), flops)
+
+    def vector_width(self) -> int:
+        """How many elements of the widest large array fill 16 bytes, but no more than 8."""
+        large = [value for value in self.group.buffers if 4 * value.type.size > self.group.size]
+        in_memory = [value for value in large if value in self.fusion.stored]
+        return min(8, 16 // max((value.type.dtype.itemsize for value in in_memory), default=4))

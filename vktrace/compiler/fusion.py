@@ -1,0 +1,204 @@
+"""Gathers roots into groups, each of which becomes one kernel, and sorts the groups into steps.
+
+A root may join a group if it reads the group's values only at the element, or the row, that the
+invocation is working on anyway. A group's *level* exceeds that of every group that it depends on,
+so groups of one level can run side by side.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vktrace.compiler import storage
+from vktrace.compiler.codegen.access import Access, accesses, is_strided
+from vktrace.compiler.index import Index, undo_permutation, variable
+from vktrace.compiler.primitives import copy, empty, overwritten
+from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.primitive import constant
+from vktrace.ops.indexing import update_slice
+from vktrace.ops.matmul import matmul_p
+from vktrace.ops.reductions import Reduction
+
+MAX_NODES = 320
+MAX_BUFFERS = 32
+
+
+class Role(enum.Enum):
+    ELEMENT = "one value for each element of the group"
+    WINDOW = "like ELEMENT, but written into a part of a larger array"
+    ROW = "one value for each row"
+    FOLD = "a reduction of each row"
+    ANCHOR = "the operation that the group's template is for"
+
+
+class Member(NamedTuple):
+    node: Node
+    role: Role
+    # The member's own flat index in terms of the group's, which is the variable `element`.
+    position: Index
+
+
+@dataclass(eq=False)
+class Group:
+    size: int
+    level: int
+    members: list[Member] = field(default_factory=list)
+    # For a group with reductions: the length of a row, and whether neighbours in memory differ in their row.
+    columns: int | None = None
+    is_strided: bool = False
+    nodes: int = 0
+    buffers: set[Value] = field(default_factory=set)
+    has_dependants: bool = False
+
+    @property
+    def anchor(self) -> Node | None:
+        return self.members[0].node if self.members[0].role is Role.ANCHOR else None
+
+
+def element(size: int) -> Index:
+    return variable("element", size)
+
+
+class Fusion:
+    """The groups of a graph. `owned` holds the inputs that it may overwrite."""
+
+    def __init__(self, graph: Graph, owned: Collection[Value]) -> None:
+        self.roots = storage.Roots(graph)
+        self.remarks = self.roots.remarks
+        self.groups: list[Group] = []
+        # Copies that need no kernel, and the value whose memory each takes over.
+        self.aliases: dict[Value, Value] = {}
+        self._group_of: dict[Value, Group] = {}
+        self._readers: dict[Value, list[Group]] = defaultdict(list)
+        # The roots that something outside their own group reads.
+        self.stored = set(map(self.roots.unreshaped, graph.outputs))
+
+        work = {
+            node: accesses(self.roots, node)
+            for node in graph.nodes
+            if node.outputs[0] in self.roots and node.primitive is not empty
+            if node.primitive is not constant or storage.is_formula(node)
+        }
+        self._find_aliases(work, set(graph.inputs) - set(owned))
+        for node, access in work.items():
+            if node.outputs[0] not in self.aliases:
+                self._place(node, access)
+        self.groups.sort(key=lambda group: group.level)
+
+    def _find_aliases(self, work: dict[Node, Access], borrowed: set[Value]) -> None:
+        """A copy that is made to be overwritten is needless if nothing reads the original afterwards."""
+        outputs, order = set(self.stored), {node: number for number, node in enumerate(work)}
+        last_reader = {source: node for node, access in work.items() for source in access.sources}
+        for node in work:
+            for number in overwritten(node):
+                copier = self.roots.producers[node.inputs[number]]
+                original = self.roots.unreshaped(copier.inputs[0])
+                if original not in self.roots:
+                    continue
+                maker = self.roots.producers.get(original)
+                if original in borrowed or (maker and maker.primitive is constant):
+                    reason = "it belongs to the caller"
+                elif original in outputs or order[last_reader[original]] > order[copier]:
+                    reason = "it is still needed"
+                else:
+                    self.aliases[copier.outputs[0]] = original
+                    continue
+                self.remarks.append(
+                    f"{original} is copied before {node.primitive} updates it, because {reason}."
+                )
+
+    def _place(self, node: Node, access: Access) -> None:
+        targets = [self.aliases.get(x, x) for x in (node.inputs[number] for number in overwritten(node))]
+        # These must have finished: the makers of what the node needs whole, and the readers of what it destroys.
+        whole = [*targets, *(self.aliases.get(source, source) for source in access.whole)]
+        earlier = {self._group_of[x] for x in whole if x in self._group_of}
+        earlier.update(group for target in targets for group in self._readers[target])
+        earlier.update(group for target in targets if (group := self._group_of.get(target)))
+        feeding = dict.fromkeys(self._group_of[x] for x, _ in access.reads if x in self._group_of)
+        level = 1 + max((group.level for group in (*earlier, *feeding)), default=0)
+
+        candidates = sorted(feeding, key=lambda group: -group.level)
+        # Siblings that read the same large array can share that read.
+        for source, offset in access.reads:
+            if source.type.size == access.size > 1 and offset == element(access.size):
+                candidates += [g for g in self._readers[source][-4:] if g.level == level and g.anchor is None]
+        for group in candidates:
+            others = [other for other in (*earlier, *feeding) if other is not group]
+            needed = 1 + max((other.level for other in others), default=0)
+            # Delaying a group is safe only while nothing depends on it.
+            if group not in earlier and (needed <= group.level or not group.has_dependants):
+                member = self._membership(group, node, access)
+                if member is not None:
+                    group.level = max(group.level, needed)
+                    break
+        else:
+            group, member = Group(access.size, level), Member(node, _first_role(node), element(access.size))
+            self.groups.append(group)
+        self._join(group, member, access)
+        self.stored.update(whole)
+        for other in (*earlier, *feeding):
+            other.has_dependants |= other is not group
+        for source in whole:
+            self._readers[source].append(group)
+
+    def _join(self, group: Group, member: Member, access: Access) -> None:
+        node = member.node
+        if member.role is Role.FOLD and group.columns is None:
+            group.columns = node.inputs[0].type.shape[1]
+            group.is_strided = not group.members and is_strided(access, group.columns)
+        group.members.append(member)
+        group.nodes += access.nodes
+        group.buffers.update(access.sources, node.outputs)
+        for source, _ in access.reads:
+            if self._group_of.get(source) is not group:
+                self.stored.add(source)
+                self._readers[source].append(group)
+        self._group_of.update(dict.fromkeys(node.outputs, group))
+        if member.role is Role.WINDOW or (member.role is Role.ANCHOR and node.primitive is not matmul_p):
+            self.stored.update(node.outputs)
+
+    def _membership(self, group: Group, node: Node, access: Access) -> Member | None:
+        """The part that the node would play in the group, if it can play one."""
+        role, anchor, own = _first_role(node), group.anchor, element(access.size)
+        if role is Role.ANCHOR or (anchor and (anchor.primitive is not matmul_p or role is Role.FOLD)):
+            return None
+        if group.nodes + access.nodes > MAX_NODES or len(group.buffers | access.sources) >= MAX_BUFFERS:
+            self.remarks.append(f"{node.outputs[0]} starts a new kernel, because the last one is full.")
+            return None
+        members = {member.node.outputs[0]: member for member in group.members}
+        inside = [(members[source], offset) for source, offset in access.reads if source in members]
+        if any(member.role is Role.WINDOW for member, _ in inside):
+            return None
+
+        if group.columns and role is Role.ELEMENT and access.size == group.size // group.columns:
+            fits = all(member.role is not Role.ELEMENT and offset == own for member, offset in inside)
+            return Member(node, Role.ROW, own) if fits else None
+        if access.size != group.size or group.is_strided:
+            return None
+        if role is Role.FOLD:
+            columns = node.inputs[0].type.shape[1]
+            if group.columns not in (None, columns) or is_strided(access, columns):
+                return None
+        # A product's tiles can be stored in any order, so its epilogue may see them transposed.
+        position = undo_permutation(inside[0][1], own, inside[0][0].position) if anchor else own
+        if position is None:
+            return None
+        for member, offset in inside:
+            wanted = (
+                own // group.columns if group.columns and member.role is not Role.ELEMENT else member.position
+            )
+            if offset.substitute({"element": position}) != wanted:
+                return None
+        return Member(node, role, position)
+
+
+def _first_role(node: Node) -> Role:
+    if node.primitive is copy or storage.is_formula(node):
+        return Role.ELEMENT
+    if node.primitive is update_slice:
+        return Role.WINDOW
+    return Role.FOLD if isinstance(node.primitive, Reduction) else Role.ANCHOR

@@ -1,0 +1,183 @@
+"""Rewrites operations into the forms, and the sizes, that the kernel templates take."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from vktrace.compiler import control, tiling
+from vktrace.compiler.primitives import copy, merge_runs
+from vktrace.compiler.simplify import simplify
+from vktrace.compiler.target import Target
+from vktrace.core import dtypes
+from vktrace.core.graph import Graph, Node
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.ops import elementwise as ew
+from vktrace.ops import indexing, views
+from vktrace.ops.checks import replaced
+from vktrace.ops.matmul import matmul, matmul_p
+from vktrace.ops.reductions import Cumulative, Reduction, reduce_sum
+
+# A fused concatenation reads all of its pieces for every element.
+MAX_PIECES = 6
+# One invocation runs through this many elements of a running total.
+CUMULATIVE_BLOCK = 32
+MERGE_WAYS = 8
+
+
+def legalize(graph: Graph, target: Target) -> Graph:
+    def rewrite(node: Node, operands: list[Tensor]) -> Sequence[Tensor] | Tensor | None:
+        primitive, params = node.primitive, node.params
+        if isinstance(primitive, Reduction):
+            return _reduce(primitive, operands[0], params["axes"], target)
+        if isinstance(primitive, Cumulative):
+            return _cumulative(primitive, operands[0])
+        if primitive is matmul_p:
+            return _matmul(target, *operands, **params)
+        if primitive is views.concatenate_p:
+            return _concatenate(operands, params["axis"])
+        if primitive is indexing.update_slice:
+            return primitive(copy(operands[0]), *operands[1:])
+        if primitive is indexing.scatter:
+            return _scatter(target, *operands, **params)
+        if primitive is indexing.argsort:
+            return _sort(operands[0])[1]
+        return control.prepare_subgraphs(node, operands, functools.partial(legalize, target=target))
+
+    return simplify(graph, rewrite)
+
+
+def _split_axis(x: Tensor, axis: int, parts: int, length: int, fill: Any) -> Tensor:
+    """Turn `axis` into the two axes `(parts, length)`, filling up its end."""
+    padding = [(0, parts * length - n if other == axis else 0, 0) for other, n in enumerate(x.shape)]
+    return views.reshape(views.pad(x, padding, fill), replaced(x.shape, axis, parts, length))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return ew.convert(x, dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
+
+
+def _reduce(primitive: Reduction, x: Tensor, axes: tuple[int, ...], target: Target) -> Tensor:
+    """Every reduction folds the rows of a matrix. Long rows are folded in parts, and then the parts."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [x.shape[axis] for axis in kept]
+    rows, columns = math.prod(shape), math.prod(x.shape[axis] for axis in axes)
+    matrix = views.reshape(views.transpose(x, [*kept, *axes]), (rows, columns))
+    is_strided = any(x.shape[axis] > 1 for axis in kept if axis > max(axes))
+    parts, length = tiling.reduction_parts(rows, columns, is_strided, target)
+    if parts == 1:
+        return views.reshape(primitive.over(matrix, [1]), shape)
+    pieces = views.move_axis(
+        _split_axis(_widened(matrix), 1, parts, length, primitive.identity(x.dtype)), 1, 0
+    )
+    partial = views.reshape(primitive.over(views.reshape(pieces, (parts * rows, length)), [1]), (parts, rows))
+    return views.reshape(ew.convert(_reduce(primitive, partial, (0,), target), x.dtype), shape)
+
+
+def _cumulative(primitive: Cumulative, x: Tensor) -> Tensor:
+    """Running totals within blocks, joined with the running total of the blocks before."""
+    length, last, identity = x.shape[-1], x.ndim - 1, primitive.identity(x.dtype)
+    if length <= CUMULATIVE_BLOCK:
+        return primitive(x)
+    count = -(-length // CUMULATIVE_BLOCK)
+    within = primitive(_split_axis(_widened(x), last, count, CUMULATIVE_BLOCK, identity))
+    totals = views.reshape(
+        views.cut_axis(within, -1, CUMULATIVE_BLOCK - 1, CUMULATIVE_BLOCK), within.shape[:-1]
+    )
+    before = views.pad(_cumulative(primitive, totals), [(0, 0, 0)] * last + [(1, -1, 0)], identity)
+    joined = primitive.combine(views.restore_axes(before, [x.ndim], within.shape), within)
+    return ew.convert(
+        views.cut_axis(views.reshape(joined, (*x.shape[:-1], count * CUMULATIVE_BLOCK)), -1, 0, length),
+        x.dtype,
+    )
+
+
+def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
+    """Every product has one batch axis. A deep one with few outputs is split along its depth."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    a, b = (views.reshape(x, (math.prod(shape[:-2]), *x.shape[-2:])) for x in (a, b))
+    problem = tiling.Problem.of(a.type, b.type, precision)
+    parts, length = tiling.matmul_parts(problem, target)
+    if parts == 1:
+        return views.reshape(matmul(a, b, dtype, precision), shape)
+    a = views.reshape(
+        views.move_axis(_split_axis(a, 2, parts, length, 0), 2, 0), (parts * problem.batch, problem.m, length)
+    )
+    b = views.reshape(views.move_axis(_split_axis(b, 1, parts, length, 0), 1, 0), (len(a), length, problem.n))
+    partial = matmul(a, b, dtypes.FLOAT32 if dtype in dtypes.FLOATS else dtype, precision)
+    return ew.convert(_reduce(reduce_sum, views.reshape(partial, (parts, *shape)), (0,), target), dtype)
+
+
+def _concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    while len(pieces) > MAX_PIECES:
+        starts = range(0, len(pieces), MAX_PIECES)
+        pieces = [copy(views.concatenate(pieces[start : start + MAX_PIECES], axis)) for start in starts]
+    return views.concatenate(pieces, axis)
+
+
+def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable merge sort. Returns integer keys in order, and where each came from."""
+    if keys.dtype in dtypes.FLOATS:
+        # A float's magnitude orders like its bits, and negating those puts -0 on 0.
+        bits = ew.bitcast(_widened(keys), dtype=dtypes.INT32)
+        magnitude = bits & 0x7FFFFFFF
+        keys = ew.select(
+            magnitude > 0x7F800000,
+            views.full(bits.type, 0x7FFFFFFF),
+            ew.select(bits < 0, -magnitude, magnitude),
+        )
+    elif keys.itemsize < 4:
+        keys = ew.convert(keys, dtypes.INT32)
+    order, run = views.iota(keys.shape, -1), 1
+    while run < keys.shape[-1]:
+        ways = min(MERGE_WAYS if run > 1 else MERGE_WAYS**2, -(-keys.shape[-1] // run))
+        keys, order = merge_runs.bind([keys, order], {"run": run, "ways": ways})
+        run *= ways
+    return keys, order
+
+
+def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode: str) -> Tensor:
+    """The kernel takes [place, column] operands and one index, and needs distinct places or 32-bit atomics."""
+    if not updates.size:
+        return x
+    places, count = math.prod(x.shape[: len(indices)]), indices[0].size
+    place, inside = views.zeros(indices[0].type), indexing.in_range(x, indices)
+    for index, length in zip(indices, x.shape, strict=False):
+        place = place * length + index
+    place = views.reshape(ew.select(inside, place, views.full(place.type, -1)), (count,))
+    matrix, updates = (
+        views.reshape(x, (places, x.size // places)),
+        views.reshape(updates, (count, x.size // places)),
+    )
+    combine = indexing.SCATTER_MODES[mode]
+
+    if combine is None:
+        if count > 1:  # Of several updates to one place, keep the last.
+            order = views.iota((count,))
+            nobody = views.full(ArrayType((places,), dtypes.INT32), -1)
+            is_last = indexing.gather(_scatter(target, nobody, order, place, mode="maximum"), place) == order
+            place = ew.select(is_last, place, views.full(place.type, -1))
+    elif count == 1 or x.itemsize == 8 or (target.deterministic and x.dtype in dtypes.FLOATS):
+        place, totals = _fold_duplicates(combine, place, _widened(updates))
+        updates, mode = ew.convert(combine(_widened(indexing.gather(matrix, place)), totals), x.dtype), "set"
+    elif x.itemsize < 4:
+        wide = dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.INT32
+        matrix, updates = ew.convert(matrix, wide), ew.convert(updates, wide)
+    return views.reshape(
+        ew.convert(indexing.scatter(copy(matrix), updates, place, mode=mode), x.dtype), x.shape
+    )
+
+
+def _fold_duplicates(combine: ew.Elementwise, place: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
+    """Sort the updates by place and fold each run in a fixed order. All but a run's last get the place -1."""
+    place, order = _sort(place)
+    totals, distance = indexing.gather(updates, order), 1
+    while distance < len(place):
+        same = views.restore_axes(
+            views.pad(place, [(distance, -distance, 0)], -2) == place, [1], totals.shape
+        )
+        earlier = views.pad(totals, [(distance, -distance, 0), (0, 0, 0)])
+        totals, distance = ew.select(same, combine(earlier, totals), totals), distance * 2
+    is_last = views.pad(place, [(-1, 1, 0)], -2) != place
+    return ew.select(is_last, place, views.full(place.type, -1)), totals

@@ -1,0 +1,30 @@
+"""Primitives that exist only inside the compiler, where nothing is differentiated any more."""
+
+from vktrace.core import dtypes
+from vktrace.core.graph import Node
+from vktrace.core.primitive import Primitive
+from vktrace.ops.elementwise import elementwise
+from vktrace.ops.indexing import scatter, update_slice
+
+# Its result always gets memory of its own, unless it can take over its operand's.
+copy = elementwise("copy", dtypes=dtypes.ALL, numpy=lambda x: x, glsl="{x}", cost=0)
+
+# Memory whose contents do not matter.
+empty = Primitive("empty", infer=lambda type: type)
+
+# Both loops take the body's constants and then its carry, and return the carry.
+# `repeat` runs `count` times; `repeat_while` runs while the first of the carry, an int32, is 1.
+repeat = Primitive("repeat", infer=lambda *operands, body, count: body.output_types)
+repeat_while = Primitive("repeat_while", infer=lambda *operands, body: body.output_types)
+
+# One round of a merge sort of (keys, order) along the last axis: `ways` sorted runs become one.
+merge_runs = Primitive("merge_runs", infer=lambda keys, order, run, ways: [keys, order])
+
+
+def overwritten(node: Node) -> range:
+    """The operands whose memory the node turns into its results, in order. Each of them is a `copy`."""
+    if node.primitive in (update_slice, scatter):
+        return range(1)
+    if node.primitive in (repeat, repeat_while):
+        return range(len(node.inputs) - len(node.outputs), len(node.inputs))
+    return range(0)

@@ -1,0 +1,246 @@
+"""Inlining, common subexpressions, constant folding and algebra, in one pass that retraces the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vktrace.compiler.primitives import copy, empty
+from vktrace.core import dtypes
+from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
+from vktrace.core.primitive import Primitive, constant, literal, trace
+from vktrace.core.reference import evaluate_node
+from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Trace, Tracer
+from vktrace.core.types import ArrayType
+from vktrace.ops import elementwise as ew
+from vktrace.ops import indexing, views
+from vktrace.ops.matmul import matmul_p
+from vktrace.ops.reductions import Cumulative, Reduction
+
+# Larger constants are quicker to compute on the device.
+MAX_FOLDED_SIZE = 1 << 16
+
+_REARRANGEMENTS = (views.reshape_p, views.transpose_p, views.broadcast_p, views.slice_p, views.reverse_p)
+
+# From a node and its new operands to its new results, or None to keep the node as it is.
+Rewrite = Callable[[Node, list[Tensor]], Sequence[Tensor] | Tensor | None]
+
+
+def simplify(graph: Graph, rewrite: Rewrite = lambda node, operands: None) -> Graph:
+    """An equivalent graph with less in it. Whatever `rewrite` binds in a node's place is simplified too."""
+
+    def visit(node: Node, operands: list[Tensor]) -> Sequence[Tensor]:
+        results = rewrite(node, operands) if any(value.type.size for value in node.outputs) else None
+        if results is None:
+            return node.apply(operands)
+        return [results] if isinstance(results, Tensor) else results
+
+    live, names = remove_dead_nodes(graph), [value.name for value in graph.inputs]
+    traced = trace(
+        lambda *inputs: live.interpret(inputs, visit), graph.input_types, names=names, recorder=_Simplifier()
+    )
+    return remove_dead_nodes(traced.graph)
+
+
+def producer(x: Tensor, primitive: Primitive) -> tuple[list[Tensor], Mapping[str, Any]] | None:
+    """The operands and attributes of the node that made the traced `x`, if it is a use of `primitive`."""
+    assert isinstance(x, Tracer)
+    node = x.trace.producers.get(x.value)
+    if node is None or node.primitive is not primitive:
+        return None
+    return [Tracer(x.trace, value) for value in node.inputs], node.params
+
+
+def uniform_value(x: Tensor) -> np.ndarray | None:
+    """The number that every element of `x` is, where `x` is traced inside `simplify` and that is known."""
+    assert isinstance(x, Tracer) and isinstance(x.trace, _Simplifier)
+    return x.trace.uniform.get(x.value)
+
+
+class _Simplifier(Trace):
+    """A trace that looks for something better before it records a node."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.uniform: dict[Value, np.ndarray] = {}
+        self._data: dict[Value, np.ndarray] = {}
+        self._seen: dict[tuple[Any, ...], list[Tensor]] = {}
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
+    ) -> list[Tensor]:
+        inputs = tuple(map(self.value_of, operands))
+        key = (primitive, inputs, repr(params) if primitive is views.pad_p else tuple(params.items()))
+        if primitive in (empty, copy):  # Each stands for memory of its own.
+            return super().record(primitive, operands, params)
+        if key not in self._seen:
+            better = self._improve(primitive, operands, inputs, params)
+            results = self._keep(primitive, operands, inputs, params) if better is None else better
+            self._seen[key] = [results] if isinstance(results, Tensor) else results
+        return self._seen[key]
+
+    def _keep(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Tensor],
+        inputs: Sequence[Value],
+        params: Mapping[str, Any],
+    ) -> list[Tensor]:
+        results = super().record(primitive, operands, params)
+        if primitive is constant and isinstance(data := params["value"].data, np.ndarray):
+            (self._data if data.ndim else self.uniform)[self.value_of(results[0])] = data
+        elif primitive in _REARRANGEMENTS and inputs[0] in self.uniform:
+            self.uniform[self.value_of(results[0])] = self.uniform[inputs[0]]
+        return results
+
+    def _improve(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Tensor],
+        inputs: tuple[Value, ...],
+        params: Mapping[str, Any],
+    ) -> Tensor | list[Tensor] | None:
+        types = primitive.result_types([x.type for x in inputs], params)
+        if not any(type.size for type in types):
+            return [empty(type=type) for type in types]
+        if primitive.expand is not None and not primitive.has_kernel:
+            return primitive.expand(*operands, **params)
+        if len(types) > 1:
+            return None
+        if all(x in self.uniform or x in self._data for x in inputs):
+            folded = self._fold(primitive, inputs, params, types[0])
+            if folded is not None:
+                return folded
+        rule = _RULES.get(primitive) or _RULES.get(type(primitive))
+        return rule and rule(primitive, types[0], *operands, **params)
+
+    def _fold(
+        self, primitive: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any], result: ArrayType
+    ) -> Tensor | None:
+        """Evaluate a node of constants, but never into a larger constant: a mask must stay a formula."""
+        stored = max((x.type.size for x in inputs if x in self._data), default=0)
+        if not stored and isinstance(primitive, ew.Elementwise):
+            data = [self.uniform[x] for x in inputs]
+        elif result.size <= stored <= MAX_FOLDED_SIZE and primitive.numpy:
+            if any(x.type.size > stored for x in inputs):
+                return None
+            data = [
+                self._data[x] if x in self._data else np.broadcast_to(self.uniform[x], x.type.shape)
+                for x in inputs
+            ]
+        else:
+            return None
+        with np.errstate(all="ignore"):
+            (folded,) = evaluate_node(Node(primitive, inputs, (Value(result, ""),), params), data)
+        return views.broadcast_to(literal(folded), result.shape)
+
+
+def _is(x: Tensor, number: float) -> bool:
+    known = uniform_value(x)
+    return known is not None and known == number
+
+
+def _reshape(primitive: Primitive, result: ArrayType, x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    inner = producer(x, views.reshape_p)
+    return inner and views.reshape(inner[0][0], shape)
+
+
+def _transpose(primitive: Primitive, result: ArrayType, x: Tensor, order: tuple[int, ...]) -> Tensor | None:
+    long_axes = [axis for axis in order if x.shape[axis] > 1]
+    if long_axes == sorted(long_axes):
+        return views.reshape(x, result.shape)
+    inner = producer(x, views.transpose_p)
+    return inner and views.transpose(inner[0][0], [inner[1]["order"][axis] for axis in order])
+
+
+def _pad(
+    primitive: Primitive, result: ArrayType, x: Tensor, padding: views.Padding, fill: Any
+) -> Tensor | None:
+    return None if x.size else views.full(result, fill)
+
+
+def _concatenate(primitive: Primitive, result: ArrayType, *pieces: Tensor, axis: int) -> Tensor | None:
+    filled = [piece for piece in pieces if piece.size]
+    return views.concatenate(filled, axis) if len(filled) < len(pieces) else None
+
+
+def _multiply(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
+    return y if _is(x, 1) else x if _is(y, 1) else None
+
+
+def _add(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
+    if x.dtype in dtypes.FLOATS:
+        return None  # -0.0 + 0.0 is 0.0.
+    return y if _is(x, 0) else x if _is(y, 0) else None
+
+
+def _divide(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
+    """Only a power of two has an exact reciprocal."""
+    known = uniform_value(y)
+    if x.dtype not in dtypes.FLOATS or known is None:
+        return None
+    mantissa, exponent = math.frexp(float(known))
+    return (
+        ew.multiply(x, views.full(x.type, 1 / float(known)))
+        if mantissa == 0.5 and abs(exponent) < 14
+        else None
+    )
+
+
+def _select(
+    primitive: Primitive, result: ArrayType, condition: Tensor, x: Tensor, y: Tensor
+) -> Tensor | None:
+    known = uniform_value(condition)
+    return None if known is None else x if known else y
+
+
+def _reduce(primitive: Reduction, result: ArrayType, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    if not x.size:
+        return views.full(result, primitive.identity(x.dtype))
+    return views.reshape(x, result.shape) if x.size == result.size else None
+
+
+def _matmul(primitive: Primitive, result: ArrayType, a: Tensor, b: Tensor, **params: Any) -> Tensor | None:
+    if a.shape[-1] > 1:
+        return None
+    if not a.size:
+        return views.zeros(result)
+    wide = dtypes.FLOAT32 if a.dtype in dtypes.FLOATS else a.dtype
+    outer = ew.multiply(*(views.broadcast_to(ew.convert(x, wide), result.shape) for x in (a, b)))
+    return ew.convert(outer, result.dtype)
+
+
+def _dynamic_slice(
+    primitive: Primitive, result: ArrayType, x: Tensor, *starts: Tensor, shape: tuple[int, ...]
+) -> Tensor | None:
+    return x if shape == x.shape else None
+
+
+def _update_slice(
+    primitive: Primitive, result: ArrayType, x: Tensor, update: Tensor, *starts: Tensor
+) -> Tensor | None:
+    return update if update.shape == x.shape else None if update.size else x
+
+
+_RULES: dict[Any, Callable[..., Tensor | None]] = {
+    views.reshape_p: _reshape,
+    views.transpose_p: _transpose,
+    views.pad_p: _pad,
+    views.concatenate_p: _concatenate,
+    ew.stop_gradient: lambda primitive, result, x: x,
+    ew.convert_p: lambda primitive, result, x, dtype, weak_type: x if x.dtype == dtype else None,
+    ew.multiply: _multiply,
+    ew.add: _add,
+    ew.divide: _divide,
+    ew.select: _select,
+    Reduction: _reduce,
+    Cumulative: lambda primitive, result, x: x if x.shape[-1] == 1 else None,
+    matmul_p: _matmul,
+    indexing.dynamic_slice: _dynamic_slice,
+    indexing.update_slice: _update_slice,
+    indexing.scatter: lambda primitive, result, x, updates, *indices, mode: None if updates.size else x,
+}
