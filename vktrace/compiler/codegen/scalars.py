@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, HALVES, INTEGERS, SIGNED
-from vktrace.ops.elementwise import Elementwise, bitcast, convert_p
+from vktrace.ops.elementwise import Elementwise, bitcast, convert_p, maximum, minimum, select
 
 HALF_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16"}
 
@@ -34,6 +34,14 @@ def constant(value: Any, dtype: np.dtype) -> str:
     if dtype not in SIGNED:
         return f"{int(number)}u"
     return str(int(number)) if number >= 0 else f"int({int(number) % 2**32:#x}u)"
+
+
+# lavapipe 22 folds `x * 0.0` and `x + 0.0` whatever the shader asks, which loses NaN and the sign of zero.
+# Grids have two dimensions, so `gl_WorkGroupID.z` is a zero that no driver can foresee.
+_HIDDEN_CONSTANTS = {
+    constant(value, FLOAT32): f"uintBitsToFloat(gl_WorkGroupID.z | {int(value.view(np.uint32)):#x}u)"
+    for value in np.array([0.0, -0.0, np.inf, -np.inf], np.float32)
+}
 
 
 def wrapped(text: str, dtype: np.dtype) -> str:
@@ -90,7 +98,8 @@ def _converted(x: str, source: np.dtype, result: np.dtype) -> str:
     saturated = f"np_to_{kind.removesuffix('_t')}({x})"
     if result.itemsize >= 4:
         return saturated
-    return f"clamp({saturated}, {constant(np.iinfo(result).min, result)}, {constant(np.iinfo(result).max, result)})"
+    limits = np.iinfo(result)
+    return f"clamp({saturated}, {constant(limits.min, result)}, {constant(limits.max, result)})"
 
 
 def operation(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype, result: np.dtype) -> str:
@@ -99,6 +108,8 @@ def operation(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype, 
         return _converted(operands[0], dtype, result)
     if primitive is bitcast:
         return from_bits(f"({to_bits(operands, dtype)})", result)
+    if result in FLOATS and primitive not in (select, maximum, minimum):
+        operands = [_HIDDEN_CONSTANTS.get(operand, operand) for operand in operands]
     names = dict(zip("xyzw", operands, strict=False))
     text = primitive.glsl[dtype].format(T=glsl_type(dtype), bits=dtype.itemsize * 8, **names)
     return wrapped(text, result)

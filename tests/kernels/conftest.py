@@ -1,0 +1,10 @@
+"""These tests feed NumPy's references overflows and invalid operands on purpose."""
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def quiet_numpy():
+    with np.errstate(all="ignore"):
+        yield
