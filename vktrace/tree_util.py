@@ -178,14 +178,18 @@ def treedef_tuple(treedefs: Iterable[PyTreeDef]) -> PyTreeDef:
     return optree.treespec_tuple(treedefs, namespace=NAMESPACE)
 
 
+class _GivenKey(optree.PyTreeEntry):
+    """A step whose key the class's own `flatten_with_keys` chose."""
+
+
 def _step(entry: optree.PyTreeEntry) -> Any:
+    if isinstance(entry, _GivenKey):
+        return entry.entry
     if isinstance(entry, optree.NamedTupleEntry | optree.StructSequenceEntry):
         return GetAttrKey(entry.field)
     if entry.kind != optree.PyTreeKind.CUSTOM:
         return DictKey(entry.entry) if isinstance(entry, optree.MappingEntry) else SequenceKey(entry.entry)
-    if isinstance(entry.entry, str):
-        return GetAttrKey(entry.entry)
-    return FlattenedIndexKey(entry.entry) if isinstance(entry.entry, int) else entry.entry
+    return GetAttrKey(entry.entry) if isinstance(entry.entry, str) else FlattenedIndexKey(entry.entry)
 
 
 def tree_flatten_with_path(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[tuple[Any, Any]], PyTreeDef]:
@@ -216,9 +220,11 @@ def keystr(keys: Sequence[Any], *, simple: bool = False, separator: str = "") ->
     return separator.join(map(text, keys))
 
 
-def _register(nodetype: type, take_apart: Callable[..., Any], unflatten_func: Callable[..., Any]) -> None:
+def _register(
+    nodetype: type, take_apart: Callable[..., Any], rebuild: Callable[..., Any], **options: Any
+) -> None:
     try:
-        optree.register_pytree_node(nodetype, take_apart, unflatten_func, namespace=NAMESPACE)
+        optree.register_pytree_node(nodetype, take_apart, rebuild, namespace=NAMESPACE, **options)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{nodetype!r} cannot be registered as a pytree node: {error}") from None
 
@@ -252,7 +258,7 @@ def register_pytree_with_keys(
         pairs = list(keyed)
         return [child for _, child in pairs], static, [key for key, _ in pairs]
 
-    _register(nodetype, take_apart, unflatten_func)
+    _register(nodetype, take_apart, unflatten_func, path_entry_type=_GivenKey)
 
 
 def register_pytree_node_class(cls: _Class) -> _Class:

@@ -116,7 +116,7 @@ def scan(
         return pair[0], pair[1]
 
     if settings.disabled and length:
-        rows, order = [], -1 if reverse else 1
+        init, rows, order = _each(lambda x: x, init), [], -1 if reverse else 1
         for number in range(length)[::order]:
             init, y = step(init, structure.unflatten(x[number] for x in leaves))
             rows.append(y)
@@ -326,14 +326,14 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         if length > 2:
             rest = combine(part(odd, 0, (length - 1) // 2), part(xs, 2, length, 2))
             even = [views.concatenate(promote(*pair), axis) for pair in zip(even, rest, strict=True)]
-        return [_interleave(*promote(*pair), axis) for pair in zip(even, odd, strict=True)]
+        return [_interleave(axis, *promote(*pair)) for pair in zip(even, odd, strict=True)]
 
     flipped = [axis] if reverse else []
     results = totals([views.reverse(x, flipped) for x in leaves])
     return structure.unflatten(views.reverse(x, flipped) for x in results)
 
 
-def _interleave(even: Tensor, odd: Tensor, axis: int) -> Tensor:
+def _interleave(axis: int, even: Tensor, odd: Tensor) -> Tensor:
     """`even` has as many elements along `axis` as `odd`, or one more."""
     pairs, length = even.shape[axis], even.shape[axis] + odd.shape[axis]
     odd = views.pad(odd, [(0, 2 * pairs - length if other == axis else 0, 0) for other in range(odd.ndim)])

@@ -121,9 +121,13 @@ def _scatter_jvp(operands: Sequence[Tensor], tangents: Sequence[Tensor | None], 
         # Dividing the product by one factor gives the others, once zeros are counted apart.
         is_zero, ones = updates == 0, views.full(x.type, 1)
         factors = ew.select(is_zero, views.full(updates.type, 1), updates)
-        zero_count = added(views.zeros(x.type), ew.convert(is_zero, x.dtype))
-        alone = gather(zero_count, *indices) == ew.convert(is_zero, x.dtype)
-        others = _masked(alone, gather(scatter(x, factors, *indices, mode=mode), *indices) / factors)
+        count, zero = (
+            gather(added(views.zeros(x.type), own), *indices) - own
+            for own in (ew.convert(is_zero, x.dtype), _masked(is_zero, updates))
+        )
+        # A single other zero stays a factor, for the sake of second derivatives.
+        vanishing = ew.select(count == 0, views.full(zero.type, 1), _masked(count == 1, zero))
+        others = vanishing * (gather(scatter(x, factors, *indices, mode=mode), *indices) / factors)
         return [out], [
             added(x_tangent * scatter(ones, updates, *indices, mode=mode), update_tangent * others)
         ]

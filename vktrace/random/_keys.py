@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
-from vktrace.core import dtypes, tree
+from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, IntegerOverflowError, ShapeError, UnsupportedError
 from vktrace.core.primitive import as_tensor, literal
 from vktrace.core.tensor import Tensor, type_of
@@ -19,6 +18,7 @@ from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.threefry import threefry_first, threefry_mixed
+from vktrace.tree_util import register_pytree_node
 
 _GENERATOR = "threefry2x32"
 # A typed key, or a raw one: a uint32 array of shape (2,).
@@ -83,12 +83,7 @@ class KeyArray:
         return f"KeyArray({self._data!r})"
 
 
-optree.register_pytree_node(
-    KeyArray,  # type: ignore[type-var]
-    lambda keys: ((keys._data,), None, ("_data",)),  # type: ignore[attr-defined]
-    lambda _, children: KeyArray(*children),  # type: ignore[arg-type, return-value]
-    namespace=tree.NAMESPACE,
-)
+register_pytree_node(KeyArray, lambda keys: ((keys._data,), None), lambda _, children: KeyArray(*children))
 
 
 def _check_generator(impl: str | None) -> None:

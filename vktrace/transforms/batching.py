@@ -117,7 +117,7 @@ def vmap(
             own_args, own_kwargs = tree.with_sorted_keys(structure).unflatten(
                 leaf if axis is None else next(remaining) for leaf, axis in zip(leaves, axes, strict=True)
             )
-            return fun(*own_args, **own_kwargs)  # type: ignore[arg-type]
+            return fun(*own_args, **own_kwargs)
 
         names = [
             name

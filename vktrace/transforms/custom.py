@@ -122,9 +122,7 @@ class _Custom:
             bound.apply_defaults()
             args, unplaced = bound.args, [name for name in bound.kwargs if name in kwargs]
         if unplaced:
-            raise ArgumentError(
-                f"`{self._name}` has a custom rule, so {unplaced} must be positional parameters."
-            )
+            raise ArgumentError(f"`{self._name}` has a custom rule, so {unplaced} must be positional.")
         if not all(-len(args) <= n < len(args) for n in self.nondiff_argnums):
             raise ArgumentError(
                 f"nondiff_argnums={self.nondiff_argnums}, but there are {len(args)} arguments."
@@ -176,7 +174,7 @@ class custom_jvp(_Custom):
             result = self(*primals)
             leaves, structure = tree.flatten_tensors(result)
             pairs = zip(jvps, tangents, strict=False)
-            shares = [
+            shares: list[Any] = [
                 structure.flatten_up_to(jvp(tangent, result, *primals)) for jvp, tangent in pairs if jvp
             ]
             columns = zip(*(shares or [[zeros(x.type) for x in leaves]]), strict=True)
@@ -263,13 +261,14 @@ def _backward(
     restored = structure.unflatten([next(remaining) if isinstance(x, Tracer) else x for x in residuals])
     given = bwd(*call.fixed.values(), restored, call.result_structure.unflatten(remaining))
     shares: list[Any] = []
+    parts: list[Any]
     try:
         entries, prefix = tree.flatten(
             tuple(given) if isinstance(given, list) else given, lambda x: x is None
         )  # type: ignore[call-arg]
         parts = prefix.flatten_up_to(call.structure.unflatten(call.leaves))
     except ValueError:
-        entries, parts = [()], [()]
+        entries, parts = [()], [()]  # Refused below.
     for entry, part in zip(entries, parts, strict=True):
         if entry is not None and not isinstance(part, Tensor):
             raise ArgumentError(

@@ -159,16 +159,16 @@ def value_and_grad(
             if leaf.dtype not in dtypes.FLOATS and not allow_int:
                 hint = "pass floats, such as 3.0 for 3, or leave that argument out of `argnums`."
                 raise DTypeError(f"grad needs floating-point arguments, but got {leaf.type}.", hint)
-        value, pull_back, *aux = vjp(partial, *structure.unflatten(leaves), has_aux=has_aux)  # type: ignore[misc]
+        value, pull_back, *aux = vjp(partial, *structure.unflatten(leaves), has_aux=has_aux)
         if not isinstance(value, Tensor):
             hint = "pass has_aux=True to return (loss, anything else)."
             raise ArgumentError(
                 f"grad needs a function that returns one scalar, not a {type(value).__name__}.", hint
             )
         if value.shape or value.dtype not in dtypes.FLOATS:
-            hint = "reduce it with `.sum()` or `.mean()`." if value.shape else None
             raise ShapeError(
-                f"grad needs a function that returns a floating-point scalar, not {value.type}.", hint
+                f"grad needs a function that returns a floating-point scalar, not {value.type}.",
+                "reduce it with `.sum()` or `.mean()`." if value.shape else None,
             )
         gradients = pull_back(full(value.type, 1))
         return (value, aux[0]) if has_aux else value, gradients[0] if isinstance(argnums, int) else tuple(
