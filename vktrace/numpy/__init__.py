@@ -29,6 +29,7 @@ from vktrace.numpy import (
     _sorting,
     _statistics,
     _taking,
+    _ufuncs,
     fft,
     linalg,
 )
@@ -59,6 +60,7 @@ from vktrace.numpy._signals import *  # noqa: F403
 from vktrace.numpy._sorting import *  # noqa: F403
 from vktrace.numpy._statistics import *  # noqa: F403
 from vktrace.numpy._taking import *  # noqa: F403
+from vktrace.numpy._ufuncs import *  # noqa: F403
 
 __all__ = ["__array_api_version__", "__array_namespace_info__", "fft", "linalg"]
 __all__ += _arithmetic.__all__
@@ -87,3 +89,4 @@ __all__ += _signals.__all__
 __all__ += _sorting.__all__
 __all__ += _statistics.__all__
 __all__ += _taking.__all__
+__all__ += _ufuncs.__all__

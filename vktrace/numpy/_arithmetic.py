@@ -18,10 +18,10 @@ from vktrace.ops import transcendental, views
 from vktrace.ops.checks import check_dtype
 
 __all__ = [
-    "abs", "absolute", "add", "around", "ceil", "clip", "conj", "conjugate", "copysign", "divide", "divmod",
-    "fabs", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "gcd", "heaviside", "imag", "lcm",
-    "maximum", "minimum", "mod", "modf", "multiply", "nan_to_num", "negative", "positive", "pow", "power",
-    "real", "reciprocal", "remainder", "rint", "round", "sign", "square", "subtract", "true_divide", "trunc",
+    "abs", "absolute", "around", "ceil", "clip", "conj", "conjugate", "copysign", "divide", "divmod", "fabs",
+    "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "gcd", "heaviside", "imag", "lcm", "mod",
+    "modf", "nan_to_num", "positive", "pow", "power", "real", "reciprocal", "remainder", "rint", "round",
+    "sign", "square", "true_divide", "trunc",
 ]  # fmt: skip
 
 

@@ -108,7 +108,7 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Tensor:
 def delete(
     arr: ArrayLike, obj: Any, axis: int | None = None, *, assume_unique_indices: bool = False
 ) -> Tensor:
-    """`arr` without the slices at `obj`. Under `jit`, several traced positions need `assume_unique_indices`."""
+    """`arr` without the slices at `obj`. Several traced positions need `assume_unique_indices`."""
     x, axis = flat_or_axis(arr, axis)
     length = x.shape[axis]
     if isinstance(obj, Tracer) and obj.dtype in dtypes.INTEGERS and (assume_unique_indices or obj.size == 1):

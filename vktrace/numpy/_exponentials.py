@@ -14,8 +14,8 @@ from vktrace.ops import transcendental, views
 __all__ = [
     "acos", "acosh", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
     "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "deg2rad", "degrees", "exp", "exp2",
-    "expm1", "hypot", "i0", "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "rad2deg", "radians",
-    "sin", "sinc", "sinh", "sqrt", "tan", "tanh",
+    "expm1", "hypot", "i0", "log", "log1p", "log2", "log10", "rad2deg", "radians", "sin", "sinc", "sinh",
+    "sqrt", "tan", "tanh",
 ]  # fmt: skip
 
 

@@ -66,7 +66,7 @@ def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: DTypeLike =
 
 
 def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Tensor:
-    """For each element, the function or constant of the last condition that holds. An extra one is the default."""
+    """The function or constant of the last condition that holds, or else the one extra item of `funclist`."""
     x = as_tensor(x)
     conditions = condlist if isinstance(condlist, list | tuple) or ndim(condlist) > x.ndim else [condlist]
     masks = [truth(asarray(condition)) for condition in conditions]

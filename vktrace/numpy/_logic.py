@@ -18,11 +18,10 @@ from vktrace.ops import views
 from vktrace.ops.reductions import reduce_and
 
 __all__ = [
-    "allclose", "array_equal", "array_equiv", "bitwise_and", "bitwise_count", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "equal",
-    "greater", "greater_equal", "invert", "isclose", "iscomplex", "isfinite", "isinf", "isnan", "isneginf",
-    "isposinf", "isreal", "left_shift", "less", "less_equal", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "not_equal", "right_shift", "select", "signbit", "where",
+    "allclose", "array_equal", "array_equiv", "bitwise_count", "bitwise_invert", "bitwise_left_shift",
+    "bitwise_not", "bitwise_right_shift", "equal", "greater", "greater_equal", "invert", "isclose",
+    "iscomplex", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "left_shift", "less",
+    "less_equal", "logical_not", "not_equal", "right_shift", "select", "signbit", "where",
 ]  # fmt: skip
 
 _Binary = Callable[[ArrayLike, ArrayLike], Tensor]

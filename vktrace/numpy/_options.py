@@ -20,6 +20,14 @@ def refuse_out(operation: str, out: Any) -> None:
         )
 
 
+def refuse_inplace(operation: str, inplace: bool) -> None:
+    if inplace:
+        raise ArgumentError(
+            f"{operation} cannot work in place, because arrays are immutable.",
+            "pass `inplace=False` and use the returned array.",
+        )
+
+
 def check_choice(operation: str, name: str, value: Any, allowed: Collection[Any]) -> None:
     if value not in list(allowed):
         choices = ", ".join(map(repr, allowed))

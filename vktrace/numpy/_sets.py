@@ -1,4 +1,4 @@
-"""Distinct elements, and arrays as sets. Under `jit`, a result whose length depends on data needs a `size`."""
+"""Distinct elements, and arrays as sets. Under `jit`, a length that depends on data needs a `size`."""
 
 import math
 from typing import Any, NamedTuple

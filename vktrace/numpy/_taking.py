@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from vktrace.core import dtypes
-from vktrace.core.errors import ArgumentError, IndexingError, ShapeError
+from vktrace.core.errors import IndexingError, ShapeError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
 from vktrace.numpy._joining import stack
 from vktrace.numpy._logic import where
 from vktrace.numpy._nonzero import flatnonzero
-from vktrace.numpy._options import array_list, check_choice, check_rank, on_host, refuse_out, size_or_count
+from vktrace.numpy._options import (
+    array_list,
+    check_choice,
+    check_rank,
+    on_host,
+    refuse_inplace,
+    refuse_out,
+    size_or_count,
+)
 from vktrace.numpy._promotion import ArrayLike, as_index, broadcast, cast, flat_or_axis, truth
 from vktrace.numpy._shapes import ravel, resize
 from vktrace.ops import views
@@ -20,14 +28,6 @@ __all__ = [
     "choose", "compress", "extract", "fill_diagonal", "place", "put", "put_along_axis", "take",
     "take_along_axis",
 ]  # fmt: skip
-
-
-def _refuse_inplace(operation: str, inplace: bool) -> None:
-    if inplace:
-        raise ArgumentError(
-            f"{operation} cannot work in place, because arrays are immutable.",
-            "pass `inplace=False` and use the returned array.",
-        )
 
 
 @fused("a", "indices", "fill_value")
@@ -98,7 +98,7 @@ def put_along_axis(
     mode: Any = None,
 ) -> Tensor:
     """`arr` with `values` in the places that `take_along_axis` reads. It needs `inplace=False`."""
-    _refuse_inplace("put_along_axis", inplace)
+    refuse_inplace("put_along_axis", inplace)
     x, axis = flat_or_axis(arr, axis)
     return (
         x.at[_along("put_along_axis", x, indices, axis)].set(values, mode=mode).reshape(as_tensor(arr).shape)
@@ -110,7 +110,7 @@ def put(
     a: ArrayLike, ind: ArrayLike, v: ArrayLike, mode: str | None = None, *, inplace: bool = True
 ) -> Tensor:
     """`a` with the values `v`, over and over, at the flat positions `ind`. It needs `inplace=False`."""
-    _refuse_inplace("put", inplace)
+    refuse_inplace("put", inplace)
     check_choice("put", "mode", mode, (None, "clip", "wrap"))
     x, positions, values = as_tensor(a), as_index("put", ind).ravel(), ravel(v)
     if not values.size:
@@ -123,7 +123,7 @@ def put(
 @fused("arr", "mask", "vals")
 def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike, *, inplace: bool = True) -> Tensor:
     """`arr` with `vals`, over and over, where `mask` holds. It needs `inplace=False`."""
-    _refuse_inplace("place", inplace)
+    refuse_inplace("place", inplace)
     x, chosen, values = as_tensor(arr), truth(mask).ravel(), cast(vals, as_tensor(arr).dtype).ravel()
     if chosen.size != x.size or not values.size:
         raise ShapeError(f"place needs some values and a mask as large as {x.type}, not {chosen.type}.")
@@ -133,7 +133,7 @@ def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike, *, inplace: bool = T
 @fused("a", "val")
 def fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False, *, inplace: bool = True) -> Tensor:
     """`a` with `val`, over and over, on its main diagonal. It needs `inplace=False`."""
-    _refuse_inplace("fill_diagonal", inplace)
+    refuse_inplace("fill_diagonal", inplace)
     check_choice("fill_diagonal", "wrap", wrap, (False,))
     check_rank("fill_diagonal", a, 2)
     x = as_tensor(a)
