@@ -121,5 +121,5 @@ def check_hashable(call: Call) -> None:
         except TypeError:
             raise ArgumentError(
                 f"The static argument {place!r} is a {type(value).__name__}, which cannot be hashed.",
-                "pass a tuple or a frozen dataclass. An array should be an ordinary argument, not a static one.",
+                "pass a tuple or a frozen dataclass. An array should be an ordinary argument.",
             ) from None

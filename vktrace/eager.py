@@ -39,9 +39,8 @@ def fused(*array_parameters: str) -> Callable[[F], F]:
             try:
                 return jitted.run(call)
             except IntegerOverflowError:
-                return function(
-                    *args, **kwargs
-                )  # An integer too large for int32 may fit its partner's dtype.
+                # An integer too large for int32 may fit its partner's dtype.
+                return function(*args, **kwargs)
 
         return cast(F, wrapper)
 

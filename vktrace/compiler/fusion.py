@@ -113,7 +113,7 @@ class Fusion:
 
     def _place(self, node: Node, access: Access) -> None:
         targets = [self.aliases.get(x, x) for x in (node.inputs[number] for number in overwritten(node))]
-        # These must have finished: the makers of what the node needs whole, and the readers of what it destroys.
+        # These must have finished: the makers of what the node needs whole, and readers of what it destroys.
         whole = [*targets, *(self.aliases.get(source, source) for source in access.whole)]
         earlier = {self._group_of[x] for x in whole if x in self._group_of}
         earlier.update(group for target in targets for group in self._readers[target])

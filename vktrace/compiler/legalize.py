@@ -34,7 +34,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
         if isinstance(primitive, Cumulative):
             return _cumulative(primitive, operands[0])
         if primitive is matmul_p:
-            return _matmul(target, *operands, **params)
+            return _matmul(target, operands[0], operands[1], **params)
         if primitive is views.concatenate_p:
             return _concatenate(operands, params["axis"])
         if primitive is indexing.update_slice:
@@ -138,7 +138,7 @@ def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode: str) -> Tensor:
-    """The kernel takes [place, column] operands and one index, and needs distinct places or 32-bit atomics."""
+    """The kernel takes [place, column] operands and one index. It needs distinct places or atomics."""
     if not updates.size:
         return x
     places, count = math.prod(x.shape[: len(indices)]), indices[0].size

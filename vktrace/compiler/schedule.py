@@ -109,7 +109,7 @@ class Scheduler:
     def run(
         self, graph: Graph, inputs: Sequence[Region], owned: Collection[int], gate: Gate | None
     ) -> tuple[list[Step], list[Region]]:
-        """The graph's steps, and where its outputs end up. It may overwrite the inputs numbered in `owned`."""
+        """The graph's steps, and where its outputs end up. It may overwrite the `owned` inputs."""
         fusion = Fusion(graph, [graph.inputs[number] for number in owned])
         self.remarks += fusion.remarks
         regions = dict(zip(graph.inputs, inputs, strict=True))
@@ -225,7 +225,7 @@ class Scheduler:
         return self.gates[-1]
 
     def _switch(self, gate: Gate, selector: Region, wanted: int, outer: Gate | None) -> Dispatch:
-        """Opens the gate if the int32 `selector` is `wanted` and the gate around it is open. It always runs."""
+        """Opens the gate if the int32 `selector` is `wanted` and the outer gate is open. It always runs."""
         words = [1, *itertools.chain(*gate.grids)]
         bindings = [Binding(gate.flag._replace(size=gate.size), False, True), Binding(selector, True, False)]
         bindings += [Binding(outer.flag, True, False)] if outer else []
@@ -259,7 +259,7 @@ def _dispatch(launch: Launch, bindings: tuple[Binding, ...], group: Group, gate:
         launch.kernel,
         launch.groups,
         bindings,
-        gate and gate.counts(launch.groups),
+        gate.counts(launch.groups) if gate else None,
         launch.flops,
         moved,
         lines,

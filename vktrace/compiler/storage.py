@@ -106,7 +106,7 @@ class Roots:
             self._roots.update(map(self.unreshaped, node.inputs))
 
     def _store_under_views(self, value: Value, through_casts: bool = False) -> None:
-        """Make reading `value` cost no arithmetic. Its views stay formulas, so its producer keeps its layout."""
+        """Make reading `value` cost no arithmetic. Its views stay formulas, so its maker keeps its layout."""
         while value not in self._roots:
             node = self.producers[value]
             if node.primitive is unstored or not node.inputs:

@@ -44,6 +44,14 @@ class Node:
         """Bind this node's operation to new operands."""
         return self.primitive.bind(operands, self.params)
 
+    @property
+    def has_effects(self) -> bool:
+        return self.primitive.has_effect or any(
+            isinstance(item, Graph) and item.has_effects
+            for param in self.params.values()
+            for item in (param if isinstance(param, tuple) else (param,))
+        )
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
@@ -60,6 +68,10 @@ class Graph:
     @property
     def output_types(self) -> tuple[ArrayType, ...]:
         return tuple(value.type for value in self.outputs)
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        return any(node.has_effects for node in self.nodes)
 
     def interpret(self, arguments: Sequence[T], visit: Callable[[Node, list[T]], Sequence[T]]) -> list[T]:
         """Pass anything along the edges: `visit` maps a node and its operands to its results.
@@ -106,9 +118,12 @@ class Graph:
     def to_dot(self) -> str:
         return drawing.to_dot(self)
 
+    def _repr_markdown_(self) -> str:
+        return f"```mermaid\n{self.to_mermaid()}\n```"
+
 
 def remove_dead_nodes(graph: Graph) -> Graph:
-    """Drop the nodes that no output depends on.
+    """Drop the nodes that no output or effect depends on.
 
     Inputs stay even when unused, because callers bind them by position.
     """
@@ -116,7 +131,25 @@ def remove_dead_nodes(graph: Graph) -> Graph:
     kept = []
     # Nodes are in dependency order, so one backward sweep is enough.
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or node.has_effects:
             needed.update(node.inputs)
             kept.append(node)
     return replace(graph, nodes=tuple(reversed(kept)))
+
+
+def without_effects(graph: Graph) -> Graph:
+    """The same results with nothing reported, as for a loop's body when it runs again on the way back."""
+
+    def quiet(param: Any) -> Any:
+        if isinstance(param, Graph):
+            return without_effects(param)
+        return tuple(map(quiet, param)) if type(param) is tuple else param
+
+    if not graph.has_effects:
+        return graph
+    nodes = (
+        replace(node, params={name: quiet(param) for name, param in node.params.items()})
+        for node in graph.nodes
+        if not node.primitive.has_effect
+    )
+    return replace(graph, nodes=tuple(nodes))

@@ -36,6 +36,8 @@ class Primitive:
     expand: Rule | None = None
     # The compiler has a template for it, and falls back on `expand` only where that does not fit.
     has_kernel: bool = False
+    # It tells the host something, so it must run even though it has no results.
+    has_effect: bool = False
 
     # One rule per operand, (tangent, out, *operands) -> that operand's share of the result's tangent.
     # A rule that is None or missing means a zero derivative.
@@ -134,7 +136,7 @@ def trace(
 ) -> tracer.Traced:
     """Record `function`, from tensors of these types to a list of tensors, as a closed graph.
 
-    If the arguments' values are `known`, Python may ask for the value of anything traced.
+    If the values of the first arguments are `known`, Python may ask for anything that depends only on them.
     """
     with recorder or tracer.Trace() as active:
         arguments = active.add_inputs(types, known, names)

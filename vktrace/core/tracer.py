@@ -128,7 +128,7 @@ class Trace:
         names = names or [f"input_{number}" for number in range(len(types))]
         self._inputs = [Value(type, name) for type, name in zip(types, names, strict=True)]
         if known is not None:
-            self._known.update(zip(self._inputs, known, strict=True))
+            self._known.update(zip(self._inputs, known, strict=False))
         return [Tracer(self, value) for value in self._inputs]
 
     def record(
@@ -180,7 +180,7 @@ class Trace:
                 raise ConcretizationError(
                     f"{purpose} needs the value of a traced {wanted.type}, which has none yet.\n"
                     f"It depends on the argument `{value.name}`.",
-                    "choose with `jnp.where` or `lax.cond`, or make the argument static with `static_argnums`.",
+                    "choose with `jnp.where` or `lax.cond`, or list the argument in `static_argnums`.",
                 )
             missing = [x for x in node.inputs if x not in known or isinstance(known[x], Tracer)]
             if missing:

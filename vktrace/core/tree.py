@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,9 +23,12 @@ flatten: Callable[[Any], tuple[list[Any], Structure]] = functools.partial(
 
 
 def _sorted_node(node: Structure) -> Structure:
-    if node.type is not dict:
+    if node.type not in (dict, defaultdict):
         return node
-    return optree.treespec_dict(dict.fromkeys(node.entries(), optree.treespec_leaf()))
+    mapping: Any = node.unflatten(range(node.num_children))
+    for key in node.entries():
+        mapping[key] = mapping.pop(key)
+    return flatten(mapping)[1]
 
 
 def with_sorted_keys(structure: Structure) -> Structure:
@@ -73,7 +77,7 @@ def trace_tree(
 
     def flat(*tensors: Tensor) -> list[Any]:
         traced_args, traced_kwargs = with_sorted_keys(structure).unflatten(tensors)
-        results, result_structure = flatten(function(*traced_args, **traced_kwargs))  # type: ignore[arg-type]
+        results, result_structure = flatten(function(*traced_args, **traced_kwargs))
         result_structures.append(with_sorted_keys(result_structure))
         for result in results:
             _leaf_type(result, "A result of the traced function", "return only arrays, numbers and pytrees.")

@@ -74,7 +74,7 @@ subtract = elementwise(
     glsl="{x} - {y}",
     jvp=(lambda tangent, out, x, y: tangent, lambda tangent, out, x, y: negative(tangent)),
 )
-multiply = elementwise(
+multiply: Elementwise = elementwise(
     "multiply",
     dtypes=NUMBERS,
     numpy=np.multiply,
@@ -88,7 +88,7 @@ def _divide_numpy(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 # Integers divide towards zero, and the remainder takes the dividend's sign, as in C. Both are 0 for y = 0.
-divide = elementwise(
+divide: Elementwise = elementwise(
     "divide",
     dtypes=NUMBERS,
     numpy=_divide_numpy,
@@ -104,7 +104,7 @@ remainder = elementwise(
     jvp=(lambda tangent, out, x, y: tangent, lambda tangent, out, x, y: -tangent * round_even((x - out) / y)),
     cost=16,
 )
-negative = elementwise(
+negative: Elementwise = elementwise(
     "negative",
     dtypes=NUMBERS,
     numpy=np.negative,
@@ -126,7 +126,7 @@ sign = elementwise(
 )
 floor = elementwise("floor", dtypes=FLOATS, numpy=np.floor, glsl="floor({x})")
 ceil = elementwise("ceil", dtypes=FLOATS, numpy=np.ceil, glsl="ceil({x})")
-round_even = elementwise("round_even", dtypes=FLOATS, numpy=np.rint, glsl="roundEven({x})")
+round_even: Elementwise = elementwise("round_even", dtypes=FLOATS, numpy=np.rint, glsl="roundEven({x})")
 
 
 def _share(tangent: Tensor, out: Tensor, own: Tensor, other: Tensor) -> Tensor:

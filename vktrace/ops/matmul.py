@@ -17,7 +17,7 @@ from vktrace.ops.checks import check_dtype, check_same_dtype
 from vktrace.ops.elementwise import convert
 
 # JAX's spellings, and what each means here. "high" lets float32 run on 16-bit tensor cores, in three parts.
-_PRECISIONS = {
+_PRECISIONS: dict[str | None, str] = {
     **dict.fromkeys([None, "default", "fastest", "highest", "float32"], "highest"),
     **dict.fromkeys(["high", "bfloat16", "bfloat16_3x", "tensorfloat32"], "high"),
 }

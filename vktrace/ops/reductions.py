@@ -166,7 +166,7 @@ def _cumulative(name: str, reduction: Reduction, ufunc: np.ufunc, **derivative: 
         batch=lambda x: primitive(x),
         combine=reduction.combine,
         identity=reduction.identity,
-        **(derivative or {"jvp": (doubling_jvp,)}),  # type: ignore[arg-type]
+        **(derivative or {"jvp": (doubling_jvp,)}),
     )
     return primitive
 

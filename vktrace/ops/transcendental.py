@@ -58,7 +58,7 @@ logistic = _function(
 )
 
 sin = _function("sin", np.sin, lambda tangent, out, x: tangent * cos(x))
-cos = _function("cos", np.cos, lambda tangent, out, x: -tangent * sin(x))
+cos: Elementwise = _function("cos", np.cos, lambda tangent, out, x: -tangent * sin(x))
 tan = _function("tan", np.tan, lambda tangent, out, x: tangent * (1 + out * out))
 arcsin = _function("arcsin", np.arcsin, lambda tangent, out, x: tangent * rsqrt((1 - x) * (1 + x)))
 arccos = _function("arccos", np.arccos, lambda tangent, out, x: -tangent * rsqrt((1 - x) * (1 + x)))
@@ -71,7 +71,7 @@ arctan2 = _function(
 )
 
 sinh = _function("sinh", np.sinh, lambda tangent, out, x: tangent * cosh(x))
-cosh = _function("cosh", np.cosh, lambda tangent, out, x: tangent * sinh(x))
+cosh: Elementwise = _function("cosh", np.cosh, lambda tangent, out, x: tangent * sinh(x))
 tanh = _function("tanh", np.tanh, lambda tangent, out, x: tangent * ((1 - out) * (1 + out)))
 arcsinh = _function("arcsinh", np.arcsinh, lambda tangent, out, x: tangent * rsqrt(x * x + 1))
 arccosh = _function("arccosh", np.arccosh, lambda tangent, out, x: tangent * rsqrt((x - 1) * (x + 1)))

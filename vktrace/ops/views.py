@@ -149,7 +149,7 @@ def _slice_transpose(cotangent: Tensor, out: Tensor, x: Tensor, **params: Shape)
     return pad(cotangent, padding)
 
 
-slice_p = Primitive(
+slice_p: Primitive = Primitive(
     "slice",
     infer=_slice_type,
     numpy=lambda x, starts, stops, strides: x[tuple(map(slice, starts, stops, strides))],

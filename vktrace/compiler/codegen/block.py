@@ -41,7 +41,8 @@ class _Chunk:
     parts: dict[int, str] = field(default_factory=dict)
 
     def address(self, access: str, first: int, count: int) -> str:
-        return f"{access}{_UNITS[count * self.dtype.itemsize][0]}({self.buffer}).at[{(self.start + first) // count}]"
+        view = access + _UNITS[count * self.dtype.itemsize][0]
+        return f"{view}({self.buffer}).at[{(self.start + first) // count}]"
 
     def load(self) -> Iterator[str]:
         size, low, high = self.dtype.itemsize, min(self.parts), max(self.parts)
@@ -51,7 +52,8 @@ class _Chunk:
         for part, name in sorted(self.parts.items()):
             word, byte = divmod((part - first) * size, 4)
             field = "" if count * size <= 4 else "." + "xyzw"[word : word + max(size // 4, 1)]
-            yield f"{scalars.glsl_type(self.dtype)} {name} = {scalars.from_bits(self.name + field, self.dtype, byte // size)};"
+            unpacked = scalars.from_bits(self.name + field, self.dtype, byte // size)
+            yield f"{scalars.glsl_type(self.dtype)} {name} = {unpacked};"
 
     def store(self, first: int, count: int) -> Iterator[str]:
         wanted = range(first, first + count)

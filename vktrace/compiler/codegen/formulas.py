@@ -112,7 +112,7 @@ class Formulas(ABC):
         )
 
     def confine(self, position: Index, length: int, conditions: list[str]) -> Index:
-        """`position` if it is below `length`, and else some position that is. Adds the test to `conditions`."""
+        """`position` if it is below `length`, and else one that is. Adds the test to `conditions`."""
         if position.low >= 0 and position.high < length:
             return position
         if position.high < 0 or position.low >= length:

@@ -91,7 +91,7 @@ class _Rows:
         return self.block.text()
 
     def _sweep(self, visit: Callable[[int, Index, list[str]], None]) -> None:
-        """Visit each of the invocation's elements, with its row's number and the conditions for it to exist."""
+        """Visit the invocation's elements, each with its row's number and the conditions for it to exist."""
         block, (lanes, _, width, _) = self.block, self.layout
 
         def visit_chunk(chunk: Index, conditions: list[str]) -> None:
