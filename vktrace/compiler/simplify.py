@@ -49,16 +49,16 @@ def simplify(graph: Graph, rewrite: Rewrite = lambda node, operands: None) -> Gr
 def producer(x: Tensor, primitive: Primitive) -> tuple[list[Tensor], Mapping[str, Any]] | None:
     """The operands and attributes of the node that made the traced `x`, if it is a use of `primitive`."""
     assert isinstance(x, Tracer)
-    node = x.trace.producers.get(x.value)
+    node = x.recorder.producers.get(x.value)
     if node is None or node.primitive is not primitive:
         return None
-    return [Tracer(x.trace, value) for value in node.inputs], node.params
+    return [Tracer(x.recorder, value) for value in node.inputs], node.params
 
 
 def uniform_value(x: Tensor) -> np.ndarray | None:
     """The number that every element of `x` is, where `x` is traced inside `simplify` and that is known."""
-    assert isinstance(x, Tracer) and isinstance(x.trace, _Simplifier)
-    return x.trace.uniform.get(x.value)
+    assert isinstance(x, Tracer) and isinstance(x.recorder, _Simplifier)
+    return x.recorder.uniform.get(x.value)
 
 
 class _Simplifier(Trace):

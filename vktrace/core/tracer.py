@@ -63,23 +63,23 @@ class suspended:
 class Tracer(Tensor):
     """A value of the graph that is being recorded."""
 
-    __slots__ = ("trace", "value")
+    __slots__ = ("recorder", "value")
 
     def __init__(self, trace: Trace, value: Value) -> None:
-        self.trace, self.value, self.type = trace, value, value.type
+        self.recorder, self.value, self.type = trace, value, value.type
 
     def to_host(self, purpose: str) -> np.ndarray:
         return self.evaluate(purpose).to_host(purpose)
 
     def evaluate(self, purpose: str) -> Tensor:
         """This tensor as an array on a device, if everything that it depends on is known."""
-        if self.trace.finished:
+        if self.recorder.finished:
             raise self.leaked()
         with suspended():
-            return self.trace.evaluate(self.value, purpose)
+            return self.recorder.evaluate(self.value, purpose)
 
     def leaked(self) -> LeakedTracerError:
-        node = self.trace.producers.get(self.value)
+        node = self.recorder.producers.get(self.value)
         origin = f"It was made at {node.source}" if node else f"It was the argument `{self.value.name}`."
         return LeakedTracerError(
             f"A traced {self.type} was used outside the function that was being traced.\n{origin}",
@@ -145,7 +145,7 @@ class Trace:
 
     def value_of(self, tensor: Tensor) -> Value:
         assert isinstance(tensor, Tracer)
-        return tensor.value if tensor.trace is self else self.capture(tensor)
+        return tensor.value if tensor.recorder is self else self.capture(tensor)
 
     def capture(self, outer: Tracer) -> Value:
         if outer.value not in self._captures:
@@ -156,7 +156,7 @@ class Trace:
         return self._captures[outer.value][1]
 
     def check_capture(self, outer: Tracer) -> None:
-        if outer.trace.finished:
+        if outer.recorder.finished:
             raise outer.leaked()
 
     def close(self, results: Sequence[Tensor]) -> Traced:

@@ -18,7 +18,8 @@ from vktrace.core.tracer import Traced, Tracer
 from vktrace.core.types import ArrayType
 from vktrace.transforms.subgraphs import split, types_of
 
-_inside_rule: ContextVar[bool] = ContextVar("inside_rule", default=False)
+# While a rule runs, the tracers that it closes over. Calls inside it keep them, for their own rules.
+_enclosing: ContextVar[Sequence[Tracer] | None] = ContextVar("enclosing", default=None)
 _reviving = threading.RLock()
 
 
@@ -32,11 +33,14 @@ class UserRule:
 
     def trace_early(self, types: Sequence[ArrayType], known: Sequence[Tensor] = ()) -> tuple[Tracer, ...]:
         """Try to trace the rule, whose first inputs are `known`. Returns the tracers that it closes over."""
-        if _inside_rule.get():
-            return ()
+        if (enclosing := _enclosing.get()) is not None:
+            return tuple(enclosing)
         # A faulty rule must not fail a call that is never differentiated. If it is, the rule raises again.
         with contextlib.suppress(Exception):
-            self.traced, self.note = self._trace((), types, known)
+            traced, note = self._trace((), (), types, known)
+            self.traced, self.note = (
+                self._trace((), traced.captured, types, known) if traced.captured else (traced, note)
+            )
         return self.traced.captured if self.traced else ()
 
     def run(
@@ -49,38 +53,47 @@ class UserRule:
             return graph.apply([*(replacements[id(x)] for x in captured), *inputs]), self.note
         operands = [*stand_ins, *inputs]
         # Copies, since an operand may be one of the very tracers that are about to be revived.
-        known = [Tracer(x.trace, x.value) if isinstance(x, Tracer) else x for x in operands]
-        (graph, captured), note = self._trace(closure, types_of(operands), known)
+        known = [Tracer(x.recorder, x.value) if isinstance(x, Tracer) else x for x in operands]
+        (graph, captured), note = self._trace(closure, closure, types_of(operands), _copies(operands))
         return graph.apply([*captured, *operands]), note
 
     def _trace(
-        self, closure: Sequence[Tracer], types: Sequence[ArrayType], known: Sequence[Tensor]
+        self,
+        closure: Sequence[Tracer],
+        enclosing: Sequence[Tracer],
+        types: Sequence[ArrayType],
+        known: Sequence[Tensor],
     ) -> tuple[Traced, Any]:
         notes = []
 
         def flat(*operands: Any) -> list[Tensor]:
             stand_ins, inputs = split(operands, len(closure))
-            outer = _inside_rule.set(True)
+            outer = _enclosing.set(enclosing)
             try:
                 with _revived(closure, stand_ins):
                     results, note = self._function(inputs)
                     notes.append(note)
-                    return [Tracer(x.trace, x.value) if isinstance(x, Tracer) else x for x in results]
+                    return [Tracer(x.recorder, x.value) if isinstance(x, Tracer) else x for x in results]
             finally:
-                _inside_rule.reset(outer)
+                _enclosing.reset(outer)
 
         return trace(flat, types, known=known), notes[0]
+
+
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors that keep their meaning when the originals are revived, or cease to be."""
+    return [Tracer(x.trace, x.value) if isinstance(x, Tracer) else x for x in tensors]
 
 
 @contextlib.contextmanager
 def _revived(closure: Sequence[Tracer], stand_ins: Sequence[Tracer]) -> Iterator[None]:
     """Inside, the tracers that a user's closure holds refer to values of the current trace."""
     with _reviving if closure else contextlib.nullcontext():
-        before = [(x.trace, x.value) for x in closure]
+        before = [(x.recorder, x.value) for x in closure]
         for x, stand_in in zip(closure, stand_ins, strict=True):
-            x.trace, x.value = stand_in.trace, stand_in.value
+            x.recorder, x.value = stand_in.recorder, stand_in.value
         try:
             yield
         finally:
             for x, original in zip(closure, before, strict=True):
-                x.trace, x.value = original
+                x.recorder, x.value = original
