@@ -160,14 +160,24 @@ def load(file: Any, *args: Any, **kwargs: Any) -> Any:
     return array(loaded.view(dtypes.BFLOAT16) if loaded.dtype == "V2" else loaded)
 
 
-def array_repr(arr: ArrayLike, *args: Any, **kwargs: Any) -> str:
+def array_repr(
+    arr: ArrayLike,
+    max_line_width: int | None = None,
+    precision: int | None = None,
+    suppress_small: bool | None = None,
+) -> str:
     """`numpy.array_repr` of the data."""
-    return np.array_repr(np.asarray(arr), *args, **kwargs)
+    return np.array_repr(np.asarray(arr), max_line_width, precision, suppress_small)
 
 
-def array_str(a: ArrayLike, *args: Any, **kwargs: Any) -> str:
+def array_str(
+    a: ArrayLike,
+    max_line_width: int | None = None,
+    precision: int | None = None,
+    suppress_small: bool | None = None,
+) -> str:
     """`numpy.array_str` of the data."""
-    return np.array_str(np.asarray(a), *args, **kwargs)
+    return np.array_str(np.asarray(a), max_line_width, precision, suppress_small)
 
 
 save, savez, iterable = np.save, np.savez, np.iterable

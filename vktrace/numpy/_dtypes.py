@@ -96,7 +96,7 @@ def issubdtype(arg1: DTypeLike, arg2: DTypeLike) -> builtins.bool:
         return np.issubdtype(arg1, arg2)
     except TypeError:
         # The dtype of random keys is not one of NumPy's, but it has a scalar type as they do.
-        types = [getattr(arg, "type", arg) for arg in (arg1, arg2)]
+        types: list[Any] = [getattr(arg, "type", arg) for arg in (arg1, arg2)]
         if not all(isinstance(found, type) for found in types):
             raise
         return issubclass(*types)

@@ -47,7 +47,7 @@ def _repeat_evenly(x: Tensor, count: int, axis: int) -> Tensor:
 @fused("x", "counts")
 def _repeat_unevenly(x: Tensor, counts: ArrayLike, axis: int, total: int) -> Tensor:
     ends = broadcast_to(as_index("repeat", counts), [x.shape[axis]]).cumsum()
-    return x[_along(axis, searchsorted(ends, views.iota([total]), "right"))]
+    return x[_along(axis, searchsorted(ends, views.iota([total]), "right").clip(max=x.shape[axis] - 1))]
 
 
 def repeat(
@@ -114,7 +114,9 @@ def delete(
     if isinstance(obj, Tracer) and obj.dtype in dtypes.INTEGERS and (assume_unique_indices or obj.size == 1):
         keep = ones(length, bool).at[obj].set(False)
         return x[_along(axis, flatnonzero(keep, size=max(length - obj.size, 0)))]
-    positions = obj if isinstance(obj, slice) else on_host(obj, "`delete` without `assume_unique_indices`")
+    positions: Any = (
+        obj if isinstance(obj, slice) else on_host(obj, "`delete` without `assume_unique_indices`")
+    )
     try:
         kept = np.delete(np.arange(length), positions if np.size(positions) else [])
     except (IndexError, ValueError) as error:

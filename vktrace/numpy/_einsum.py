@@ -36,7 +36,7 @@ def _as_text(arguments: Sequence[Any]) -> tuple[str, Sequence[ArrayLike]]:
     """The subscripts and operands of either way to call `einsum`."""
     if isinstance(arguments[0], str):
         return arguments[0], arguments[1:]
-    lists = [*arguments[1::2], *arguments[-1:] * (len(arguments) % 2)]
+    lists = [*arguments[1::2], *arguments[len(arguments) // 2 * 2 :]]
     names = sorted({name for axes in lists for name in axes if name is not Ellipsis})
     letters = dict(zip(names, string.ascii_uppercase + string.ascii_lowercase, strict=False)) | {...: "..."}
     terms = ["".join(letters[name] for name in axes) for axes in lists]

@@ -120,7 +120,7 @@ def histogramdd(
             f"histogramdd needs `bins` and `range` for each of its {len(columns)} coordinates."
         )
     edges = list(map(histogram_bin_edges, columns, each_bins, each_range))
-    return cast(_histogram(columns, edges, weights, bool(density)), points.dtype), edges
+    return _histogram(columns, edges, weights, bool(density)), edges
 
 
 def histogram2d(

@@ -68,7 +68,8 @@ def polysub(a1: ArrayLike, a2: ArrayLike) -> Tensor:
 def polymul(a1: ArrayLike, a2: ArrayLike, *, trim_leading_zeros: bool = False) -> Tensor:
     """The product of two polynomials. `trim_leading_zeros` cannot be jitted."""
     factors = [trim_zeros(p, "f") if trim_leading_zeros else as_tensor(p) for p in (a1, a2)]
-    return convolve(*(p if p.size else _padded(p, 1) for p in factors))
+    first, second = (p if p.size else _padded(p, 1) for p in factors)
+    return convolve(first, second)
 
 
 @fused("u", "v")

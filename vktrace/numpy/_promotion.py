@@ -113,7 +113,7 @@ def as_shape(shape: Any) -> Shape:
 
 
 def _sequence(items: Any) -> tuple[Any, ...]:
-    return tuple(items) if isinstance(items, Iterable) and getattr(items, "ndim", 1) else (items,)
+    return tuple(items) if isinstance(items, Iterable) and getattr(items, "ndim", None) != 0 else (items,)
 
 
 def floating(x: ArrayLike) -> Tensor:
