@@ -93,7 +93,7 @@ class Builder:
             return Item(x if x.shape == shape else (x.T if rng.random() < 0.3 else x).reshape(shape), bound)
         if not x.size or not math.prod(shape) or rng.random() < 0.2:
             kept = [rng.choice([1, length]) for length in shape]
-            return Item(jnp.broadcast_to(random_data(rng, kept, dtype), shape), 3)
+            return Item(jnp.broadcast_to(jnp.asarray(random_data(rng, kept, dtype), dtype), shape), 3)
         while x.ndim > len(shape):
             x = x[rng.randrange(len(x))]
         x = x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
@@ -104,7 +104,7 @@ class Builder:
             )
         ]
         widths = [(0, n - own if own > 1 else 0, 0) for own, n in zip(x.shape, shape, strict=True)]
-        return Item(jnp.broadcast_to(lax.pad(x, np.ones((), dtype), widths), shape), max(bound, 1))
+        return Item(jnp.broadcast_to(lax.pad(x, jnp.ones((), dtype), widths), shape), max(bound, 1))
 
     def tame(self, shape, dtype):
         return self.within(self.like(shape, dtype), TAME).x
@@ -155,7 +155,8 @@ def pad(b, item):
         return b.rng.choice(edges), b.rng.choice(edges), b.rng.choice([0, 0, 0, 1, 2])
 
     padding = [widths(length) if b.rng.random() < 0.6 else (0, 0, 0) for length in item.x.shape]
-    return Item(lax.pad(item.x, random_data(b.rng, (), item.x.dtype), padding), max(item.bound, 3))
+    fill = jnp.asarray(random_data(b.rng, (), item.x.dtype), item.x.dtype)
+    return Item(lax.pad(item.x, fill, padding), max(item.bound, 3))
 
 
 def broadcast(b, item):
@@ -223,9 +224,8 @@ def normalise(b, item):
     item = b.within(b.numeric(item), 64)
     axes = b.axes(item.x) if b.rng.random() < 0.4 else tuple(range(item.x.ndim))[-1:]
     total = reduce(b, item if item.x.dtype not in dtypes.HALVES else b.cast(item, FLOAT32), axes, True)
-    if b.rng.random() < 0.4:
-        b.pool.append(total if total.x.dtype in FLOATS else Item(total.x, 1 << 32))
-    total = total if total.x.dtype in FLOATS else Item(total.x, 1 << 32)
+    total = total if total.x.dtype in FLOATS else Item(total.x, 1 << 64)
+    b.pool += [total] * (b.rng.random() < 0.4)
     return Item(item.x - b.within(b.cast(total, item.x.dtype), 64).x, 128)
 
 
@@ -340,9 +340,27 @@ def gradient(b, item):
 
 
 WEIGHTS = {
-    **{reshape: 8, transpose: 8, cut: 7, pad: 5, broadcast: 3, concatenate: 5, convert: 5},
-    **{arithmetic: 12, costly: 3, select: 4, reduce: 8, normalise: 6, cumulate: 1.5, sort: 0.7},
-    **{matmul: 6, pool: 1.5, gather: 3, scatter: 2.5, window: 5, control: 2, gradient: 2},
+    reshape: 8,
+    transpose: 8,
+    cut: 7,
+    pad: 5,
+    broadcast: 3,
+    concatenate: 5,
+    convert: 5,
+    arithmetic: 12,
+    costly: 3,
+    select: 4,
+    reduce: 8,
+    normalise: 6,
+    cumulate: 1.5,
+    sort: 0.7,
+    matmul: 6,
+    pool: 1.5,
+    gather: 3,
+    scatter: 2.5,
+    window: 5,
+    control: 2,
+    gradient: 2,
 }
 
 
