@@ -69,7 +69,8 @@ def train(digits, epochs):
     # Every batch is whole, so one compiled step serves them all.
     orders = [rng.permutation(count)[: count - count % size] for _ in range(epochs)]
     batches = np.concatenate(orders).reshape(-1, size)
-    progress = tqdm(batches, desc=f"Training for {epochs} epochs", unit="step")
+    pause = 0.1 if sys.stderr.isatty() else 5  # A log keeps every redraw.
+    progress = tqdm(batches, desc=f"Training for {epochs} epochs", unit="step", mininterval=pause)
     for step, batch in enumerate(progress, start=1):
         rate = PEAK_RATE * (1 - (step - 1) / len(batches))
         state, loss = adam_step(state, normalize(digits.pixels[batch]), digits.labels[batch], step, rate)
