@@ -28,6 +28,12 @@ def test_typed_keys_pass_through_the_transformations():
         columns = m.vmap(lambda pair: m.random.uniform(pair[1]), in_axes=-1)(grid)
         picked = m.lax.cond(sums[0] > 1, lambda: keys[0], lambda: m.random.fold_in(last, 3))
         others = [picked, grid, keys.reshape(2, 3)[..., 1], m.random.wrap_key_data(m.random.PRNGKey(seed))]
+        joined = [
+            m.numpy.stack([*grid], -1),
+            m.numpy.concatenate([keys, keys]),
+            m.numpy.array([[last, picked]]),
+        ]
+        others += joined
         return sums, columns, keys == keys[2], [m.random.key_data(key) for key in others]
 
     parity.check_against_jax(parity.Row("keys", program, (np.array(5, np.int32),)))

@@ -71,7 +71,18 @@ def fixed_point_solver(m, x, y):
     return m.vmap(m.grad(m.grad(root)))(x * x + 1)
 
 
-@pytest.mark.parametrize("program", [jvp_with_trees, vjp_under_vmap, rules_from_a_loop, fixed_point_solver])
+def pullback_as_residual(m, x, y):
+    def body(x, y):
+        return m.numpy.sin(x * y)
+
+    f = m.custom_vjp(body)
+    f.defvjp(lambda x, y: m.vjp(body, x, y), lambda pull, g: pull(2 * g))
+    return m.grad(lambda x, y: m.vmap(f, (0, None))(x, y).sum(), (0, 1))(x, y)
+
+
+@pytest.mark.parametrize(
+    "program", [pullback_as_residual, jvp_with_trees, vjp_under_vmap, rules_from_a_loop, fixed_point_solver]
+)
 def test_matches_jax(program):
     parity.check_against_jax(Row(program.__name__, program, (X, Y)))
 
@@ -94,17 +105,26 @@ def test_a_rule_may_close_over_a_value_whose_trace_has_ended():
     parity.assert_trees_close(vktrace.jit(vktrace.grad(loss, (0, 1)))(X, Y), (Y, 0 * Y))
 
 
+def test_a_closed_over_value_may_be_a_residual():
+    def scale(x, rate):
+        f = vktrace.custom_vjp(lambda x: x * rate)
+        f.defvjp(lambda x: (x, rate), lambda saved, g: (3 * saved * g,))
+        return f(x)
+
+    parity.assert_trees_close(vktrace.vmap(vktrace.grad(vktrace.jit(scale)))(X, Y), 3 * Y)
+
+
 def test_closures_survive_derivatives_of_any_order():
     @vktrace.jit
-    def grow(x, rate):
+    def grow(x, rate, gain):
         @vktrace.custom_jvp
         def f(x):
             return jnp.exp(rate * x)
 
-        f.defjvps(lambda tangent, out, x: 2 * rate * out * tangent)
+        f.defjvps(lambda tangent, out, x: gain * rate * out * tangent)
         return f(x)
 
-    third = vktrace.vmap(vktrace.grad(vktrace.grad(vktrace.grad(grow))))(X, Y)
+    third = vktrace.vmap(vktrace.grad(vktrace.grad(vktrace.grad(grow))))(X, Y, np.full(4, 2.0))
     parity.assert_trees_close(third, 8 * Y**3 * np.exp(X * Y), 1e-4)
 
 

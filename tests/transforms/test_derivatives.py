@@ -46,6 +46,10 @@ PROGRAMS = {
     "linearize_scan": lambda m, _, x: m.linearize(lambda x: m.lax.scan(lambda c, v: (c * v, c), 1.0, x), x)[
         1
     ](x),
+    "pullback_through_jit": lambda m, *args: m.jit(lambda pull: pull(2.0))(
+        m.jit(lambda: m.vjp(with_aux(m), *args, has_aux=True)[1])()
+    ),
+    "linearized_into_jit": lambda m, _, x: m.jit(lambda slope: slope(x))(m.linearize(m.numpy.sin, x)[1]),
     "nested_vmap": nested_vmap,
     "vmap_keywords": lambda m, _, x: m.vmap(lambda a, b: (a * b, 1.0), None)(x, b=x),
     "vmap_axis_size": lambda m, _, x: m.vmap(lambda: x, axis_size=2)(),
@@ -104,6 +108,7 @@ def test_python_may_branch_on_values_outside_jit():
         (lambda: vktrace.vmap(jnp.add)(jnp.ones(2), jnp.ones(3)), "one length"),
         (lambda: vktrace.vmap(jnp.sin, out_axes=None)(jnp.ones(2)), "differs between examples"),
         (lambda: vktrace.vmap(jnp.sin, (0, 0))(jnp.ones(2)), "does not fit"),
+        (lambda: vktrace.vmap(jnp.sin, axis_name="batch"), "no named axes"),
         (lambda: vktrace.checkpoint(jnp.sin, policy=print), "no policies"),
     ],
 )

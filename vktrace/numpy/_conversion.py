@@ -12,6 +12,7 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._joining import stack
 from vktrace.numpy._options import check_choice, dtype_or, holds_tensor, placed
 from vktrace.numpy._promotion import ArrayLike, DTypeLike
+from vktrace.numpy._typed_keys import holds_keys, on_key_data
 from vktrace.ops import views
 from vktrace.ops.elementwise import convert, convert_p
 from vktrace.runtime.device import Device
@@ -83,6 +84,8 @@ def array(
     (2, 2)
     """
     check_choice("array", "order", order, ("K", "C", "A", None))
+    if holds_keys(object) and dtype is None:
+        return on_key_data(lambda data: array(data, None, copy, order, ndmin + 1, device=device), object)
     dtype = None if dtype is None else dtypes.canonical(dtype)
     if isinstance(object, Tensor):
         result = object if dtype is None else convert(object, dtype)

@@ -165,9 +165,11 @@ def _hash(key: Key, counter: Tensor) -> list[Tensor]:
 
 
 def _derived(key: Key, counter: Tensor) -> Key:
-    operands = _hash(key, counter)
+    """Both words come from one expression, and so from one kernel."""
+    shape = (*counter.shape, 2)
+    operands = _hash(key, views.restore_axes(counter, [counter.ndim], shape))
     first = threefry_first(*operands)
-    return _like(key, _paired(first, ew.bitwise_xor(first, threefry_mixed(*operands))))
+    return _like(key, ew.select(views.iota(shape, -1) == 0, first, first ^ threefry_mixed(*operands)))
 
 
 def _counters(shape: Any) -> Tensor:

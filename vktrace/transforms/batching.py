@@ -47,23 +47,18 @@ def _axis_of_each_leaf(option: str, axes: Any, structure: tree.Structure) -> lis
     return [
         _visible_axis(entry, item)
         for entry, subtree in zip(entries, subtrees, strict=True)
-        for item in optree.tree_leaves(subtree, is_leaf=_hidden_axes, namespace=tree.NAMESPACE)
+        for item in optree.tree_leaves(subtree, is_leaf=tree.hidden_axes, namespace=tree.NAMESPACE)
     ]
 
 
-def _hidden_axes(x: Any) -> Any:
-    """A node such as an array of keys wraps one leaf, whose last axes are not the user's."""
-    return getattr(type(x), "hidden_axes", 0)
-
-
 def _visible_axis(axis: int | None, x: Any) -> int | None:
-    return axis - _hidden_axes(x) if axis is not None and axis < 0 else axis
+    return axis - tree.hidden_axes(x) if axis is not None and axis < 0 else axis
 
 
 def _check_hidden_axes(values: Any, axes: Sequence[int | None], added: int) -> None:
-    items = optree.tree_leaves(values, is_leaf=_hidden_axes, namespace=tree.NAMESPACE)
+    items = optree.tree_leaves(values, is_leaf=tree.hidden_axes, namespace=tree.NAMESPACE)
     for x, axis in zip(items, axes, strict=True):
-        if _hidden_axes(x) and axis is not None and axis >= x.ndim + added:
+        if tree.hidden_axes(x) and axis is not None and axis >= x.ndim + added:
             raise ShapeError(
                 f"vmap cannot use axis {axis} of keys of shape {x.shape}.", "use `random.split`."
             )
@@ -87,7 +82,11 @@ def _mapped_size(mapped: Sequence[tuple[Tensor, int]], axis_size: int | None) ->
 
 
 def vmap(
-    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, axis_size: int | None = None
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: None = None,
+    axis_size: int | None = None,
 ) -> Callable[..., Any]:
     """Turn a function of one example into a function of a batch.
 
@@ -97,6 +96,8 @@ def vmap(
     >>> vktrace.vmap(jnp.dot, in_axes=(0, None))(jnp.ones((5, 3)), jnp.ones(3)).shape
     (5,)
     """
+    if axis_name is not None:
+        raise UnsupportedError("vmap has no named axes or collectives.", "reduce over the results instead.")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     @functools.wraps(fun, updated=())

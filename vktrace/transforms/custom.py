@@ -130,7 +130,7 @@ class _Custom:
         return args
 
     def _derivative(self, call: _Call) -> tuple[Sequence[Tracer], Function]:
-        """What the rule closes over, and a function of `(closure, const_count, inputs)` as in `Derivative`."""
+        """What the rule closes over, and `Derivative.apply` with `closure` and `const_count` in front."""
         raise NotImplementedError
 
 
@@ -229,8 +229,9 @@ class custom_vjp(_Custom):
         def flat(inputs: list[Tensor]) -> tuple[list[Tensor], UserRule]:
             given = fwd(*_merged(call.fixed, call.structure.unflatten(inputs)))
             result, residuals = _pair(given, call.name, "(result, residuals)")
-            traced = [leaf for leaf in tree.flatten(residuals)[0] if isinstance(leaf, Tracer)]
-            backward = UserRule(functools.partial(_backward, call, bwd, *tree.flatten(residuals)))
+            leaves, structure = tree.flatten(residuals)
+            traced = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+            backward = UserRule(functools.partial(_backward, call, bwd, leaves, structure))
             return [*call.results("result", result), *traced], backward
 
         rule, count = UserRule(flat), len(call.result_types)

@@ -52,8 +52,6 @@ class UserRule:
             graph, captured = self.traced
             return graph.apply([*(replacements[id(x)] for x in captured), *inputs]), self.note
         operands = [*stand_ins, *inputs]
-        # Copies, since an operand may be one of the very tracers that are about to be revived.
-        known = [Tracer(x.recorder, x.value) if isinstance(x, Tracer) else x for x in operands]
         (graph, captured), note = self._trace(closure, closure, types_of(operands), _copies(operands))
         return graph.apply([*captured, *operands]), note
 
@@ -73,7 +71,7 @@ class UserRule:
                 with _revived(closure, stand_ins):
                     results, note = self._function(inputs)
                     notes.append(note)
-                    return [Tracer(x.recorder, x.value) if isinstance(x, Tracer) else x for x in results]
+                    return _copies(results) if closure else results
             finally:
                 _enclosing.reset(outer)
 
@@ -82,7 +80,7 @@ class UserRule:
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tensors that keep their meaning when the originals are revived, or cease to be."""
-    return [Tracer(x.trace, x.value) if isinstance(x, Tracer) else x for x in tensors]
+    return [Tracer(x.recorder, x.value) if isinstance(x, Tracer) else x for x in tensors]
 
 
 @contextlib.contextmanager

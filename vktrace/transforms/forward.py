@@ -9,6 +9,7 @@ from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.graph import Graph, Node, remove_dead_nodes
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import or_zeros
 
@@ -59,7 +60,7 @@ def jvp_graph(
 
 
 def matching_tangents(
-    role: str, given: Any, like: Sequence[Tensor], structure: tree.Structure
+    role: str, given: Any, like: Sequence[ArrayType], structure: tree.Structure
 ) -> list[Tangent]:
     """The leaves of a user's tangents or cotangents, checked against the values that they belong to."""
     leaves, given_structure = tree.flatten(given)
@@ -72,13 +73,9 @@ def matching_tangents(
             continue
         tangent = as_tensor(leaf)
         if tangent.shape != primal.shape:
-            raise ShapeError(
-                f"The {role} {tangent.type} does not have the shape of its value, {primal.type}."
-            )
+            raise ShapeError(f"The {role} {tangent.type} does not have the shape of its value, {primal}.")
         if tangent.dtype != primal.dtype and not tangent.weak_type:
-            raise DTypeError(
-                f"The {role} {tangent.type} does not have the dtype of its value, {primal.type}."
-            )
+            raise DTypeError(f"The {role} {tangent.type} does not have the dtype of its value, {primal}.")
         tangents.append(ew.convert(tangent, primal.dtype, tangent.weak_type and primal.weak_type))
     return tangents
 
@@ -102,7 +99,7 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise ArgumentError("jvp takes its primals and tangents as tuples.", "write `jvp(f, (x,), (v,))`.")
     leaves, structure = tree.flatten_tensors(tuple(primals))
-    directions = matching_tangents("tangent", tuple(tangents), leaves, structure)
+    directions = matching_tangents("tangent", tuple(tangents), [x.type for x in leaves], structure)
     (graph, captured), result_structure = tree.trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
     outputs, slopes = jvp_graph(
         remove_dead_nodes(graph), [*captured, *leaves], [None] * len(captured) + directions

@@ -13,9 +13,10 @@ from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.transforms.batching import vmap
-from vktrace.transforms.forward import jvp, jvp_graph, matching_tangents, split_aux
+from vktrace.transforms.forward import jvp, jvp_graph, split_aux
+from vktrace.transforms.linear_map import LinearMap, Signature
 from vktrace.transforms.reverse import partially_applied, vjp
-from vktrace.transforms.subgraphs import chosen, filled, split, spread, types_of
+from vktrace.transforms.subgraphs import chosen, split, spread, types_of
 
 Function = Callable[..., Any]
 
@@ -157,10 +158,10 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
 
     linear = _specialize(trace(slopes, types_of([*operands, *chosen(leaves, floats)])).graph, operands)
 
-    def push_forward(*tangents: Any) -> Any:
-        checked = matching_tangents("tangent", tangents, leaves, structure)
-        return value_structure.unflatten(linear(filled(checked, leaves, floats)))
-
+    signature = Signature("tangent", tuple(types_of(leaves)), structure, value_structure)
     values, aux = split(graph.apply(operands), count)
-    pair = value_structure.unflatten(values), push_forward
+    pair = (
+        value_structure.unflatten(values),
+        LinearMap(signature, lambda given: linear(chosen(given, floats))),
+    )
     return pair if aux_structure is None else (*pair, aux_structure.unflatten(aux))

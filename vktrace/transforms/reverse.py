@@ -12,7 +12,8 @@ from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import full, or_zeros, zeros
-from vktrace.transforms.forward import Tangent, is_differentiable, jvp_node, matching_tangents, split_aux
+from vktrace.transforms.forward import Tangent, is_differentiable, jvp_node, split_aux
+from vktrace.transforms.linear_map import LinearMap, Signature
 
 # From the cotangents of some results, at least one of them not None, to those of the operands.
 Pullback = Callable[[Sequence[Tangent]], Sequence[Tangent]]
@@ -115,13 +116,12 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     value_structure, aux_structure = split_aux(result_structure, has_aux)
     values, aux = outputs[: value_structure.num_leaves], outputs[value_structure.num_leaves :]
 
-    def pull_back(cotangent: Any) -> Any:
-        cotangents = matching_tangents("cotangent", cotangent, values, value_structure)
-        return structure.unflatten(
-            or_zeros(pullback(cotangents + [None] * len(aux))[len(captured) :], leaves)
-        )
+    def pull_back(cotangents: list[Tangent]) -> list[Tensor]:
+        return or_zeros(pullback(cotangents + [None] * len(aux))[len(captured) :], leaves)
 
-    pair = value_structure.unflatten(values), pull_back
+    arguments = tree.flatten((value_structure.unflatten(values),))[1]
+    signature = Signature("cotangent", tuple(x.type for x in values), arguments, structure)
+    pair = value_structure.unflatten(values), LinearMap(signature, pull_back)
     return pair if aux_structure is None else (*pair, aux_structure.unflatten(aux))
 
 
