@@ -23,10 +23,10 @@ class _Definition(NamedTuple):
 
 @functools.cache
 def _kernel_folder() -> Traversable:
-    try:
-        return resources.files("vktrace.kernels")
-    except ModuleNotFoundError:  # A checkout that is not installed keeps the folder beside the package.
-        return Path(__file__).parents[3] / "kernels"
+    # A checkout keeps the folder beside the package. It comes first, because `vktrace.kernels` may be
+    # missing, or belong to another checkout that is installed.
+    beside = Path(__file__).parents[3] / "kernels"
+    return beside if (beside / "prelude.glsl").is_file() else resources.files("vktrace.kernels")
 
 
 @functools.cache
