@@ -13,7 +13,7 @@ from vktrace.core.errors import UnsupportedError
 def public_names(module: ModuleType, prefix: str = "") -> dict[str, object]:
     names: dict[str, object] = {}
     for name, value in vars(module).items():
-        if name in ("linalg", "fft"):
+        if name in ("linalg", "fft") and inspect.ismodule(value):
             names |= public_names(value, f"{name}.")
         elif not name.startswith("_") and not inspect.ismodule(value):
             names[prefix + name] = value

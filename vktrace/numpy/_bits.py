@@ -41,7 +41,7 @@ def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     # In three steps, because the whole factor may overflow where the result does not.
     third = ew.divide(exponent, views.full(exponent.type, 3))
     scaled = widened(x) * _power_of_two(third) * _power_of_two(third) * _power_of_two(exponent - 2 * third)
-    return like(scaled, x)
+    return cast(scaled, x.dtype)
 
 
 @fused("x")

@@ -33,10 +33,13 @@ def _leaves(nested: Any) -> list[Any]:
 
 
 def _promoted(leaves: list[Any]) -> np.dtype:
-    distinct = {(type(leaf), getattr(leaf, "dtype", None)): leaf for leaf in leaves}.values()
+    distinct = {(type(x), getattr(x, "type", None) or getattr(x, "dtype", None)): x for x in leaves}.values()
     types = [type_of(np.asarray(leaf) if isinstance(leaf, range) else leaf) for leaf in distinct]
-    # Inside a list, a Python scalar counts with its default dtype.
-    return dtypes.promote(frozenset((found.dtype, False) for found in types))[0] if types else dtypes.FLOAT32
+    return (
+        dtypes.promote(frozenset((found.dtype, found.weak_type) for found in types))[0]
+        if types
+        else dtypes.FLOAT32
+    )
 
 
 def _from_host(data: Any, dtype: np.dtype | None) -> Tensor:

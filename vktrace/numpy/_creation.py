@@ -137,6 +137,8 @@ def arange(
         raise ArgumentError(f"arange cannot go from {first} to {last} in steps of {stride}.")
     if natural in dtypes.FLOATS:
         length, work = max(math.ceil((last - first) / stride), 0), dtypes.FLOAT32
+        if dtype in dtypes.INTEGERS:  # As in NumPy, the first two values decide the step.
+            first, stride, work = int(first), int(first + stride) - int(first), dtype
     else:
         length = len(range(first, last, stride))
         work = dtype if dtype in dtypes.INTEGERS else dtypes.INT32

@@ -7,7 +7,7 @@ from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
 from vktrace.numpy._logic import where
-from vktrace.numpy._promotion import ArrayLike, align, floating, like, widened
+from vktrace.numpy._promotion import ArrayLike, align, floating, like, strong, widened
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental, views
 
@@ -19,9 +19,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _unary(primitive: Primitive, summary: str) -> Callable[[ArrayLike], Tensor]:
+def _unary(primitive: Primitive, summary: str, keeps_weak: bool = True) -> Callable[[ArrayLike], Tensor]:
     def function(x: ArrayLike, /) -> Tensor:
-        return primitive(floating(x))
+        return primitive(floating(x if keeps_weak else strong(x)))
 
     function.__name__, function.__qualname__, function.__doc__ = primitive.name, primitive.name, summary
     return fused("x")(function)
@@ -31,8 +31,8 @@ exp = _unary(transcendental.exp, "e to the power `x`.")
 exp2 = _unary(transcendental.exp2, "2 to the power `x`.")
 expm1 = _unary(transcendental.expm1, "`exp(x) - 1`, accurate near 0.")
 log = _unary(transcendental.log, "The natural logarithm.")
-log2 = _unary(transcendental.log2, "The logarithm to base 2.")
-log10 = _unary(transcendental.log10, "The logarithm to base 10.")
+log2 = _unary(transcendental.log2, "The logarithm to base 2.", keeps_weak=False)
+log10 = _unary(transcendental.log10, "The logarithm to base 10.", keeps_weak=False)
 log1p = _unary(transcendental.log1p, "`log(1 + x)`, accurate near 0.")
 sqrt = _unary(transcendental.sqrt, "The square root.")
 cbrt = _unary(transcendental.cbrt, "The cube root.")

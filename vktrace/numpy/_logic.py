@@ -10,6 +10,7 @@ from vktrace.core.errors import ArgumentError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.eager import fused
+from vktrace.numpy._conversion import asarray
 from vktrace.numpy._nonzero import nonzero
 from vktrace.numpy._options import refuse_out
 from vktrace.numpy._promotion import ArrayLike, align, broadcast, cast, numeric, promote, truth
@@ -193,9 +194,13 @@ def allclose(
     return _everywhere(isclose(a, b, rtol, atol, equal_nan))
 
 
-@fused("a1", "a2")
 def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Tensor:
-    """Whether shapes and elements agree."""
+    """Whether shapes and elements agree. Either array may be a nested list."""
+    return _array_equal(asarray(a1), asarray(a2), equal_nan)
+
+
+@fused("a1", "a2")
+def _array_equal(a1: Tensor, a2: Tensor, equal_nan: bool) -> Tensor:
     if type_of(a1).shape != type_of(a2).shape:
         return as_tensor(False)
     return _everywhere(equal(a1, a2) | (isnan(a1) & isnan(a2)) if equal_nan else equal(a1, a2))

@@ -44,7 +44,7 @@ def poly(seq_of_zeros: ArrayLike) -> Tensor:
 def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Tensor:
     """The polynomial's value at `x`, by Horner's rule. It is always fully unrolled."""
     check_rank("polyval", p, 1)
-    p, x = promote(p, x, to_float=True)
+    p, x = promote(p, x)
     value = zeros(broadcast_shapes(p.shape[1:], x.shape), x.dtype)
     for coefficient in p:
         value = value * x + coefficient

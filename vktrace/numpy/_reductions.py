@@ -307,4 +307,4 @@ def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Tensor:
     """Running products, which with `include_initial` start from 1."""
-    return _running_from_identity(folds.cumulative_product, _summand(x, dtype), axis, include_initial)
+    return _running_from_identity(folds.cumulative_product, _summand(x, dtype, False), axis, include_initial)

@@ -21,6 +21,7 @@ from vktrace.numpy._promotion import (
     floating,
     like,
     many_axes,
+    numeric,
     one_axis,
     promote,
     widened,
@@ -113,10 +114,10 @@ def unwrap(
     p: ArrayLike, discont: ArrayLike = None, axis: int = -1, period: ArrayLike = 2 * math.pi
 ) -> Tensor:
     """`p` with whole periods added, so that no step is longer than half of one."""
-    x = moveaxis(floating(p), axis, -1)
-    steps, half = diff(x), period / 2
+    x = moveaxis(numeric(p, period)[0], axis, -1)
+    steps, half = diff(x), period / 2 if x.dtype in dtypes.FLOATS else period // 2
     short = (steps + half) % period - half
-    short = where((short == -half) & (steps > 0), half, short)
+    short = where((2 * short == -period) & (steps > 0), half, short)
     corrections = where(abs(steps) < (half if discont is None else discont), 0, short - steps)
     return moveaxis(concatenate([x[..., :1], x[..., 1:] + corrections.cumsum(-1)], -1), -1, axis)
 

@@ -20,7 +20,7 @@ from vktrace.numpy._options import (
     refuse_out,
     size_or_count,
 )
-from vktrace.numpy._promotion import ArrayLike, as_index, broadcast, cast, flat_or_axis, truth
+from vktrace.numpy._promotion import ArrayLike, as_index, broadcast, cast, flat_or_axis, numeric, truth
 from vktrace.numpy._shapes import ravel, resize
 from vktrace.ops import views
 
@@ -48,7 +48,7 @@ def take(
     """
     refuse_out("take", out)
     check_choice("take", "mode", mode, (None, "fill", "clip", "wrap"))
-    (x, axis), positions = flat_or_axis(a, axis), as_index("take", indices)
+    (x, axis), positions = flat_or_axis(a, axis), as_index("take", numeric(indices)[0])
     if mode == "wrap":
         positions, mode = positions % x.shape[axis], "clip"
     picked = x.at[(slice(None),) * axis + (positions,)]
