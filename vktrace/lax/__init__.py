@@ -1,5 +1,8 @@
 """The functions of `jax.lax`: control flow, convolutions, and operations that do not promote."""
 
+from typing import NoReturn as _NoReturn
+
+from vktrace.core.errors import UnsupportedError as _UnsupportedError
 from vktrace.lax._control_flow import associative_scan, cond, fori_loop, map, scan, switch, while_loop
 from vktrace.lax._convolution import (
     ConvDimensionNumbers,
@@ -262,3 +265,22 @@ __all__ = [
     "transpose",
     "while_loop",
 ]
+
+_LACKING = {
+    "fft": "Fourier transforms",
+    "linalg": "matrix decompositions",
+    **dict.fromkeys(["complex", "conj", "real", "imag"], "complex numbers"),
+    **dict.fromkeys(
+        ["psum", "pmean", "pmax", "pmin", "all_gather", "axis_index"], "named axes or collectives"
+    ),
+}
+
+
+class _Lacking(_UnsupportedError, AttributeError):
+    """Also an AttributeError, so that `hasattr` can ask."""
+
+
+def __getattr__(name: str) -> _NoReturn:
+    if name in _LACKING:
+        raise _Lacking(f"There is no lax.{name}, because vktrace has no {_LACKING[name]}.")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

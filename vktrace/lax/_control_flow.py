@@ -98,8 +98,9 @@ def scan(
 
     `f` is traced once, so the program's size does not depend on the number of steps.
 
-    >>> lax.scan(lambda total, x: (total + x, total), 0, jnp.arange(4))
-    (Array(6, dtype=int32), Array([0, 0, 1, 3], dtype=int32))
+    >>> total, before = lax.scan(lambda total, x: (total + x, total), 0, jnp.arange(4))
+    >>> int(total), before.tolist()
+    (6, [0, 0, 1, 3])
     """
     _check_callable("scan", f)
     _check_unroll(unroll)
