@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vktrace.core import dtypes, tree
@@ -51,7 +52,8 @@ class LinearMap:
         return kept, (self._signature, graph)
 
 
-class _Closed(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Closed:
     """A graph over the values that a map keeps, and then its floating-point inputs."""
 
     graph: Graph
