@@ -1,12 +1,14 @@
 """JAX's way of working, on any GPU with a Vulkan driver."""
 
-from vktrace import io, lax, nn, numpy, random, tree, tree_util
+from vktrace import debug, io, lax, nn, numpy, random, testing, tree, tree_util
 from vktrace.array import block_until_ready, device_get, device_put
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
 from vktrace.core.types import ArrayType as ShapeDtypeStruct
+from vktrace.io.exported import Exported, export, load
 from vktrace.jit import clear_caches, disable_jit, eval_shape, jit, make_graph
+from vktrace.recompiles import RecompileWarning
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit
 from vktrace.transforms.batching import vmap
@@ -16,13 +18,16 @@ from vktrace.transforms.jacobians import hessian, jacfwd, jacrev, linearize
 from vktrace.transforms.rematerialize import checkpoint
 from vktrace.transforms.rematerialize import checkpoint as remat
 from vktrace.transforms.reverse import grad, value_and_grad, vjp
+from vktrace.transforms.user_kernel import kernel
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Array",
     "Device",
+    "Exported",
     "Graph",
+    "RecompileWarning",
     "ShapeDtypeStruct",
     "VktraceError",
     "block_until_ready",
@@ -30,12 +35,14 @@ __all__ = [
     "clear_caches",
     "custom_jvp",
     "custom_vjp",
+    "debug",
     "default_device",
     "device_get",
     "device_put",
     "devices",
     "disable_jit",
     "eval_shape",
+    "export",
     "grad",
     "hessian",
     "io",
@@ -43,8 +50,10 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "kernel",
     "lax",
     "linearize",
+    "load",
     "make_graph",
     "memory_stats",
     "nn",
@@ -52,6 +61,7 @@ __all__ = [
     "random",
     "remat",
     "set_memory_limit",
+    "testing",
     "tree",
     "tree_util",
     "value_and_grad",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from vktrace import arguments
+from vktrace import arguments, recompiles
 from vktrace.arguments import NOTHING, Call, Names, Numbers, Selection
 from vktrace.array import DeviceArray, Placed
 from vktrace.compiler.pipeline import compile_graph
@@ -26,6 +26,8 @@ from vktrace.core.source import attributed_to
 from vktrace.core.tensor import host_data, type_of
 from vktrace.runtime.device import Device, Executable
 from vktrace.runtime.devices import current_device, release_memory
+from vktrace.runtime.reporting import compile_with_effects
+from vktrace.transforms.reports import with_reports_as_outputs
 
 # Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
 MAX_SIGNATURES = 256
@@ -53,8 +55,17 @@ class _Plan(NamedTuple):
     strays: tuple[int, ...]
 
 
+class Mode(NamedTuple):
+    """The checks of `vktrace.debug` that are on. Calls in different modes share no plan."""
+
+    checks_indices: bool = False
+    # (executable, its device, its graph, whether the function is one of ours) -> a checked executable.
+    wrap: Callable[[Executable, Device, Graph, bool], Executable] | None = None
+
+
 class _Settings(threading.local):
     disabled = False
+    mode = Mode()
 
 
 settings = _Settings()
@@ -123,7 +134,8 @@ class Jitted:
                 placed.append(place)
                 data.append(host_data(leaf, place.type))
 
-        key = (structure, call.static and arguments.static_key(call.static), current_device(), *placed)
+        static = call.static and arguments.static_key(call.static)
+        key = (structure, static, current_device(), settings.mode, *placed)
         try:
             plan = self._plans[key]
         except (KeyError, TypeError):
@@ -135,9 +147,13 @@ class Jitted:
             data[number] = leaves[number].to_host()
         if plan.donated:
             _check_donation(leaves, plan.donated)
-        buffers = plan.executable(data)
-        for number in plan.donated:
-            leaves[number].delete()
+        try:
+            buffers = plan.executable(data)
+        except KeyboardInterrupt:
+            _delete(leaves, plan.donated)  # They may be half overwritten.
+            raise
+        if plan.donated:
+            _delete(leaves, plan.donated)
         return plan.result_structure.unflatten(map(DeviceArray, plan.results, buffers))
 
     def _place_other(self, leaf: Any, call: Call) -> Placed:
@@ -159,11 +175,18 @@ class Jitted:
         graph, captured = specialization.traced
         if captured:
             raise captured[0].leaked()
-        donated = call.leaves_in(self._donated)
-        if (device, donated) not in specialization.executables:
-            specialization.executables[device, donated] = device.compile(graph, donated)
+        donated, wrap = call.leaves_in(self._donated), settings.mode.wrap
+        # A check reads the arguments after the call.
+        overwritten = frozenset() if wrap else donated
+        executable = specialization.executables.get((device, overwritten))
+        if executable is None:
+            executable = compile_with_effects(device, graph, overwritten)
+            specialization.executables[device, overwritten] = executable
+            recompiles.note_compile(self._function, call)
+        if wrap:
+            executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)
         return _Plan(
-            specialization.executables[device, donated],
+            executable,
             tuple(Placed(type, device, committed) for type in graph.output_types),
             specialization.result_structure,
             tuple(number for number in donated if places[number].device is not None),
@@ -185,7 +208,8 @@ class Jitted:
         leaves, structure = tree.flatten((call.args, call.kwargs))
         key = None
         with contextlib.suppress(ArgumentError):  # Tracing reports it below, with the argument's name.
-            key = (structure, arguments.static_key(call.static), *map(type_of, leaves))
+            static = arguments.static_key(call.static)
+            key = (structure, static, settings.mode.checks_indices, *map(type_of, leaves))
         if (found := self._specializations.get(key)) is not None:
             return found
 
@@ -215,15 +239,21 @@ class Jitted:
         call = arguments.split(args, kwargs, self._static)
         leaves = tree.flatten((call.args, call.kwargs))[0]
         device, _ = self._choose_device([x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed])
-        return compile_graph(
-            self._specialize(call).traced.graph, device.target, call.leaves_in(self._donated)
-        )
+        graph = self._specialize(call).traced.graph
+        if graph.has_effects:
+            return compile_graph(with_reports_as_outputs(graph)[0], device.target)
+        return compile_graph(graph, device.target, call.leaves_in(self._donated))
 
     def clear_cache(self) -> None:
         """Forget every trace and executable of this function."""
         with _caching:
             self._plans.clear()
             self._specializations.clear()
+
+
+def _delete(leaves: Sequence[Any], donated: Sequence[int]) -> None:
+    for number in donated:
+        leaves[number].delete()
 
 
 def _check_donation(leaves: Sequence[Any], donated: Sequence[int]) -> None:

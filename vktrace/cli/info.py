@@ -8,12 +8,13 @@ import warnings
 import numpy as np
 
 from vktrace import __version__
+from vktrace.cli import self_test
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.devices import current_device, devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """`info` takes none."""
+    parser.add_argument("--check", action="store_true", help="also test the driver against NumPy")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
         warnings.simplefilter("ignore")  # The fallback's warning would repeat the problems above.
         chosen = current_device()
     print(f"\nIn use: device {devices().index(chosen)}, {chosen.name}")
-    return 0
+    return self_test.run(chosen) if options.check else 0
 
 
 def _problems() -> list[str]:

@@ -89,6 +89,20 @@ class Fusion:
                 self._place(node, access)
         self.groups.sort(key=lambda group: group.level)
 
+    def operations(self, group: Group) -> tuple[str, ...]:
+        """The kinds of operation that the group's kernel evaluates, roughly in order."""
+        seen: dict[Node, str] = {}
+
+        def visit(node: Node) -> None:
+            for value in node.inputs:
+                if value not in self.roots and self.roots.producers[value] not in seen:
+                    visit(self.roots.producers[value])
+            seen[node] = node.primitive.name
+
+        for member in group.members:
+            visit(member.node)
+        return tuple(name for name in dict.fromkeys(seen.values()) if name != constant.name)
+
     def _find_aliases(self, work: dict[Node, Access], borrowed: set[Value]) -> None:
         """A copy that is made to be overwritten is needless if nothing reads the original afterwards."""
         outputs, order = set(self.stored), {node: number for number, node in enumerate(work)}

@@ -20,6 +20,7 @@ from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.reductions import Cumulative, Reduction
+from vktrace.transforms.user_kernel import kernel_p
 
 # Larger constants are quicker to compute on the device.
 MAX_FOLDED_SIZE = 1 << 16
@@ -109,7 +110,7 @@ class _Simplifier(Trace):
             return [empty(type=type) for type in types]
         if primitive.expand is not None and not primitive.has_kernel:
             return primitive.expand(*operands, **params)
-        if len(types) > 1:
+        if len(types) > 1 or primitive is kernel_p:
             return None
         if all(x in self.uniform or x in self._data for x in inputs):
             folded = self._fold(primitive, inputs, params, types[0])

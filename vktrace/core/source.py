@@ -31,7 +31,7 @@ class SourceLine(NamedTuple):
 
 
 @functools.cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS) or f"{os.sep}optree{os.sep}" in file
 
 
@@ -62,7 +62,7 @@ def user_line() -> SourceLine | None:
     if _replay.line is not None:
         return _replay.line
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_library(frame.f_code.co_filename):
+    while frame is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None:
         return None

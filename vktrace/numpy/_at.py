@@ -12,6 +12,7 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import Shape
 from vktrace.eager import fused
 from vktrace.numpy import _arithmetic
+from vktrace.numpy._bounds import check_bounds
 from vktrace.numpy._conversion import asarray
 from vktrace.numpy._index import Pick, Plan, Span, is_mask, parse
 from vktrace.numpy._logic import where
@@ -206,6 +207,7 @@ def _write_masked(x: Tensor, mask: ArrayLike, value: ArrayLike, operation: str) 
 def get_item(x: Tensor, index: Any) -> Tensor:
     """`x[index]`. An integer out of range reads the nearest element."""
     plan, data = parse(x.type, index)
+    check_bounds(x.type, plan, data, True)
     return _read(x, plan, data, "promise_in_bounds", None, True)
 
 
@@ -229,13 +231,15 @@ def _update(operation: str, summary: str) -> Callable[..., Tensor]:
         mode: Any = None,
         wrap_negative_indices: bool = True,
     ) -> Tensor:
-        x, index, mode = self._array, self._index, _mode(mode, "drop")
+        x, index, chosen = self._array, self._index, _mode(mode, "drop")
         values = asarray(values) if isinstance(values, list | tuple) else values
         covers = is_mask(index) and type_of(index).ndim and index.shape == x.shape[: index.ndim]
         if covers and not type_of(values).ndim:  # One value needs no count, so this works under jit too.
             return _write_masked(x, index, values, operation)
         plan, data = parse(x.type, index)
-        return _write(x, plan, data, values, operation, mode, wrap_negative_indices)
+        if mode is None:
+            check_bounds(x.type, plan, data, wrap_negative_indices)
+        return _write(x, plan, data, values, operation, chosen, wrap_negative_indices)
 
     update.__doc__ = summary
     return update
@@ -268,6 +272,8 @@ class Indexed:
         if fill_value is not None:
             check_rank("`fill_value`", fill_value, 0, 0)
         plan, data = parse(self._array.type, self._index)
+        if _mode(mode, "promise_in_bounds") == "promise_in_bounds":
+            check_bounds(self._array.type, plan, data, wrap_negative_indices)
         return _read(
             self._array, plan, data, _mode(mode, "promise_in_bounds"), fill_value, wrap_negative_indices
         )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core import dtypes
-from vktrace.core.graph import Graph
+from vktrace.core.graph import Graph, without_effects
 from vktrace.core.primitive import Primitive
 from vktrace.core.reference import evaluate
 from vktrace.core.tensor import Tensor
@@ -74,7 +74,7 @@ def _cond_vjp(operands: Sequence[Tensor], active: Flags, branches: tuple[Graph, 
         flags = present(cotangents)
 
         def rule(branch: Graph, primals: list[Tensor], incoming: list[Tensor]) -> list[Tensor]:
-            _, pull = vjp_graph(branch, primals, active[1:])
+            _, pull = vjp_graph(without_effects(branch), primals, active[1:])
             return filled(pull(spread(incoming, flags)), primals, active[1:])
 
         return spread(_cond(index, rule, branches, primals, filled(cotangents, results, flags)), active)

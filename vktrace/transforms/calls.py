@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vktrace.core.errors import ArgumentError
-from vktrace.core.graph import Graph
+from vktrace.core.graph import Graph, without_effects
 from vktrace.core.primitive import Primitive, trace
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
@@ -186,7 +186,8 @@ def _checkpoint_jvp(operands: Sequence[Tensor], tangents: Sequence[Tangent], bod
 def _checkpoint_vjp(operands: Sequence[Tensor], active: Flags, body: Graph) -> Any:
     def pullback(cotangents: Sequence[Tangent]) -> Sequence[Tangent]:
         arrived = chosen(cotangents, present(cotangents))
-        return vjp_graph(body, [after(x, *arrived) for x in operands], active)[1](cotangents)
+        again = [after(x, *arrived) for x in operands]
+        return vjp_graph(without_effects(body), again, active)[1](cotangents)
 
     # It stays a checkpoint, for a derivative of this derivative.
     forward = subgraph(lambda inputs: vjp_graph(body, inputs, active)[0], types_of(operands))

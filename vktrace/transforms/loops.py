@@ -7,7 +7,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
-from vktrace.core.graph import Graph
+from vktrace.core.graph import Graph, without_effects
 from vktrace.core.primitive import Primitive, trace
 from vktrace.core.reference import evaluate
 from vktrace.core.tensor import Tensor
@@ -164,7 +164,7 @@ def _scan_vjp(
         def backwards(consts: list[Tensor], sums: list[Tensor], saved: list[Tensor]) -> list[Tensor]:
             totals, later = split(sums, sum(const_flags))
             carry, x, y_cotangents = split(saved, carry_count, len(xs))
-            _, pull = vjp_graph(body, [*consts, *carry, *x], body_active)
+            _, pull = vjp_graph(without_effects(body), [*consts, *carry, *x], body_active)
             shares = split(pull([*spread(later, carry_flags), *spread(y_cotangents, y_flags)]), *counts)
             return [
                 *map(ew.add, totals, filled(shares[0], consts, const_flags)),

@@ -6,7 +6,7 @@ from typing import Any
 
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
-from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
+from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
 from vktrace.core.primitive import trace
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
@@ -99,7 +99,8 @@ def transpose_linear(
 
     graph, captured = trace(flat, [operand.type for operand in operands])
     origin = [*captured, *(zeros(operand.type) for operand in operands)]
-    _, pullback = vjp_graph(remove_dead_nodes(graph), origin, [False] * len(captured) + list(active))
+    graph = remove_dead_nodes(without_effects(graph))
+    _, pullback = vjp_graph(graph, origin, [False] * len(captured) + list(active))
     return list(pullback(kept)[len(captured) :])
 
 

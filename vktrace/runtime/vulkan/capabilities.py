@@ -96,6 +96,7 @@ def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) 
     else:
         features.update(feature for ability in usable for feature in ABILITIES[ability])
         features.update(feature for feature in _EXTRAS if adapter.has(feature))
+    target = replace(target, deterministic=settings.deterministic)
     target = _force_matmul(target, settings.matmul, adapter.name)
     spirv_1_6 = adapter.runs_spirv_1_6 and not settings.minimal
     return Capabilities(compiler, target, offered, usable, frozenset(features), spirv_1_6)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import threading
 import weakref
 from collections.abc import Iterable
@@ -76,7 +77,8 @@ class Pipelines:
             try:
                 spirv = self._compiler.compile(kernel.source, self._spirv_1_6)
             except GlslError as error:
-                raise GlslError(f"Kernel {kernel.name} does not compile:\n{error}".rstrip()) from None
+                log = _with_lines_quoted(str(error), kernel.source)
+                raise GlslError(f"Kernel {kernel.name} does not compile:\n{log}".rstrip()) from None
             self._disk.put(spirv, *key)
         return spirv
 
@@ -137,3 +139,14 @@ class Pipelines:
         if lib.vkGetPipelineCacheData(self._context.device, cache, size, data):
             return b""
         return ffi.buffer(data, size[0])[:]
+
+
+def _with_lines_quoted(log: str, source: str) -> str:
+    """The compiler's messages, each with the line that it is about. A user's lines follow a `#line 1`."""
+    lines, quoted = source.split("\n#line 1\n", 1)[-1].split("\n"), []
+    for message in log.splitlines():
+        quoted.append(message)
+        found = re.search(r":(\d+):", message)
+        if found and 0 < int(found[1]) <= len(lines) and "compilation terminated" not in message:
+            quoted.append(f"  line {found[1]}: {lines[int(found[1]) - 1].strip()}")
+    return "\n".join(quoted)

@@ -20,6 +20,8 @@ class Settings:
     # "registers", "khr" or "nv2"; empty for the best that the device offers.
     matmul: str = ""
     guard: bool = False
+    # Give up float atomics, so that every result repeats bit for bit.
+    deterministic: bool = False
     # How many seconds one submission may take.
     timeout: float = 300.0
 
@@ -33,6 +35,7 @@ class Settings:
             non_coherent=minimal,
             matmul=_choice("VKTRACE_MATMUL", "registers", "khr", "nv2"),
             guard=is_set("VKTRACE_GUARD"),
+            deterministic=is_set("VKTRACE_DETERMINISTIC"),
             timeout=_seconds("VKTRACE_TIMEOUT", cls.timeout),
         )
 

@@ -1,0 +1,55 @@
+"""The kernel for a user's own GLSL."""
+
+import math
+
+from vktrace.compiler.codegen.shader import Launch, Shader
+from vktrace.compiler.program import Kernel
+from vktrace.core import dtypes
+from vktrace.core.errors import UnsupportedError
+from vktrace.core.graph import Node
+from vktrace.core.types import ArrayType
+
+# GLSL has no bfloat16 and no one-byte boolean, so those show their bits.
+_ELEMENTS = {
+    dtypes.FLOAT32: "float",
+    dtypes.INT32: "int",
+    dtypes.UINT32: "uint",
+    dtypes.BOOL: "uint8_t",
+    dtypes.BFLOAT16: "uint16_t",
+}
+
+
+def _declaration(name: str, type: ArrayType, buffer: str, is_output: bool) -> str:
+    view, qualifier = (f"Write_{name}", "") if is_output else (f"Read_{name}", "readonly ")
+    element = _ELEMENTS.get(type.dtype, f"{type.dtype.name}_t")
+    lines = [
+        f"layout(buffer_reference, std430, buffer_reference_align = {type.dtype.itemsize}) "
+        f"{qualifier}buffer {view} {{ {element} at[]; }};",
+        f"#define {name} {view}({buffer}).at",
+        f"const uint {name}_size = {type.size}u;",
+    ]
+    if type.ndim:
+        lines.append(f"const uint {name}_shape[] = uint[]({', '.join(f'{n}u' for n in type.shape)});")
+    return "\n".join(lines)
+
+
+def user_kernel(shader: Shader, node: Node) -> Launch:
+    kernel, target, roots = node.params["kernel"], shader.target, shader.fusion.roots
+    x, y, z = kernel.workgroup
+    if math.prod(kernel.workgroup) > target.max_invocations or z > 64:
+        raise UnsupportedError(
+            f"The kernel `{kernel}` asks for workgroups of {kernel.workgroup}, and this device allows "
+            f"{target.max_invocations} invocations in all, and 64 along z."
+        )
+    arrays = [
+        _declaration(f"in{number}", value.type, shader.buffer(roots.unreshaped(value)), False)
+        for number, value in enumerate(node.inputs)
+    ] + [
+        _declaration(f"out{number}", value.type, shader.buffer(value, writes=True), True)
+        for number, value in enumerate(node.outputs)
+    ]
+    head = shader.launch("user", 1, x=x, y=y, z=z, arrays="\n".join(arrays))
+    # The user's text is added last, so that nothing in it can be mistaken for a slot or a marker.
+    return head._replace(
+        kernel=Kernel(kernel.name, f"{head.kernel.source}{kernel.glsl}\n"), groups=kernel.grid
+    )

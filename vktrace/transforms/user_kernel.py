@@ -1,0 +1,133 @@
+"""`kernel`, which puts a user's own compute shader into a graph."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vktrace.core import tree
+from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from vktrace.core.primitive import Primitive, as_tensor
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.transforms.loops import scan_p
+from vktrace.transforms.subgraphs import chosen, split, subgraph, types_of
+
+# Each array takes a slot in the push constants.
+MAX_ARRAYS = 60
+
+Extent = tuple[int, int, int]
+
+
+@dataclass(frozen=True, repr=False)
+class UserKernel:
+    name: str
+    glsl: str
+    results: tuple[ArrayType, ...]
+    grid: Extent
+    workgroup: Extent
+    reference: Callable[..., Any] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _kernel_type(*operands: ArrayType, kernel: UserKernel) -> Sequence[ArrayType]:
+    arrays = (*operands, *kernel.results)
+    if len(arrays) > MAX_ARRAYS:
+        raise UnsupportedError(f"A kernel has at most {MAX_ARRAYS} inputs and outputs, not {len(arrays)}.")
+    if any(array.dtype.itemsize > 4 for array in arrays):
+        raise DTypeError(f"The kernel `{kernel}` cannot take or return 64-bit integers.")
+    if not kernel.results or not all(result.size for result in kernel.results):
+        raise ShapeError(f"The kernel `{kernel}` needs at least one output, and none may be empty.")
+    return kernel.results
+
+
+def _kernel_numpy(*operands: np.ndarray, kernel: UserKernel) -> list[np.ndarray]:
+    if kernel.reference is None:
+        raise UnsupportedError(
+            f"NumPy cannot run the GLSL of the kernel `{kernel}`.",
+            "give `vktrace.kernel` the same function in NumPy, as `reference=`.",
+        )
+    results = [np.asarray(result) for result in tree.flatten(kernel.reference(*map(np.array, operands)))[0]]
+    if (shapes := [result.shape for result in results]) != [result.shape for result in kernel.results]:
+        raise ShapeError(f"The reference of `{kernel}` returned the shapes {shapes}, unlike its `out_shape`.")
+    return results
+
+
+def _no_derivative(operands: Sequence[Tensor], tangents: Sequence[Any], kernel: UserKernel) -> Any:
+    raise ArgumentError(
+        f"The kernel `{kernel}` has no derivative.", "call it in a function that has a `custom_vjp`."
+    )
+
+
+def _kernel_batch(operands: Sequence[Tensor], batched: Sequence[bool], size: int, kernel: UserKernel) -> Any:
+    """The shader is written for one example, so the examples take turns."""
+    shared, mapped = chosen(operands, [not flag for flag in batched]), chosen(operands, batched)
+
+    def step(inputs: list[Tensor]) -> list[Tensor]:
+        groups = [iter(group) for group in split(inputs, len(shared))]
+        return kernel_p.bind([next(groups[flag]) for flag in batched], {"kernel": kernel})
+
+    body = subgraph(step, [*types_of(shared), *(x.type.with_shape(x.shape[1:]) for x in mapped)])
+    params = {"body": body, "length": size, "reverse": False, "const_count": len(shared), "carry_count": 0}
+    return scan_p.bind([*shared, *mapped], params), [True] * len(kernel.results)
+
+
+kernel_p: Primitive = Primitive(
+    "kernel", infer=_kernel_type, numpy=_kernel_numpy, joint_jvp=_no_derivative, joint_batch=_kernel_batch
+)
+
+
+def extent(option: str, counts: Any) -> Extent:
+    try:
+        given = [
+            operator.index(count) for count in (counts if isinstance(counts, tuple | list) else [counts])
+        ]
+    except TypeError:
+        given = []
+    if not 1 <= len(given) <= 3 or min(given) < 1:
+        raise ArgumentError(f"A kernel's {option} is one to three positive integers, not {counts!r}.")
+    x, y, z = (*given, 1, 1)[:3]
+    return x, y, z
+
+
+def kernel(
+    glsl: str,
+    *,
+    out_shape: Any,
+    grid: int | Sequence[int],
+    workgroup: int | Sequence[int] = 64,
+    reference: Callable[..., Any] | None = None,
+    name: str = "kernel",
+) -> Callable[..., Any]:
+    """A function of arrays that runs `glsl`, a compute shader with a `main`, in `grid` workgroups.
+
+    The shader sees flat, row-major arrays `in0`, `in1`, ... and `out0`, `out1`, ..., each with constants
+    such as `in0_size` and `in0_shape`. It must write all of each output, and stay inside the arrays.
+    `out_shape` is anything with a shape and a dtype, or a pytree of them. `reference` is the same function
+    in NumPy, for the NumPy device and for `testing.assert_matches_numpy`.
+
+    >>> x = jnp.ones(100)
+    >>> twice = "void main() { uint i = gl_GlobalInvocationID.x; if (i < in0_size) out0[i] = 2 * in0[i]; }"
+    >>> y = vktrace.kernel(twice, out_shape=x, grid=2, reference=lambda x: 2 * x)(x)
+    """
+    if not isinstance(glsl, str) or not isinstance(name, str):
+        raise ArgumentError("A kernel's GLSL and its name are strings.")
+    if reference is not None and not callable(reference):
+        raise ArgumentError(f"A kernel's reference is a function, not {type(reference).__name__}.")
+    leaves, structure = tree.flatten(out_shape)
+    if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
+        raise ArgumentError(
+            f"A kernel's out_shape needs shapes and dtypes, but is {out_shape!r:.60}.",
+            "use `vktrace.ShapeDtypeStruct(shape, dtype)`.",
+        )
+    results = tuple(ArrayType(leaf.shape, leaf.dtype) for leaf in leaves)
+    own = UserKernel(name, glsl, results, extent("grid", grid), extent("workgroup", workgroup), reference)
+
+    def launch(*arrays: Any) -> Any:
+        return structure.unflatten(kernel_p.bind([as_tensor(x) for x in arrays], {"kernel": own}))
+
+    return launch
