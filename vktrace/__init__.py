@@ -1,5 +1,8 @@
 """JAX's way of working, on any GPU with a Vulkan driver."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from vktrace import debug, io, lax, nn, numpy, random, testing, tree, tree_util
 from vktrace.array import block_until_ready, device_get, device_put
 from vktrace.core.errors import VktraceError
@@ -68,3 +71,10 @@ __all__ = [
     "vjp",
     "vmap",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    # `vktrace.onnx` needs an extra, and is slow to import.
+    if name == "onnx":
+        return _importlib.import_module("vktrace.onnx")
+    raise AttributeError(f"module 'vktrace' has no attribute {name!r}")

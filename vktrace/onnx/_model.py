@@ -1,0 +1,257 @@
+"""`Model`, an imported ONNX graph that is both a function and a pytree of its weights."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vktrace import numpy as jnp
+from vktrace import tree_util
+from vktrace.array import from_host
+from vktrace.core import dtypes
+from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError
+from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.types import ArrayType
+from vktrace.jit import jit
+from vktrace.onnx import _roles
+from vktrace.onnx._files import Source, read_model
+from vktrace.onnx._interpreter import MAX_FOLDED_SIZE, Interpreter, Question
+from vktrace.onnx._parser import Body, Parser, initializers
+from vktrace.onnx._ports import Port, accept, by_name, conform
+from vktrace.onnx._values import Value, bare, traced
+
+
+class _Data(NamedTuple):
+    """A NumPy array that can be a static argument."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, value: Value, purpose: str) -> _Data:
+        try:
+            host = np.asarray(bare(value))
+        except ConcretizationError:
+            raise ConcretizationError(
+                f"{purpose}, so its value must be known, but it is being traced.",
+                "close over what decides the shape, or call the model outside `jit` and `vmap`; "
+                "it compiles itself.",
+            ) from None
+        return cls(host.dtype, host.shape, host.tobytes())
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """What a trace returns in place of the outputs when it has met a `Question`."""
+
+    value: Tensor
+    step: str
+
+
+tree_util.register_dataclass(_Pending, data_fields=["value"], meta_fields=["step"])
+
+
+class _Definition:
+    """All of a model but its weights. Its copies share this, and with it their compiled programs."""
+
+    def __init__(
+        self, body: Body, inputs: tuple[Port, ...], outputs: tuple[Port, ...], static: set[str]
+    ) -> None:
+        self.body, self.inputs, self.outputs = body, inputs, outputs
+        self.static_inputs = tuple(port for port in inputs if port.name in static)
+        self.constants: dict[str, Value] = {}
+        # As the file has them.
+        self.weight_types: dict[str, ArrayType] = {}
+        # These are stored as [*window, in, out], which is the order that kernels read them in.
+        self.filters: set[str] = set()
+        self.compiled = jit(self._trace, static_argnames=("static", "answers"))
+
+    def stored(self, name: str, weight: Any) -> Any:
+        return weight.transpose((*range(2, weight.ndim), 1, 0)) if name in self.filters else weight
+
+    def as_in_file(self, name: str, weight: Any) -> Any:
+        rank = self.weight_types[name].ndim
+        if name not in self.filters or not hasattr(weight, "transpose") or weight.ndim != rank:
+            return weight  # A tree of the model's structure may hold anything, such as norms or labels.
+        return weight.transpose((rank - 1, rank - 2, *range(rank - 2)))
+
+    def recast(self, weights: tuple[Any, ...]) -> np.dtype | None:
+        """The dtype that weights have been cast to."""
+        pairs = zip(weights, self.weight_types.values(), strict=True)
+        return next((found for x, type in pairs if (found := type_of(x).dtype) != type.dtype), None)
+
+    def _trace(
+        self,
+        weights: tuple[Tensor, ...],
+        inputs: dict[str, Value],
+        key: Tensor | None,
+        static: tuple[_Data, ...],
+        answers: tuple[_Data, ...],
+    ) -> Any:
+        recast = self.recast(weights)
+        if recast is not None and recast not in dtypes.FLOATS:
+            raise DTypeError(f"A model's weights must be floats, not {recast}.")
+        values = {**self.constants, **inputs}
+        values.update((port.name, x.array()) for port, x in zip(self.static_inputs, static, strict=True))
+        for port in self.inputs:
+            if recast is None or getattr(values[port.name], "dtype", None) != recast or not _is_float(port):
+                values[port.name] = conform(values[port.name], port.dtype)
+        values.update(
+            (name, self.as_in_file(name, x)) for name, x in zip(self.weight_types, weights, strict=True)
+        )
+        interpreter = Interpreter([answer.array() for answer in answers], recast, key)
+        try:
+            results = interpreter.run(self.body, {}, *(values[name] for name in self.body.inputs))
+        except Question as question:
+            return _Pending(question.value, question.step)
+        outputs = [
+            [bare(x) for x in result] if isinstance(result, list) else bare(result) for result in results
+        ]
+        if recast is not None:
+            pairs = zip(outputs, self.outputs, strict=True)
+            outputs = [conform(x, recast) if _is_float(port) else x for x, port in pairs]
+        return traced(tuple(outputs))
+
+
+def _is_float(port: Port) -> bool:
+    return port.dtype is not None and (port.dtype in dtypes.FLOATS or port.dtype == np.float64)
+
+
+class Model:
+    """An ONNX model, made by `load`. Call it like a function; as a pytree, its leaves are its weights.
+
+    It compiles itself, once for each combination of input shapes and of values that decide a shape.
+    """
+
+    def __init__(self, definition: _Definition, weights: tuple[Any, ...]) -> None:
+        self._definition, self._weights = definition, weights
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._definition.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._definition.outputs
+
+    @property
+    def static_inputs(self) -> tuple[str, ...]:
+        """The names of the inputs that decide a shape or an axis, and so cannot be traced."""
+        return tuple(port.name for port in self._definition.static_inputs)
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The trainable arrays, with the names and shapes that they have in the file."""
+        pairs = zip(self._definition.weight_types, self._weights, strict=True)
+        return {name: self._definition.as_in_file(name, weight) for name, weight in pairs}
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Model:
+        """The same model with some or all of its weights replaced."""
+        definition = self._definition
+        merged = dict(zip(definition.weight_types, self._weights, strict=True))
+        for name, weight in weights.items():
+            if name not in merged:
+                raise ArgumentError(f"The model has no weight named {name!r}.", "see `model.weights`.")
+            if (shape := type_of(weight).shape) != (wanted := definition.weight_types[name].shape):
+                raise ShapeError(f"The weight {name!r} has the shape {wanted}, not {shape}.")
+            merged[name] = jnp.asarray(definition.stored(name, weight))
+        return Model(definition, tuple(merged.values()))
+
+    def astype(self, dtype: Any) -> Model:
+        """The same model with its weights, its products and its outputs in another floating dtype."""
+        if (dtype := dtypes.canonical(dtype)) not in dtypes.FLOATS:
+            raise DTypeError(f"A model's weights must be floats, not {dtype}.")
+        return Model(self._definition, _cast(self._weights, dtype))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The output, or a tuple of them if there are several. Inputs go by position or by name."""
+        outputs = self._evaluate(by_name(self.inputs, args, kwargs), None)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(self, inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
+        """The outputs by name, for inputs by name. A model that draws random numbers needs a `key`."""
+        if not isinstance(inputs, Mapping):
+            raise ArgumentError(f"run takes a dict of inputs by name, not a {type(inputs).__name__}.")
+        outputs = self._evaluate(by_name(self.inputs, (), inputs), key)
+        return {port.name: output for port, output in zip(self.outputs, outputs, strict=True)}
+
+    def _evaluate(self, given: dict[str, Any], key: Any) -> tuple[Any, ...]:
+        definition, ports = self._definition, self.inputs
+        # The first weight suffices here, and keeps a call's cost apart from the model's size.
+        recast = type_of(self._weights[0]).dtype if self._weights else None
+        inputs = {port.name: accept(given[port.name], port, ports, recast) for port in ports}
+        static = tuple(
+            _Data.of(inputs.pop(port.name), f"The input {port.name!r} decides a shape or an axis")
+            for port in definition.static_inputs
+        )
+        # Where data decides a shape, a program computes that data, and the next is specialised by it.
+        answers: tuple[_Data, ...] = ()
+        while isinstance(
+            result := definition.compiled(self._weights, inputs, key, static, answers), _Pending
+        ):
+            answers += (_Data.of(result.value, f"In the {result.step}, data decides a shape"),)
+        return result
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
+        count = sum(type.size for type in self._definition.weight_types.values())
+        return f"Model(({inputs}) -> ({outputs}), {count:,} weights)"
+
+
+_cast = jit(lambda weights, dtype: tuple(weight.astype(dtype) for weight in weights), static_argnums=1)
+
+tree_util.register_pytree_with_keys(
+    Model,
+    lambda model: (
+        zip(map(tree_util.DictKey, model._definition.weight_types), model._weights, strict=True),
+        model._definition,
+    ),
+    lambda definition, weights: Model(definition, tuple(weights)),
+)
+
+
+def _uploaded(data: np.ndarray) -> Tensor:
+    return from_host(np.ascontiguousarray(data), ArrayType(data.shape, data.dtype))
+
+
+def load(source: Source) -> Model:
+    """Import an ONNX model from a path, from bytes or from an `onnx.ModelProto`.
+
+    Anything in it that is unsupported raises here, all in one list.
+
+    >>> model = vktrace.onnx.load("classifier.onnx")  # doctest: +SKIP
+    >>> gradients = vktrace.grad(lambda model: model(images).sum())(model)  # doctest: +SKIP
+    """
+    proto, path = read_model(source)
+    parser, stored = Parser(path, proto.functions), initializers(proto.graph)
+    inputs = parser.ports(x for x in proto.graph.input if x.name not in stored)
+    outputs, body = parser.ports(proto.graph.output), parser.main_graph(proto)
+    parser.check()
+    if parser.uses_float64:
+        warnings.warn("The model uses float64, which vktrace computes as float32.", stacklevel=2)
+
+    static = _roles.static_names(body, inputs, stored)
+    fixed, filters = static | _roles.frozen_names(body), _roles.filter_names(body)
+    definition, weights = _Definition(body, inputs, outputs, static), []
+    for name, initializer in stored.items():
+        data = parser.tensor(initializer, name)
+        # Exporters store their epsilons and exponents as scalar initializers.
+        if data.dtype in dtypes.FLOATS and data.shape and data.size and name not in fixed:
+            definition.weight_types[name] = ArrayType(data.shape, data.dtype)
+            if name in filters and data.ndim > 2:
+                definition.filters.add(name)
+            weights.append(_uploaded(definition.stored(name, data)))
+        elif math.prod(data.shape) > MAX_FOLDED_SIZE:
+            definition.constants[name] = tree_util.tree_map(_uploaded, data)
+        else:
+            definition.constants[name] = data
+    return Model(definition, tuple(weights))

@@ -1,0 +1,72 @@
+"""Fourier transforms, as products with a matrix of roots of unity, and the mel filter bank."""
+
+import numpy as np
+
+from vktrace import lax
+from vktrace import numpy as jnp
+from vktrace.core.errors import ArgumentError, ShapeError, UnsupportedError
+from vktrace.core.tensor import Tensor
+from vktrace.numpy._promotion import one_axis
+from vktrace.onnx._registry import Static, operator
+from vktrace.onnx._values import traced, widened, working_dtype
+from vktrace.ops.windows import windows
+
+# The matrix grows with the square of the length, and has 256 MB here.
+MAX_LENGTH = 4096
+
+
+def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
+    """Along the last axis but one. The last has the real part and, unless that is zero, the imaginary one."""
+    if x.shape[-1] not in (1, 2) or length < 1:
+        raise ShapeError(f"It cannot take a transform of length {length} of {x.type}.")
+    if length > MAX_LENGTH:
+        raise UnsupportedError(f"A transform can have a length of {MAX_LENGTH} at most, not {length}.")
+    half = length // 2 + 1
+    is_mirrored = inverse and onesided
+    x = x[..., : half if is_mirrored else length, :]
+    inputs, outputs = np.arange(x.shape[-2]), np.arange(half if onesided and not inverse else length)
+    # Rounding makes the zeros among the roots exact.
+    roots = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length).round(15)
+    matrix = (roots / length if inverse else roots).astype(np.complex64)[np.outer(inputs, outputs) % length]
+    if is_mirrored:
+        matrix *= np.where((inputs == 0) | (2 * inputs == length), 1, 2)[:, None]
+    parts = np.stack([matrix, 1j * matrix][: x.shape[-1]], 1)
+    real = np.stack([parts.real, parts.imag][: 1 if is_mirrored else 2], -1)
+    return jnp.tensordot(widened(x), traced(real), 2).astype(x.dtype)
+
+
+@operator("DFT")
+def fourier(x: Tensor, length: Static = None, axis: Static = None, *, inverse: int, onesided: int) -> Tensor:
+    along = one_axis(-2 if axis is None else int(axis), x.ndim)
+    if along == x.ndim - 1:
+        raise ArgumentError("The last axis holds real and imaginary parts, and cannot be transformed.")
+    natural = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    result = _transform(
+        jnp.moveaxis(x, along, -2), natural if length is None else length.item(), inverse, onesided
+    )
+    return jnp.moveaxis(result, -2, along)
+
+
+@operator("STFT")
+def short_time_fourier(
+    signal: Tensor, step: Static, window: Tensor | None = None, length: Static = None, *, onesided: int
+) -> Tensor:
+    signal = lax.expand_dims(signal, (2,)) if signal.ndim == 2 else signal
+    size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
+    frames = windows(signal, [1], [size], [step.item()], [1])
+    return _transform((frames if window is None else frames * window).swapaxes(-1, -2), size, 0, onesided)
+
+
+@operator("MelWeightMatrix")
+def mel_filters(
+    bands: Static, length: Static, rate: Static, lowest: Static, highest: Static, *, output_datatype: int
+) -> Tensor:
+    low, high = (2595 * np.log10(1 + hertz.item() / 700) for hertz in (lowest, highest))
+    hertz = 700 * (10 ** (np.linspace(low, high, bands.item() + 2, endpoint=False) / 2595) - 1)
+    edges = (length.item() + 1) * hertz // rate.item()
+    bins, left, peak, right = np.arange(length.item() // 2 + 1)[:, None], edges[:-2], edges[1:-1], edges[2:]
+    slopes = np.minimum(
+        (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)
+    )
+    weights = np.where(bins == peak, 1, np.maximum(slopes, 0))
+    return traced(weights.astype(working_dtype(output_datatype)))
