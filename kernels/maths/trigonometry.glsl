@@ -4,15 +4,19 @@
 
 #define NP_HALF_PI vec2(1.570796371, -4.371139e-08)
 
-// The binary digits of 2 / pi, with the point after the first word.
-const uint NP_TWO_OVER_PI[8] = uint[](
-    0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u, 0xfe5163abu
-);
+// The binary digits of 2 / pi, with the point after word 0. This is no array, because lavapipe copies
+// one to memory for each use, and then takes seconds to compile a dozen sines.
+uint np_two_over_pi_word(uint word) {
+    bool is_odd = (word & 1u) != 0u, is_second_pair = (word & 2u) != 0u;
+    uint early = is_second_pair ? (is_odd ? 0xfc2757d1u : 0x4e441529u) : (is_odd ? 0xa2f9836eu : 0u);
+    uint late = is_second_pair ? (is_odd ? 0xfe5163abu : 0x3c439041u) : (is_odd ? 0xdb629599u : 0xf534ddc0u);
+    return word < 4u ? early : late;
+}
 
-// 32 of those digits, starting `first` digits into the table.
+// 32 of those digits, starting `first` digits in.
 uint np_two_over_pi_digits(uint first) {
     uint word = first >> 5, skipped = first & 31u;
-    return (NP_TWO_OVER_PI[word] << skipped) | (NP_TWO_OVER_PI[word + 1u] >> 1 >> (31u - skipped));
+    return (np_two_over_pi_word(word) << skipped) | (np_two_over_pi_word(word + 1u) >> 1 >> (31u - skipped));
 }
 
 // Payne and Hanek's reduction, for a >= 128. Earlier digits of 2 / pi than the 96 used add only whole turns.
