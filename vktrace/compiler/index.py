@@ -48,12 +48,16 @@ Terms = frozenset[tuple[Atom, int]]
 
 
 class Index:
-    __slots__ = ("constant", "high", "low", "terms")
+    __slots__ = ("atom_count", "constant", "high", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: Terms = frozenset()) -> None:
         self.constant, self.terms = constant, terms
         self.low = self.high = constant
+        # As written out in GLSL, where each digit repeats its base.
+        self.atom_count = len(terms)
         for atom, weight in terms:
+            if isinstance(atom, Digit):
+                self.atom_count += atom.base.atom_count
             if weight > 0:
                 self.high += weight * (atom.size - 1)
             else:
