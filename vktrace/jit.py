@@ -16,6 +16,7 @@ import numpy as np
 from vktrace import arguments, recompiles
 from vktrace.arguments import NOTHING, Call, Names, Numbers, Selection
 from vktrace.array import DeviceArray, Placed
+from vktrace.captures import captured_places, with_captures_on
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.program import Program
 from vktrace.core import tracer, tree
@@ -41,7 +42,7 @@ class _Specialization:
 
     traced: tracer.Traced
     result_structure: tree.Structure
-    executables: dict[tuple[Device, frozenset[int]], Executable] = field(default_factory=dict)
+    executables: dict[tuple[Device, frozenset[int], bool], Executable] = field(default_factory=dict)
 
 
 class _Plan(NamedTuple):
@@ -96,11 +97,13 @@ class Jitted:
         static: Selection = NOTHING,
         donated: Selection = NOTHING,
         device: Device | None = None,
+        tune: bool = False,
     ) -> None:
         if not callable(function):
             raise ArgumentError(f"jit needs a function, not {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._donated, self._device = function, static, donated, device
+        self._tune = tune
         self._plans: dict[Any, _Plan] = {}
         with _caching:
             _all_jitted.add(self)
@@ -170,18 +173,22 @@ class Jitted:
             if isinstance(leaf, DeviceArray):
                 leaf.live_storage()
         places = [place for place in placed if place is not None]
-        device, committed = self._choose_device(places)
         specialization = self._specialize(call)
         graph, captured = specialization.traced
         if captured:
             raise captured[0].leaked()
+        device, committed = self._choose_device([*places, *captured_places(graph)])
         donated, wrap = call.leaves_in(self._donated), settings.mode.wrap
         # A check reads the arguments after the call.
         overwritten = frozenset() if wrap else donated
-        executable = specialization.executables.get((device, overwritten))
+        executable = specialization.executables.get((device, overwritten, self._tune))
         if executable is None:
-            executable = compile_with_effects(device, graph, overwritten)
-            specialization.executables[device, overwritten] = executable
+            local = with_captures_on(device, graph)
+            if self._tune and not graph.has_effects:
+                executable = device.compile_tuned(local, overwritten, _data_on(device, leaves))
+            else:
+                executable = compile_with_effects(device, local, overwritten)
+            specialization.executables[device, overwritten, self._tune] = executable
             recompiles.note_compile(self._function, call)
         if wrap:
             executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)
@@ -238,17 +245,37 @@ class Jitted:
         """The program that these arguments would run. They may be `ShapeDtypeStruct`s."""
         call = arguments.split(args, kwargs, self._static)
         leaves = tree.flatten((call.args, call.kwargs))[0]
-        device, _ = self._choose_device([x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed])
         graph = self._specialize(call).traced.graph
+        places = [x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed]
+        device, _ = self._choose_device([*places, *captured_places(graph)])
         if graph.has_effects:
             return compile_graph(with_reports_as_outputs(graph)[0], device.target)
         return compile_graph(graph, device.target, call.leaves_in(self._donated))
+
+    def _prepare(self, *args: Any, **kwargs: Any) -> tuple[Device, Executable, list[Any]]:
+        """What a call would run, where, and on which data."""
+        call = arguments.split(args, kwargs, self._static)
+        leaves = tree.flatten((call.args, call.kwargs))[0]
+        placed = [x.placed if isinstance(x, DeviceArray) else self._place_other(x, call) for x in leaves]
+        executable = self._plan(call, leaves, placed).executable
+        device, _ = self._choose_device([place for place in placed if place])
+        return device, executable, _data_on(device, leaves)
 
     def clear_cache(self) -> None:
         """Forget every trace and executable of this function."""
         with _caching:
             self._plans.clear()
             self._specializations.clear()
+
+
+def _data_on(device: Device, leaves: Sequence[Any]) -> list[Any]:
+    """The leaves as arguments for an executable, the slow and simple way."""
+    return [
+        leaf.storage
+        if isinstance(leaf, DeviceArray) and leaf.device is device
+        else host_data(leaf, type_of(leaf))
+        for leaf in leaves
+    ]
 
 
 def _delete(leaves: Sequence[Any], donated: Sequence[int]) -> None:
@@ -278,11 +305,13 @@ def jit(  # type: ignore[misc]
     donate_argnums: Numbers = None,
     donate_argnames: Names = None,
     device: Device | None = None,
+    tune: bool = False,
 ) -> Any:
     """Compile `fun` into fused kernels, once for each combination of argument shapes and dtypes.
 
     Static arguments are ordinary Python values that the function may branch on; a new value traces it
     again. Donated arguments give up their memory, so that the function can update them in place.
+    With `tune`, the first call times several kernels for each matrix product and keeps the best on disk.
 
     >>> @vktrace.jit
     ... def affine(x, w, b):
@@ -294,7 +323,7 @@ def jit(  # type: ignore[misc]
         donated = arguments.select(function, donate_argnums, donate_argnames, "donate")
         if static.positions & donated.positions or static.names & donated.names:
             raise ArgumentError("An argument cannot be both static and donated.")
-        return Jitted(function, static, donated, device)
+        return Jitted(function, static, donated, device, tune)
 
     if device is not None and not isinstance(device, Device):
         raise ArgumentError(f"jit needs a device, not {device!r}.", "pick one of `vktrace.devices()`.")
