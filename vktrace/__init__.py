@@ -3,8 +3,23 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from vktrace import debug, io, lax, nn, numpy, random, testing, tree, tree_util
+from vktrace import (
+    debug,
+    distributed,
+    io,
+    lax,
+    layers,
+    nn,
+    numpy,
+    optim,
+    random,
+    stages,
+    testing,
+    tree,
+    tree_util,
+)
 from vktrace.array import block_until_ready, device_get, device_put
+from vktrace.builder import GraphBuilder
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
@@ -12,6 +27,7 @@ from vktrace.core.types import ArrayType as ShapeDtypeStruct
 from vktrace.io.exported import Exported, export, load
 from vktrace.jit import clear_caches, disable_jit, eval_shape, jit, make_graph
 from vktrace.recompiles import RecompileWarning
+from vktrace.profiling import profile
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit
 from vktrace.transforms.batching import vmap
@@ -30,6 +46,7 @@ __all__ = [
     "Device",
     "Exported",
     "Graph",
+    "GraphBuilder",
     "RecompileWarning",
     "ShapeDtypeStruct",
     "VktraceError",
@@ -44,6 +61,7 @@ __all__ = [
     "device_put",
     "devices",
     "disable_jit",
+    "distributed",
     "eval_shape",
     "export",
     "grad",
@@ -55,15 +73,19 @@ __all__ = [
     "jvp",
     "kernel",
     "lax",
+    "layers",
     "linearize",
     "load",
     "make_graph",
     "memory_stats",
     "nn",
     "numpy",
+    "profile",
+    "optim",
     "random",
     "remat",
     "set_memory_limit",
+    "stages",
     "testing",
     "tree",
     "tree_util",

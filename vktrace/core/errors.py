@@ -1,5 +1,8 @@
 """Our errors. Each also derives from the built-in that JAX raises for the same mistake."""
 
+import difflib
+from collections.abc import Iterable
+
 from vktrace.core.source import user_line
 
 
@@ -56,6 +59,10 @@ class UnsupportedError(UsageError, NotImplementedError):
     """Something that vktrace, or this device, does not offer."""
 
 
+class GraphError(UsageError, ValueError):
+    """Operations or models that are wired together wrongly."""
+
+
 class DeletedArrayError(UsageError, RuntimeError):
     """An array was used after it had been donated or deleted."""
 
@@ -70,3 +77,14 @@ class DeviceError(VktraceError, RuntimeError):
 
 class OutOfMemoryError(DeviceError, MemoryError):
     """The device has no room for an array."""
+
+
+class DistributedError(VktraceError, RuntimeError):
+    """MPI is missing, or the ranks of a job disagree."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str | None:
+    """A hint that offers the known name nearest to a misspelt one, if any is near."""
+    lowered = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(str(name).lower(), lowered, n=1)
+    return f"did you mean {lowered[near[0]]!r}?" if near else None

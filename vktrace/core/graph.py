@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vktrace.core import drawing
-from vktrace.core.errors import ArgumentError, ShapeError
+from vktrace.core.errors import ArgumentError, GraphError, ShapeError, suggestion
 from vktrace.core.source import SourceLine, attributed_to
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType
@@ -108,6 +108,43 @@ class Graph:
                 raise ShapeError(f"The graph's input is {value}, but got {type_of(argument)}.")
         results = self.apply(arguments)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def cut(self, outputs: str | Sequence[str], inputs: str | Sequence[str] | None = None) -> Graph:
+        """The part of the graph that computes the values named in `outputs`, as `print(graph)` shows them.
+
+        It takes the same arguments as before, unless `inputs` names the values to start from.
+
+        >>> graph = vktrace.make_graph(lambda x: jnp.exp(jnp.sin(x)))(1.0)
+        >>> first_half, second_half = graph.cut("sin_0"), graph.cut("exp_1", inputs="sin_0")
+        """
+        results = self._named(outputs)
+        starts = self.inputs if inputs is None else self._named(inputs)
+        given = set(starts)
+        if not results or len(given) < len(starts):
+            raise GraphError("A cut needs at least one output, and can take each input only once.")
+        needed, kept = set(results) - given, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(set(node.inputs) - given)
+                # A node with several results must not define one that has become an input.
+                made = tuple(replace(value) if value in given else value for value in node.outputs)
+                kept.append(replace(node, outputs=made))
+        if missing := [value.name for value in self.inputs if value in needed]:
+            raise GraphError(f"The chosen outputs also depend on {missing}.", "add that to `inputs`.")
+        return Graph(starts, tuple(reversed(kept)), results)
+
+    def _named(self, names: str | Sequence[str]) -> tuple[Value, ...]:
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        found = []
+        for name in [names] if isinstance(names, str) else names:
+            matches = [value for value in values if value.name == name]
+            if not matches:
+                hint = suggestion(name, (value.name for value in values)) or "`print(graph)` shows the names."
+                raise GraphError(f"The graph has no value named {name!r}.", hint)
+            if len(matches) > 1:
+                raise GraphError(f"The graph has {len(matches)} values named {name!r}.")
+            found += matches
+        return tuple(found)
 
     def __repr__(self) -> str:
         return drawing.to_text(self)

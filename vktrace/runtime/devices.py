@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from vktrace.core.errors import ArgumentError, DeviceError
 from vktrace.runtime.device import Device
+from vktrace.runtime.launcher import local_rank
 from vktrace.runtime.numpy_device import NumpyDevice
 
 __all__ = [
@@ -120,7 +121,7 @@ def _choose() -> Device:
             if request := _request():
                 _chosen = _match(request)
             else:
-                _chosen = devices()[0]
+                _chosen = _for_this_rank(devices())
                 if _chosen is _NUMPY_DEVICE:
                     warnings.warn(
                         f"vktrace is running on NumPy, which is slow. {_search_vulkan().problem} "
@@ -129,6 +130,12 @@ def _choose() -> Device:
                         stacklevel=3,
                     )
         return _chosen
+
+
+def _for_this_rank(candidates: list[Device]) -> Device:
+    """The best candidate or, under MPI, the one of its kind that falls to this process's local rank."""
+    peers = [device for device in dict.fromkeys(candidates) if device.kind == candidates[0].kind]
+    return peers[local_rank() % len(peers)]
 
 
 def _match(request: str) -> Device:
@@ -140,7 +147,7 @@ def _match(request: str) -> Device:
     if not wanted.isdecimal() or len(wanted) > 2:
         matches += [device for device in known if wanted in device.name.lower()]
     if matches:
-        return matches[0]
+        return _for_this_rank(matches)
     listing = "; ".join(f"{index}: {device.name}" for index, device in enumerate(known))
     raise DeviceError(
         f"VKTRACE_DEVICE={request} matches no device. The devices are {listing}. "

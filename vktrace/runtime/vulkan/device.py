@@ -29,6 +29,10 @@ from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
 from vktrace.runtime.vulkan.pipelines import Pipelines
 from vktrace.runtime.vulkan.settings import Settings
 from vktrace.runtime.vulkan.stream import Stream
+from vktrace.runtime.vulkan.tuning import Tuner
+from vktrace.runtime.vulkan.disk_cache import DiskCache
+from collections.abc import Sequence
+from vktrace.runtime.device import Buffer
 
 # How long exit waits for a daemon thread to let go of a device.
 _EXIT_LOCK_SECONDS = 2.0
@@ -47,7 +51,7 @@ class VulkanDevice(Device):
 
     def __init__(self, adapter: Adapter, settings: Settings, target: Target | None = None) -> None:
         self.adapter, self.settings = adapter, settings
-        self.name = adapter.name
+        self.name, self.kind = adapter.name, adapter.kind
         self.counters = Counters()
         self._target = target
         self._capabilities: Capabilities | None = None
@@ -103,6 +107,10 @@ class VulkanDevice(Device):
 
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> VulkanExecutable:
         return self.load(compile_graph(graph, self.target, donated))
+
+    def compile_tuned(self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]) -> VulkanExecutable:
+        tuner = Tuner(self.target, self.load, DiskCache(self.settings.cache_folder), self.adapter.identity)
+        return self.load(compile_graph(graph, tuner.tune(graph, arguments), donated))
 
     def load(self, program: Program) -> VulkanExecutable:
         """Build a program's pipelines, upload its constants and record it."""

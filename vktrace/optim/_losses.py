@@ -1,0 +1,84 @@
+"""Losses. Each gives one value for each element or sample, and leaves the averaging to its caller."""
+
+from typing import Any
+
+import vktrace.numpy as jnp
+from vktrace import nn
+from vktrace.core import dtypes
+from vktrace.core.errors import DTypeError, ShapeError
+from vktrace.core.tensor import type_of
+
+
+def _require_same_shape(name: str, predictions: Any, targets: Any) -> None:
+    # Broadcasting [n, 1] against [n] would compare every prediction with every target.
+    if type_of(predictions).shape != type_of(targets).shape:
+        raise ShapeError(
+            f"{name} needs predictions and targets of one shape, "
+            f"but got {type_of(predictions)} and {type_of(targets)}."
+        )
+
+
+def _error(name: str, predictions: Any, targets: Any) -> Any:
+    if targets is None:
+        return jnp.asarray(predictions)
+    _require_same_shape(name, predictions, targets)
+    # Differences of unsigned integers would wrap around.
+    return jnp.subtract(jnp.multiply(predictions, 1.0), targets)
+
+
+def _require_labels(name: str, logits: Any, labels: Any) -> None:
+    if type_of(labels).dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"{name} needs integer labels, but got {type_of(labels)}.")
+    if not type_of(logits).ndim or type_of(logits).shape[:-1] != type_of(labels).shape:
+        raise ShapeError(
+            f"{name} needs one label for each row of logits, but got {type_of(logits)} and {type_of(labels)}."
+        )
+
+
+def squared_error(predictions: Any, targets: Any = None) -> Any:
+    """`(predictions - targets) ** 2`."""
+    return jnp.square(_error("squared_error", predictions, targets))
+
+
+def l2_loss(predictions: Any, targets: Any = None) -> Any:
+    """Half the squared error."""
+    return 0.5 * jnp.square(_error("l2_loss", predictions, targets))
+
+
+def absolute_error(predictions: Any, targets: Any = None) -> Any:
+    """`abs(predictions - targets)`."""
+    return jnp.abs(_error("absolute_error", predictions, targets))
+
+
+def huber_loss(predictions: Any, targets: Any = None, *, delta: float = 1.0) -> Any:
+    """Half the squared error up to an error of `delta`, and a straight line beyond."""
+    size = jnp.abs(_error("huber_loss", predictions, targets))
+    return jnp.where(size <= delta, 0.5 * size * size, delta * (size - 0.5 * delta))
+
+
+def sigmoid_binary_cross_entropy(logits: Any, labels: Any) -> Any:
+    """The cross entropy of each logit against a label, or a probability, from 0 to 1."""
+    _require_same_shape("sigmoid_binary_cross_entropy", logits, labels)
+    labels = jnp.asarray(labels, jnp.result_type(logits, 1.0))
+    return -labels * nn.log_sigmoid(logits) - (1 - labels) * nn.log_sigmoid(-logits)
+
+
+def softmax_cross_entropy(logits: Any, labels: Any) -> Any:
+    """The cross entropy of each row of logits against a row of probabilities."""
+    _require_same_shape("softmax_cross_entropy", logits, labels)
+    # A class that is masked with -inf, and has no probability, contributes nothing.
+    return -jnp.sum(labels * jnp.where(labels == 0, 0.0, nn.log_softmax(logits)), axis=-1)
+
+
+def softmax_cross_entropy_with_integer_labels(logits: Any, labels: Any) -> Any:
+    """The cross entropy of each row of logits against a class number. One out of range gives NaN."""
+    _require_labels("softmax_cross_entropy_with_integer_labels", logits, labels)
+    classes, labels = type_of(logits).shape[-1], jnp.asarray(labels, jnp.int32)
+    chosen = jnp.where(labels[..., None] == jnp.arange(classes), nn.log_softmax(logits), 0.0)
+    return jnp.where((labels >= 0) & (labels < classes), -jnp.sum(chosen, axis=-1), jnp.nan)
+
+
+def accuracy(logits: Any, labels: Any) -> Any:
+    """1.0 for each row whose largest logit is its label's, and 0.0 for the others. It has no gradient."""
+    _require_labels("accuracy", logits, labels)
+    return (jnp.argmax(logits, axis=-1) == labels).astype(jnp.float32)

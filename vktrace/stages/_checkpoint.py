@@ -1,0 +1,182 @@
+"""A checkpoint is a folder: `graph.json`, and the safetensors file that it names.
+
+Each save writes its arrays under a new name and replaces the JSON last, so the pair changes at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import vktrace.numpy as jnp
+from vktrace import tree
+from vktrace.core.errors import ArgumentError, FileFormatError, GraphError, ShapeError, VktraceError
+from vktrace.io.files import replacing
+from vktrace.stages import _description as description
+from vktrace.stages._data import FeatureSet
+from vktrace.stages._engine import Engine
+from vktrace.stages._epochs import Progress
+from vktrace.stages._foreign import ForeignModel
+from vktrace.stages._inference import infer
+from vktrace.stages._nodes import ModelNode
+from vktrace.stages._routing import blaming
+from vktrace.stages._topology import Topology
+from vktrace.stages._weights import OptimizerState, Weights, by_path, require_fit
+from vktrace.tree_util import keystr
+
+FORMAT, VERSION = "vktrace.ModelGraph", 1
+_INDEX = "graph.json"
+_ARRAYS = re.compile(r"arrays-([0-9a-f]{32})\.safetensors")
+
+
+def _safetensors() -> Any:
+    try:
+        return importlib.import_module("safetensors.numpy")
+    except ImportError:
+        raise VktraceError("Checkpoints need safetensors: pip install 'vktrace[safetensors]'") from None
+
+
+def _collect(engine: Engine) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for node in engine.topology.of_type(ModelNode):
+        model = node.model
+        own = model.get_state() if isinstance(model, ForeignModel) else by_path(engine.weights[node.id][:2])
+        yield f"weights/{node.id}/", own
+    for owner, state in engine.optimizer_states.items():
+        yield f"optimizer/{owner}/", state.leaves()
+    for data in engine.topology.of_type(FeatureSet):
+        yield f"splits/{data.id}/", data.splits
+
+
+def save(folder: Path, engine: Engine, progress: Progress) -> None:
+    arrays = {
+        prefix + name: np.asarray(x, order="C")
+        for prefix, group in _collect(engine)
+        for name, x in group.items()
+    }
+    data = _safetensors().save(arrays)
+    name = f"arrays-{hashlib.sha256(data).hexdigest()[:32]}.safetensors"
+    index = {
+        "format": FORMAT,
+        "version": VERSION,
+        "arrays": name,
+        "nodes": [description.describe(node) for node in engine.topology.nodes.values()],
+        "optimizer": description.encode(engine.optimizer),
+        "seed": engine.seed,
+        "steps": engine.steps,
+        "streams": {key: weights.stream for key, weights in engine.weights.items()},
+        "progress": description.encode(dataclasses.asdict(progress)),
+    }
+    if index["progress"] == description.OPAQUE:
+        raise ArgumentError("The history can be saved only if it holds nothing but numbers and text.")
+    text = json.dumps(index, indent=1, allow_nan=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    for file_name, contents in ((name, data), (_INDEX, text.encode())):
+        with replacing(folder / file_name) as file:
+            file.write(contents)
+    for older in folder.iterdir():
+        if _ARRAYS.fullmatch(older.name) and older.name != name:
+            older.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileFormatError as error:
+        raise FileFormatError(f"{path} cannot be loaded. {error}") from None
+    except VktraceError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise FileFormatError(f"{path} is not a valid model graph: {error!r}") from error
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    index = json.loads((folder / _INDEX).read_bytes())
+    if index["format"] != FORMAT or index["version"] != VERSION:
+        raise FileFormatError(
+            f"It is version {index['version']} of {index['format']}, not version {VERSION} of {FORMAT}."
+        )
+    if (match := _ARRAYS.fullmatch(index["arrays"])) is None:
+        raise FileFormatError(
+            f"It names {index['arrays']!r} as its arrays, which is no file of a checkpoint."
+        )
+    path = folder / index["arrays"]
+    with path.open("rb") as file:
+        if not hashlib.file_digest(file, "sha256").hexdigest().startswith(match[1]):
+            raise FileFormatError(f"{path.name} is damaged: its checksum has changed.")
+    return index, _safetensors().load_file(path)
+
+
+def _under(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def _nodes(index: Mapping[str, Any], arrays: Mapping[str, np.ndarray], supply: Mapping[str, Any]) -> Topology:
+    entries = {entry["label"]: entry for entry in index["nodes"]}
+    if unknown := sorted(supply.keys() - entries.keys()):
+        raise GraphError(f"The saved graph has no {unknown}, only {list(entries)}.")
+    if missing := [
+        k for k, entry in entries.items() if not description.is_complete(entry) and k not in supply
+    ]:
+        raise GraphError(
+            f"JSON could not describe {missing}.", f"hand them in again, as `supply={{{missing[0]!r}: ...}}`."
+        )
+    nodes = []
+    for label, entry in entries.items():
+        node = description.restore(entry, supply.get(label))
+        if isinstance(node, FeatureSet) and not node.splits and node.rows == entry["rows"]:
+            node = node.with_splits(**_under(arrays, f"splits/{node.id}/"))
+        nodes.append(node)
+    return Topology(nodes)
+
+
+def load(folder: Path, supply: Mapping[str, Any], optimizer: Any) -> tuple[Engine, Progress]:
+    with _reading(folder / _INDEX):
+        index, arrays = _read(folder)
+        topology = _nodes(index, arrays, supply)
+        if optimizer is None:
+            if index["optimizer"] == description.OPAQUE:
+                raise GraphError("JSON could not describe the graph's optimiser.", "pass it as `optimizer=`.")
+            optimizer = description.decode(index["optimizer"])
+        saved = dict(description.decode(index["progress"]))
+        progress = Progress(list(saved.pop("history")), **saved)
+        seed, steps = int(index["seed"]), int(index["steps"])
+        streams = {node.id: int(index["streams"][node.id]) for node in topology.of_type(ModelNode)}
+    engine = Engine(topology, infer(topology, optimizer), optimizer, seed)
+    engine.steps = steps
+    # Foreign models are changed in place, so they come last, once all else is known to fit.
+    for node in sorted(topology.of_type(ModelNode), key=lambda each: isinstance(each.model, ForeignModel)):
+        with blaming(node):
+            pair = _restore_weights(engine, node, _under(arrays, f"weights/{node.id}/"))
+        engine.weights[node.id] = Weights(pair[0], pair[1], streams[node.id])
+    for owner in {name.split("/")[1] for name in arrays if name.startswith("optimizer/")}:
+        leaves = {path: _on_device(x) for path, x in _under(arrays, f"optimizer/{owner}/").items()}
+        engine.optimizer_states[owner] = OptimizerState(resting=leaves)
+    engine.fill()
+    return engine, progress
+
+
+def _on_device(x: np.ndarray) -> Any:
+    return jnp.asarray(x, x.dtype)
+
+
+def _restore_weights(engine: Engine, node: ModelNode, saved: Mapping[str, np.ndarray]) -> Any:
+    if isinstance(node.model, ForeignModel):
+        try:
+            node.model.set_state(saved)
+        except KeyError as error:
+            raise ShapeError(f"What was saved is not the state of a {node.model.backend} model.") from error
+        return (), ()
+    types = engine.shapes.weights[node.id]
+    leaves = {path: _on_device(x) for path, x in saved.items()}
+    require_fit(by_path(types), leaves, "supply the same model and columns as when it was saved.")
+    return tree.map_with_path(lambda path, _: leaves[keystr(path)], types)

@@ -1,0 +1,168 @@
+"""Turns a part of a model graph into plain functions, for `jit` and `grad` to treat like any others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import vktrace.numpy as jnp
+from vktrace import lax, random, tree
+from vktrace.jit import jit
+from vktrace.layers import Layer
+from vktrace.optim._base import Groups, apply_updates
+from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
+from vktrace.stages._routing import blaming, used_features, value_along, value_inputs
+from vktrace.stages._topology import Topology
+from vktrace.stages._weights import Weights
+from vktrace.stages._wiring import Node, Reference
+from vktrace.transforms.reverse import grad
+
+# Owns the state of the graph's optimiser, where the others have a node's id.
+GRAPH = "graph"
+
+
+class Feed(NamedTuple):
+    """The arguments of a step, by node id."""
+
+    params: Groups
+    states: Groups
+    # Feature columns, and the outputs of foreign models.
+    given: Groups
+    targets: Groups
+    # The step's number and the rank, which choose its random numbers.
+    counters: Any
+
+
+class Part:
+    """Some nodes and their ancestors, in training or in evaluation."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        ends: Sequence[Node],
+        weights: Mapping[str, Weights],
+        *,
+        optimizer: Any,
+        seed: int,
+        training: bool,
+    ) -> None:
+        self.topology, self.optimizer, self.seed, self.training = topology, optimizer, seed, training
+        self.nodes = topology.with_ancestors(ends)
+        self.features = used_features(topology, self.nodes)
+        self.losses = [node for node in self.nodes if isinstance(node, AppliedLoss)]
+        models = [node for node in self.nodes if isinstance(node, ModelNode)]
+        self.native = [node for node in models if isinstance(node.model, Layer)]
+        self.foreign = [node for node in models if not isinstance(node.model, Layer)]
+        self.streams = {node.id: weights[node.id].stream for node in models}
+        self.learnable = [n for n in self.native if not n.frozen and tree.leaves(weights[n.id].params)]
+        reached = self._reached_by_losses()
+        self.learners = [node for node in self.learnable if node.id in reached]
+        self.owners: dict[str, list[str]] = {}
+        for node in self.learners:
+            self.owners.setdefault(GRAPH if node.optimizer is None else node.id, []).append(node.id)
+
+        self.values = jit(self._values)
+        self.evaluate = jit(self._evaluate)
+        self.gradients = jit(self._gradients)
+        self.update = jit(self._update)
+        self.step = jit(self._step)
+        self.input_of = jit(self._input_of, static_argnums=0)
+        self.output_gradient = jit(self._output_gradient, static_argnums=0)
+
+    def optimizer_of(self, owner: str) -> Any:
+        return self.optimizer if owner == GRAPH else self.topology.require(owner, ModelNode).optimizer
+
+    def losses_on(self, node: Node) -> list[AppliedLoss]:
+        return [loss for loss in self.losses if loss.weight and loss.inputs[0].id == node.id]
+
+    def _reached_by_losses(self) -> set[str | None]:
+        if self.optimizer is None:
+            return {node.id for node in self.native if self.losses_on(node)}
+        reached: set[str | None] = {loss.id for loss in self.losses if loss.weight}
+        for node in reversed(self.nodes):
+            if node.id in reached and node not in self.foreign:
+                reached.update(each.id for each in value_inputs(node))
+        return reached
+
+    def _run(self, nodes: Sequence[Node], feed: Feed) -> tuple[Groups, Groups]:
+        """Each node's output, and the next state of the models that were in training."""
+        values, states = Groups(feed.given), Groups()
+        key = random.fold_in(random.fold_in(random.key(self.seed), feed.counters[0]), feed.counters[1])
+        for node in nodes:
+            if node.id in values:
+                continue
+            with blaming(node):
+                inputs = [value_along(each, self.topology, values) for each in value_inputs(node)]
+                if self.optimizer is None:
+                    own = 1 if isinstance(node, AppliedLoss) else 0
+                    inputs[own:] = map(lax.stop_gradient, inputs[own:])
+                if isinstance(node, AppliedLoss):
+                    operands = inputs if len(inputs) == 2 else [*inputs, feed.targets[node.id]]
+                    values[node.id] = jnp.mean(node.loss(*operands), dtype=jnp.float32)
+                elif isinstance(node, MergeNode):
+                    values[node.id] = node.merge(inputs)
+                else:
+                    assert isinstance(node, ModelNode) and isinstance(node.model, Layer)
+                    training = self.training and not node.frozen
+                    values[node.id], state = node.model.apply(
+                        feed.params[node.id],
+                        feed.states[node.id],
+                        inputs[0],
+                        training=training,
+                        key=random.fold_in(key, self.streams[node.id]) if training else None,
+                    )
+                    if training:
+                        states[node.id] = state
+        return values, states
+
+    def _values(self, feed: Feed) -> Groups:
+        values, _ = self._run(self.nodes, feed)
+        return Groups({key: value for key, value in values.items() if key not in self.features})
+
+    def _input_of(self, reference: Reference, feed: Feed) -> Any:
+        values, _ = self._run(self.topology.with_ancestors([self.topology[reference]]), feed)
+        return value_along(reference, self.topology, values)
+
+    def _report(self, values: Groups) -> Groups:
+        report = Groups({loss.label: values[loss.id] for loss in self.losses})
+        terms = [loss.weight * values[loss.id] for loss in self.losses if loss.weight]
+        report[TOTAL] = functools.reduce(jnp.add, terms) if terms else jnp.zeros(())
+        return report
+
+    def _evaluate(self, feed: Feed) -> Groups:
+        return self._report(self._run(self.nodes, feed)[0])
+
+    def _output_gradient(self, key: str, output: Any, feed: Feed) -> Any:
+        losses = self.losses_on(self.topology[key])
+
+        def total(output: Any) -> Any:
+            given = Groups({**feed.given, key: output})
+            values, _ = self._run(self.topology.with_ancestors(losses), feed._replace(given=given))
+            return sum(loss.weight * values[loss.id] for loss in losses)
+
+        return grad(total)(output)
+
+    def _gradients(self, feed: Feed) -> tuple[Groups, Groups, Groups]:
+        def total(learned: Groups) -> tuple[Any, tuple[Groups, Groups]]:
+            values, states = self._run(self.nodes, feed._replace(params=Groups({**feed.params, **learned})))
+            report = self._report(values)
+            return report[TOTAL], (states, report)
+
+        learned = Groups({node.id: feed.params[node.id] for node in self.learners})
+        gradients, (states, report) = grad(total, has_aux=True)(learned)
+        return gradients, states, report
+
+    def _update(self, params: Groups, gradients: Groups, optimizer_states: Groups) -> tuple[Groups, Groups]:
+        updated, next_states = Groups(), Groups()
+        for owner, members in self.owners.items():
+            own, own_gradients = (Groups({key: each[key] for key in members}) for each in (params, gradients))
+            optimizer = self.optimizer_of(owner)
+            updates, next_states[owner] = optimizer.update(own_gradients, optimizer_states[owner], own)
+            updated.update(apply_updates(own, updates))
+        return updated, next_states
+
+    def _step(self, feed: Feed, optimizer_states: Groups) -> tuple[Groups, Groups, Groups, Groups]:
+        gradients, states, report = self._gradients(feed)
+        params, optimizer_states = self._update(feed.params, gradients, optimizer_states)
+        return params, states, optimizer_states, report

@@ -1,0 +1,93 @@
+"""What training changes: each model's weights, and each optimiser's state."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vktrace import random, tree
+from vktrace.core.errors import ShapeError
+from vktrace.core.tensor import type_of
+from vktrace.core.types import ArrayType
+from vktrace.jit import jit
+from vktrace.layers import Layer
+from vktrace.optim._base import Groups
+from vktrace.stages._nodes import ModelNode
+from vktrace.tree_util import keystr
+
+Tree = Any
+
+
+class Weights(NamedTuple):
+    params: Tree
+    state: Tree
+    # Names the node's random numbers. It comes from the first label, and outlives a renaming.
+    stream: int
+
+
+def stream_of(node: ModelNode) -> int:
+    return zlib.crc32(node.label.encode(errors="replace"))
+
+
+def fresh_weights(node: ModelNode, x: ArrayType, seed: int, step: int) -> Weights:
+    model, stream = node.model, stream_of(node)
+    if not isinstance(model, Layer):
+        return Weights((), (), stream)
+    key = random.fold_in(random.fold_in(random.key(seed), stream), step)
+    params, state = strongly_typed(jit(lambda key: model.init(key, x))(key))
+    return Weights(params, state, stream)
+
+
+def strongly_typed(x: Tree) -> Tree:
+    """A weak leaf would turn strong in the first step, and so have the second compiled again."""
+    return tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, x)
+
+
+def by_path(x: Tree) -> dict[str, Any]:
+    return {keystr(path): leaf for path, leaf in tree.leaves_with_path(x)}
+
+
+def require_fit(expected: Mapping[str, Any], found: Mapping[str, Any], hint: str | None = None) -> None:
+    """Both map paths to arrays or their types."""
+    for path in sorted({*expected, *found}):
+        needed, given = (
+            str(type_of(side[path])) if path in side else "nothing" for side in (expected, found)
+        )
+        if needed != given:
+            raise ShapeError(f"Its weights do not fit: {path} is {given}, but must be {needed}.", hint)
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """One optimiser's state, which follows its nodes as they are frozen, unfrozen, added and removed."""
+
+    # The ids of the nodes that `live` is the state for.
+    members: tuple[str, ...] = ()
+    live: Tree = None
+    # Leaves by path, which includes their node's id: those of frozen nodes, and those just loaded.
+    resting: Mapping[str, Any] = field(default_factory=dict)
+
+    def leaves(self) -> dict[str, Any]:
+        return {**self.resting, **by_path(self.live)}
+
+    def serving(self, optimizer: Any, params: Groups) -> OptimizerState:
+        """The state for these parameters. Each node takes up where it left off."""
+        if tuple(params) == self.members:
+            return self
+        resting = self.leaves()
+
+        def resumed(path: Any, fresh: Any) -> Any:
+            kept = resting.pop(keystr(path), fresh)
+            require_fit({keystr(path): fresh}, {keystr(path): kept})
+            return kept
+
+        fresh = strongly_typed(jit(lambda groups: optimizer.init(groups))(params))
+        return OptimizerState(tuple(params), tree.map_with_path(resumed, fresh), resting)
+
+    def without(self, gone: Collection[str]) -> OptimizerState:
+        if not gone:
+            return self
+        kept = {path: x for path, x in self.leaves().items() if not any(key in path for key in gone)}
+        return OptimizerState(resting=kept)
