@@ -57,3 +57,6 @@ uint64_t np_to_uint64(float x) {
     uint64_t inside = uint64_t(x > 0.0 && x < limit ? x : 0.0);
     return x >= limit ? 0xfffffffffffffffful : inside;
 }
+
+// lavapipe 22 compares `int64_t(x)` with a constant as if both were unsigned, so the halves are spelled out.
+int64_t np_extend_sign(int x) { return packInt2x32(ivec2(x, x >> 31)); }

@@ -93,6 +93,8 @@ def _converted(x: str, source: np.dtype, result: np.dtype) -> str:
         return f"(floatBitsToUint({x}) << 1) != 0u" if source in FLOATS else f"{x} != {constant(0, source)}"
     if result in FLOATS:
         return rounded(x if source in FLOATS else f"float({x})", result)
+    if kind == "int64_t" and glsl_type(source) == "int":
+        return f"np_extend_sign({x})"
     if source not in FLOATS:
         return wrapped(f"{kind}({x})", result)
     saturated = f"np_to_{kind.removesuffix('_t')}({x})"
