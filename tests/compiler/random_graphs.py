@@ -53,8 +53,10 @@ class Builder:
         self.rounded, self.gradients = [], []
 
     def grow(self, steps):
+        # Each graph favours a few operations, so that rare ones meet each other too.
+        weights = [weight * self.rng.choice([0.1, 0.1, 1, 1, 8]) for weight in WEIGHTS.values()]
         for _ in range(steps):
-            (operation,) = self.rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            (operation,) = self.rng.choices(list(WEIGHTS), weights)
             made = operation(self, self.pick())
             if made is None or made.x.size > MAX_SIZE or made.x.ndim > 6:
                 continue
@@ -326,6 +328,19 @@ def control(b, item):
     return Item(carry[0], TAME)
 
 
+def mapped(b, item):
+    x, seed, steps = b.within(item, TAME).x, b.rng.getrandbits(32), b.rng.randint(1, 3)
+    if b.depth or not x.ndim:
+        return None
+
+    def example(x):
+        inner = b.inner(seed, [x], steps)
+        return inner.within(inner.pool[-1], TAME).x
+
+    axis = b.rng.randrange(x.ndim)
+    return Item(vktrace.vmap(example, axis)(x), TAME) if x.shape[axis] <= 33 else None
+
+
 def gradient(b, item):
     if b.depth:
         return
@@ -336,6 +351,7 @@ def gradient(b, item):
         y = inner.cast(inner.pool[-1], FLOAT32).x
         return (y * (jnp.arange(y.size).reshape(y.shape) % 3 + 1)).sum()
 
+    loss = vktrace.checkpoint(loss) if b.rng.random() < 0.25 else loss
     b.gradients.append(vktrace.grad(loss)(b.within(b.cast(item, FLOAT32), TAME).x))
 
 
@@ -361,6 +377,7 @@ WEIGHTS = {
     window: 5,
     control: 2,
     gradient: 2,
+    mapped: 2,
 }
 
 

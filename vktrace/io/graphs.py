@@ -137,6 +137,7 @@ class Decoder:
 
     def graph(self, encoded: Any, depth: int = 0) -> Graph:
         inputs = tuple(Value(_decode_type(type), str(name)) for name, type in encoded["inputs"])
+        require(all(value.name.isprintable() for value in inputs), "an input's name cannot be printed")
         values, nodes = dict(enumerate(inputs)), []
         for name, numbers, attributes in encoded["nodes"]:
             require(

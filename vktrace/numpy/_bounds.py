@@ -1,5 +1,6 @@
 """Reports indices that are out of range, under `debug.check_indices`."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,8 +35,17 @@ class _OutOfRange:
         return "out_of_range"
 
 
+def _is_our_own_indexing() -> bool:
+    """Functions such as `bincount` index out of range on purpose."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "vktrace.numpy._at"):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return module.startswith(("vktrace.numpy.", "vktrace.lax.", "vktrace.nn.", "vktrace.random."))
+
+
 def check_bounds(indexed: ArrayType, plan: Plan, data: Sequence[Any], wrap: bool) -> None:
-    if not settings.mode.checks_indices:
+    if not settings.mode.checks_indices or _is_our_own_indexing():
         return
     for selector, length, array in zip(plan.selectors, plan.shape, data, strict=True):
         if isinstance(selector, Pick):

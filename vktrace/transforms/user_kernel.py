@@ -1,6 +1,7 @@
 """`kernel`, which puts a user's own compute shader into a graph."""
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,12 @@ from vktrace.transforms.subgraphs import chosen, split, subgraph, types_of
 
 # Each array takes a slot in the push constants.
 MAX_ARRAYS = 60
+
+_COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
+_INNERMOST_SUBSCRIPT = re.compile(r"\[[^][]*\]")
+_INPUT_WRITE = re.compile(
+    r"\b(in\d+)\s*@\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|atomic\w+\s*\(\s*(in\d+)\b"
+)
 
 Extent = tuple[int, int, int]
 
@@ -81,6 +88,15 @@ kernel_p: Primitive = Primitive(
 )
 
 
+def _refuse_writes_to_inputs(glsl: str) -> None:
+    """glslang does not enforce `readonly` through a buffer reference, so look for the plain cases."""
+    text, count = _COMMENT.sub("", glsl), 1
+    while count:
+        text, count = _INNERMOST_SUBSCRIPT.subn("@", text)
+    if found := _INPUT_WRITE.search(text):
+        raise ArgumentError(f"A kernel cannot write to `{found[1] or found[2]}`.", "write to `out0`.")
+
+
 def extent(option: str, counts: Any) -> Extent:
     try:
         given = [
@@ -118,6 +134,7 @@ def kernel(
         raise ArgumentError("A kernel's GLSL and its name are strings.")
     if reference is not None and not callable(reference):
         raise ArgumentError(f"A kernel's reference is a function, not {type(reference).__name__}.")
+    _refuse_writes_to_inputs(glsl)
     leaves, structure = tree.flatten(out_shape)
     if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
         raise ArgumentError(
