@@ -1,5 +1,6 @@
 // A workgroup computes TILE_M x TILE_N results, TILE_K of the depth at a time, in parts of PART_M x PART_N.
 const uint TILE_M = ${m}, TILE_N = ${n}, TILE_K = ${k}, PART_M = ${part_m}, PART_N = ${part_n};
+const uint STAGES = ${stages};
 const uint BATCHES = ${batches}, TILES_M = ${tiles_m}, TILES_N = ${tiles_n}, TILES_K = ${tiles_k};
 // Whether an operand's neighbours in memory differ in their depth. If not, they differ in their line,
 // which is a row of `a` or a column of `b`.

@@ -4,39 +4,49 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from vktrace import (
+    checkpoint_policies,
     debug,
     distributed,
+    errors,
+    flatten_util,
     io,
     lax,
     layers,
     nn,
     numpy,
+    ops,
     optim,
     random,
+    scipy,
     stages,
     testing,
     tree,
     tree_util,
+    typing,
 )
 from vktrace.array import block_until_ready, device_get, device_put
 from vktrace.builder import GraphBuilder
+from vktrace.compatibility import missing_attribute as _missing_attribute
+from vktrace.compatibility import named_scope
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
 from vktrace.core.types import ArrayType as ShapeDtypeStruct
 from vktrace.io.exported import Exported, export, load
 from vktrace.jit import clear_caches, disable_jit, eval_shape, jit, make_graph
-from vktrace.recompiles import RecompileWarning
 from vktrace.profiling import profile
+from vktrace.recompiles import RecompileWarning
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.custom import custom_jvp, custom_vjp
 from vktrace.transforms.forward import jvp
 from vktrace.transforms.jacobians import hessian, jacfwd, jacrev, linearize
+from vktrace.transforms.jacobians import jacrev as jacobian
 from vktrace.transforms.rematerialize import checkpoint
 from vktrace.transforms.rematerialize import checkpoint as remat
 from vktrace.transforms.reverse import grad, value_and_grad, vjp
+from vktrace.transforms.transposition import linear_transpose
 from vktrace.transforms.user_kernel import kernel
 
 __version__ = "0.1.0"
@@ -52,6 +62,7 @@ __all__ = [
     "VktraceError",
     "block_until_ready",
     "checkpoint",
+    "checkpoint_policies",
     "clear_caches",
     "custom_jvp",
     "custom_vjp",
@@ -62,33 +73,41 @@ __all__ = [
     "devices",
     "disable_jit",
     "distributed",
+    "errors",
     "eval_shape",
     "export",
+    "flatten_util",
     "grad",
     "hessian",
     "io",
     "jacfwd",
+    "jacobian",
     "jacrev",
     "jit",
     "jvp",
     "kernel",
     "lax",
     "layers",
+    "linear_transpose",
     "linearize",
     "load",
     "make_graph",
     "memory_stats",
+    "named_scope",
     "nn",
     "numpy",
-    "profile",
+    "ops",
     "optim",
+    "profile",
     "random",
     "remat",
+    "scipy",
     "set_memory_limit",
     "stages",
     "testing",
     "tree",
     "tree_util",
+    "typing",
     "value_and_grad",
     "vjp",
     "vmap",
@@ -99,4 +118,4 @@ def __getattr__(name: str) -> _Any:
     # `vktrace.onnx` needs an extra, and is slow to import.
     if name == "onnx":
         return _importlib.import_module("vktrace.onnx")
-    raise AttributeError(f"module 'vktrace' has no attribute {name!r}")
+    raise _missing_attribute(name)

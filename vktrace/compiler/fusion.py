@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from vktrace.compiler import storage
 from vktrace.compiler.codegen.access import Access, accesses, is_strided
+from vktrace.compiler.codegen.tensors import result_block, store_unless_strided
 from vktrace.compiler.index import Index, undo_permutation, variable
-from vktrace.compiler.primitives import copy, empty, overwritten
+from vktrace.compiler.primitives import copy, empty, flash, overwritten
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import constant
 from vktrace.ops.indexing import update_slice
@@ -25,6 +26,7 @@ from vktrace.ops.reductions import Reduction
 
 MAX_NODES = 320
 MAX_BUFFERS = 32
+_TAKE_EPILOGUES = (matmul_p, flash)
 
 
 class Role(enum.Enum):
@@ -68,6 +70,8 @@ class Fusion:
 
     def __init__(self, graph: Graph, owned: Collection[Value]) -> None:
         self.roots = storage.Roots(graph)
+        for node in graph.nodes:
+            store_unless_strided(self.roots, node)
         self.remarks = self.roots.remarks
         self.groups: list[Group] = []
         # Copies that need no kernel, and the value whose memory each takes over.
@@ -116,7 +120,7 @@ class Fusion:
                 maker = self.roots.producers.get(original)
                 if original in borrowed or (maker and maker.primitive is constant):
                     reason = "it belongs to the caller"
-                elif original in outputs or order[last_reader[original]] > order[copier]:
+                elif original in outputs or order[last_reader.get(original, copier)] > order[copier]:
                     reason = "it is still needed"
                 else:
                     self.aliases[copier.outputs[0]] = original
@@ -172,13 +176,13 @@ class Fusion:
                 self.stored.add(source)
                 self._readers[source].append(group)
         self._group_of.update(dict.fromkeys(node.outputs, group))
-        if member.role is Role.WINDOW or (member.role is Role.ANCHOR and node.primitive is not matmul_p):
-            self.stored.update(node.outputs)
+        if member.role in (Role.WINDOW, Role.ANCHOR):
+            self.stored.update(node.outputs[node.primitive in _TAKE_EPILOGUES :])
 
     def _membership(self, group: Group, node: Node, access: Access) -> Member | None:
         """The part that the node would play in the group, if it can play one."""
         role, anchor, own = _first_role(node), group.anchor, element(access.size)
-        if role is Role.ANCHOR or (anchor and (anchor.primitive is not matmul_p or role is Role.FOLD)):
+        if role is Role.ANCHOR or (anchor and (anchor.primitive not in _TAKE_EPILOGUES or role is Role.FOLD)):
             return None
         if group.nodes + access.nodes > MAX_NODES or len(group.buffers | access.sources) >= MAX_BUFFERS:
             self.remarks.append(f"{node.outputs[0]} starts a new kernel, because the last one is full.")
@@ -198,6 +202,8 @@ class Fusion:
             if group.columns not in (None, columns) or is_strided(access, columns):
                 return None
         # A product's tiles can be stored in any order, so its epilogue may see them transposed.
+        if anchor and len(inside) < sum(self._group_of.get(source) is group for source, _ in access.reads):
+            return None  # It reads a result other than the first.
         position = undo_permutation(inside[0][1], own, inside[0][0].position) if anchor else own
         if position is None:
             return None
@@ -207,6 +213,14 @@ class Fusion:
             )
             if offset.substitute({"element": position}) != wanted:
                 return None
+        # Attention can store its result in another order, but computes nothing on the way.
+        is_view = role is Role.ELEMENT and access.nodes == len(inside) == 1
+        if (
+            anchor
+            and anchor.primitive is flash
+            and not (is_view and result_block(anchor, node.outputs[0], position))
+        ):
+            return None
         return Member(node, role, position)
 
 

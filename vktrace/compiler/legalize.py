@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from vktrace.compiler import control, tiling
+from vktrace.compiler import control, flash, tiles, tiling
 from vktrace.compiler.primitives import copy, merge_runs
 from vktrace.compiler.simplify import simplify
 from vktrace.compiler.target import Target
@@ -45,7 +45,8 @@ def legalize(graph: Graph, target: Target) -> Graph:
             return _sort(operands[0])[1]
         return control.prepare_subgraphs(node, operands, functools.partial(legalize, target=target))
 
-    return simplify(graph, rewrite)
+    # Attention comes first, because it leaves reductions behind.
+    return simplify(flash.lower_attention(graph, target), rewrite)
 
 
 def _split_axis(x: Tensor, axis: int, parts: int, length: int, fill: Any) -> Tensor:
@@ -97,8 +98,10 @@ def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) ->
     """Every product has one batch axis. A deep one with few outputs is split along its depth."""
     shape = (*a.shape[:-1], b.shape[-1])
     a, b = (views.reshape(x, (math.prod(shape[:-2]), *x.shape[-2:])) for x in (a, b))
-    problem = tiling.Problem.of(a.type, b.type, precision)
-    parts, length = tiling.matmul_parts(problem, target)
+    problem = tiles.Problem.of(a.type, b.type, precision)
+    if tiles.splits_into_halves(problem, target):
+        return views.reshape(_matmul(target, *bfloat16_triples(a, b), dtype, "highest"), shape)
+    parts, length = tiles.matmul_parts(problem, target)
     if parts == 1:
         return views.reshape(matmul(a, b, dtype, precision), shape)
     a = views.reshape(
@@ -107,6 +110,24 @@ def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) ->
     b = views.reshape(views.move_axis(_split_axis(b, 1, parts, length, 0), 1, 0), (len(a), length, problem.n))
     partial = matmul(a, b, dtypes.FLOAT32 if dtype in dtypes.FLOATS else dtype, precision)
     return ew.convert(_reduce(reduce_sum, views.reshape(partial, (parts, *shape)), (0,), target), dtype)
+
+
+def bfloat16_triples(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """bfloat16 operands of three times the depth, whose product is that of the float32 `a` and `b`.
+
+    With `x = high + low`, only `low * low` is left out. The small terms come first, so they are not absorbed.
+    """
+
+    def split(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        largest, is_finite = views.full(x.type, 3.38e38), ew.is_finite(x)
+        finite = ew.select(is_finite, x, views.zeros(x.type))
+        high = ew.convert(ew.minimum(ew.maximum(finite, -largest), largest), dtypes.BFLOAT16)
+        low = ew.convert(finite - ew.convert(high, x.dtype), dtypes.BFLOAT16)
+        # An infinity takes part in one product only, since the others could multiply it by zero.
+        return low, high, ew.select(is_finite, high, ew.convert(x, dtypes.BFLOAT16))
+
+    (a_low, a_high, a_any), (b_low, b_high, b_any) = split(a), split(b)
+    return views.concatenate([a_low, a_high, a_any], 2), views.concatenate([b_high, b_low, b_any], 1)
 
 
 def _concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:

@@ -14,11 +14,12 @@ from vktrace.compiler.simplify import simplify
 from vktrace.compiler.target import Target
 from vktrace.compiler.tiling import round_up
 from vktrace.core.graph import Graph
+from vktrace.transforms.recognition import recognise_attention
 
 
 def _simplify_deeply(graph: Graph) -> Graph:
     # The first pass inlines calls, which may uncover loops.
-    graph = simplify(graph)
+    graph = recognise_attention(simplify(graph))
     if any(node.primitive in control.PRIMITIVES for node in graph.nodes):
         graph = control.prune(simplify(graph, control.plain_loop), _simplify_deeply)
     return graph

@@ -1,8 +1,13 @@
 """Primitives that exist only inside the compiler, where nothing is differentiated any more."""
 
+from typing import NamedTuple
+
+import numpy as np
+
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.primitive import Primitive
+from vktrace.core.types import ArrayType
 from vktrace.ops.elementwise import elementwise
 from vktrace.ops.indexing import scatter, update_slice
 
@@ -19,6 +24,36 @@ repeat_while = Primitive("repeat_while", infer=lambda *operands, body: body.outp
 
 # One round of a merge sort of (keys, order) along the last axis: `ways` sorted runs become one.
 merge_runs = Primitive("merge_runs", infer=lambda keys, order, run, ways: [keys, order])
+
+
+class FlashPlan(NamedTuple):
+    """A workgroup holds `own` rows of one side, and passes over the other side `other` rows at a time."""
+
+    template: str
+    # "forward", or for gradients the side that a workgroup holds: "queries" or "keys".
+    mode: str
+    own: int
+    other: int
+    width: int
+    threads: int
+
+    @property
+    def array_count(self) -> int:
+        return 3 if self.mode == "forward" else 4
+
+
+def _flash_type(
+    q: ArrayType, k: ArrayType, v: ArrayType, *others: ArrayType, plan: FlashPlan, dtype: np.dtype
+) -> list[ArrayType]:
+    per_row = ArrayType(q.shape[:2], dtypes.FLOAT32)
+    results = {"forward": [per_row, per_row], "queries": [], "keys": [v]}
+    return [(k if plan.mode == "keys" else q).with_dtype(dtype), *results[plan.mode]]
+
+
+# One attention kernel, over one batch axis and whole blocks. Its operands are q, k, v and, for gradients,
+# the cotangent; the scale, mask and bias in powers of two; three spans of keys for each block of queries;
+# and, for gradients, each query's peak, the inverse of its total and its mean slope.
+flash = Primitive("flash", infer=_flash_type, has_kernel=True)
 
 
 def overwritten(node: Node) -> range:

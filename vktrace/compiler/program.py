@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vktrace.core.drawing import dot_string, mermaid_string
 from vktrace.core.source import SourceLine
 
 # Push constants hold the table's address (8 bytes) and a 16-bit table slot for each binding.
@@ -62,6 +63,10 @@ class Dispatch:
     flops: int = 0
     bytes_moved: int = 0
     lines: tuple[SourceLine, ...] = ()
+    # For a kernel that can be tuned: its problem, and the tile that was chosen for it.
+    choice: tuple[Any, Any] | None = None
+    # The names of the operations that are fused into it.
+    operations: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,49 @@ class Program:
 
     def __str__(self) -> str:
         return "\n".join(_describe(self.steps, ""))
+
+    def to_mermaid(self) -> str:
+        """A box for each kernel with the operations fused into it. Those side by side need no barrier."""
+        lines = ["flowchart TD"]
+        for box, label, is_kernel, before in _boxes(self.steps):
+            opening, closing = ("[", "]") if is_kernel else ("([", "])")
+            lines.append(f"  {box}{opening}{mermaid_string(label)}{closing}")
+            lines += [f"  {origin} --> {box}" for origin in before]
+        return "\n".join(lines)
+
+    def to_dot(self) -> str:
+        """The same drawing as `to_mermaid`, for Graphviz."""
+        lines = ["digraph {"]
+        for box, label, is_kernel, before in _boxes(self.steps):
+            lines.append(f"  {box} [label={dot_string(label)}, shape={'box' if is_kernel else 'oval'}];")
+            lines += [f"  {origin} -> {box};" for origin in before]
+        return "\n".join([*lines, "}"])
+
+    def _repr_markdown_(self) -> str:
+        return f"```mermaid\n{self.to_mermaid()}\n```"
+
+
+def _labels(steps: Iterable[Step]) -> Iterator[tuple[str, bool]]:
+    for step in steps:
+        if isinstance(step, Dispatch):
+            fused = f": {', '.join(step.operations)}" if step.operations else ""
+            yield step.kernel.name + fused + (" (if its gate is open)" if step.gate else ""), True
+        elif isinstance(step, Barrier):
+            yield "barrier", False
+        else:
+            yield f"repeat {step.count}" if isinstance(step, Repeat) else "while", False
+            yield from _labels(step.body)
+            yield "end of loop", False
+
+
+def _boxes(steps: Iterable[Step]) -> Iterator[tuple[str, str, bool, list[str]]]:
+    """For each box: its id, its label, whether it is a kernel, and the boxes that it waits for."""
+    fence: list[str] = []
+    running: list[str] = []
+    for number, (label, is_kernel) in enumerate(_labels(steps)):
+        box = f"step{number}"
+        yield box, label, is_kernel, fence if is_kernel else running or fence
+        fence, running = (fence, [*running, box]) if is_kernel else ([box], [])
 
 
 def _describe(steps: Iterable[Step], indent: str) -> Iterator[str]:

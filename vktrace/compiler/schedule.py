@@ -10,10 +10,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vktrace.compiler.codegen import maps, matmul, rows
+from vktrace.compiler.codegen import attention, maps, matmul, rows
 from vktrace.compiler.codegen.shader import Launch, Shader, assemble
+from vktrace.compiler.codegen.user import user_kernel
 from vktrace.compiler.fusion import Fusion, Group
-from vktrace.compiler.primitives import copy, merge_runs, overwritten, repeat, repeat_while
+from vktrace.compiler.primitives import copy, flash, merge_runs, overwritten, repeat, repeat_while
 from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Region, Repeat, Space, Step, While
 from vktrace.compiler.target import Target
 from vktrace.core.errors import UnsupportedError
@@ -24,15 +25,18 @@ from vktrace.ops.indexing import scatter
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.reductions import Cumulative
 from vktrace.transforms.branches import cond_p
+from vktrace.transforms.user_kernel import kernel_p
 
 # Drivers may compute an element's byte offset in 32 bits.
 MAX_ARRAY_BYTES = 1 << 32
 MAX_ARRAY_SIZE = 1 << 31
 
 _ANCHOR_KERNELS = {
+    flash: attention.attention_kernel,
     matmul_p: matmul.matmul_kernel,
     scatter: maps.scatter_kernel,
     merge_runs: maps.merge_kernel,
+    kernel_p: user_kernel,
 }
 
 
@@ -144,7 +148,8 @@ class Scheduler:
                     bindings = tuple(
                         Binding(region(value), reads, writes) for value, reads, writes in launch.uses
                     )
-                    steps.append(_dispatch(launch, bindings, group, gate))
+                    dispatch = _dispatch(launch, bindings, group, gate)
+                    steps.append(replace(dispatch, operations=fusion.operations(group)))
             steps.append(Barrier())
         return steps, list(map(region, graph.outputs))
 
@@ -263,4 +268,5 @@ def _dispatch(launch: Launch, bindings: tuple[Binding, ...], group: Group, gate:
         launch.flops,
         moved,
         lines,
+        launch.choice,
     )

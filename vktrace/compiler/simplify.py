@@ -179,6 +179,10 @@ def _add(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tenso
     return y if _is(x, 0) else x if _is(y, 0) else None
 
 
+def _and(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
+    return _multiply(primitive, result, x, y) if x.dtype == dtypes.BOOL else None
+
+
 def _divide(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
     """Only a power of two has an exact reciprocal."""
     known = uniform_value(y)
@@ -238,6 +242,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     ew.add: _add,
     ew.divide: _divide,
     ew.select: _select,
+    ew.bitwise_and: _and,
     Reduction: _reduce,
     Cumulative: lambda primitive, result, x: x if x.shape[-1] == 1 else None,
     matmul_p: _matmul,

@@ -6,7 +6,7 @@ A value of the first kind is a *root*. Roots that end up in one kernel may never
 from collections import Counter
 from typing import NamedTuple
 
-from vktrace.compiler import tiling
+from vktrace.compiler import tiles
 from vktrace.compiler.primitives import copy, overwritten
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import Primitive, constant
@@ -83,9 +83,12 @@ class Roots:
     def __contains__(self, value: Value) -> bool:
         return value in self._roots
 
+    def add(self, value: Value) -> None:
+        self._roots.add(value)
+
     def unreshaped(self, value: Value) -> Value:
-        """The value that has the same bytes, under any reshapes."""
-        while (node := self.producers.get(value)) and node.primitive is views.reshape_p:
+        """The value that has the same bytes, under any reshapes. A reshape that is a root has its own."""
+        while value not in self._roots and (node := self.producers[value]).primitive is views.reshape_p:
             value = node.inputs[0]
         return value
 
@@ -96,9 +99,9 @@ class Roots:
         if primitive is after:
             self._roots.update(map(self.unreshaped, node.inputs[1:]))
         elif primitive is matmul_p:
-            problem = tiling.Problem.of(node.inputs[0].type, node.inputs[1].type, node.params["precision"])
+            problem = tiles.Problem.of(node.inputs[0].type, node.inputs[1].type, node.params["precision"])
             for operand in node.inputs:
-                self._store_under_views(operand, through_casts=tiling.is_thin(problem))
+                self._store_under_views(operand, through_casts=tiles.is_thin(problem))
         elif primitive.has_kernel:
             for operand in node.inputs:
                 self._store_under_views(operand)

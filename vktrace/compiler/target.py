@@ -1,7 +1,7 @@
 """What the compiler knows about a device."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class MatrixShape(NamedTuple):
@@ -39,3 +39,7 @@ class Target:
     workgroup_matrices: bool = False
     # Avoid float atomics, whose order of summation changes from run to run.
     deterministic: bool = False
+    # (problem, tile) pairs that were measured on this device, and that override the defaults.
+    tuned: tuple[tuple[Any, Any], ...] = ()
+    # "registers", "khr" or "nv2": use that tier wherever it applies, even if another looks faster.
+    preferred_matmul: str | None = None

@@ -34,7 +34,7 @@ class Primitive:
     numpy: Rule | None = None
     # (*operands) -> the same in terms of other primitives, for devices with no rule of their own.
     expand: Rule | None = None
-    # The compiler has a template for it, and falls back on `expand` only where that does not fit.
+    # The compiler has a template for it, so `expand` serves only the reference and missing derivatives.
     has_kernel: bool = False
     # It tells the host something, so it must run even though it has no results.
     has_effect: bool = False

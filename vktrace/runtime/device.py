@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from vktrace.compiler.program import Dispatch
-from vktrace.core.errors import UnsupportedError
 from vktrace.compiler.target import Target
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph
@@ -41,9 +40,13 @@ class Executable(ABC):
         Host arguments have the graph's dtypes, but any strides. They are copied before this returns.
         """
 
-    def profile(self, arguments: Sequence[Buffer | np.ndarray], repeats: int = 10) -> list[tuple[Dispatch, float]]:
+    def profile(
+        self, arguments: Sequence[Buffer | np.ndarray], repeats: int = 10
+    ) -> list[tuple[Dispatch, float]]:
         """Each dispatch with its median time in seconds."""
-        raise UnsupportedError("Only a function that runs on Vulkan, with no debugging in it, can be profiled.")
+        raise UnsupportedError(
+            "Only a function that runs on Vulkan, with no debugging in it, can be profiled."
+        )
 
 
 class Device(ABC):
@@ -61,7 +64,9 @@ class Device(ABC):
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> Executable:
         """`donated` numbers the inputs whose memory the graph may overwrite."""
 
-    def compile_tuned(self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]) -> Executable:
+    def compile_tuned(
+        self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]
+    ) -> Executable:
         """Like `compile`, with whichever kernels are fastest on these arguments."""
         return self.compile(graph, donated)
 

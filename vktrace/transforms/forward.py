@@ -8,6 +8,7 @@ from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.graph import Graph, Node, remove_dead_nodes
 from vktrace.core.primitive import as_tensor
+from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
@@ -25,6 +26,8 @@ def jvp_node(
         return node.apply(operands), [None] * len(node.outputs)
     if primitive.joint_jvp is not None:
         return primitive.joint_jvp(operands, tangents, **node.params)
+    if primitive.has_kernel and primitive.expand:
+        return jvp_graph(expansion(node), operands, tangents)
     (out,) = node.apply(operands)
     shares = [
         rule(tangent, out, *operands, **node.params)
@@ -40,7 +43,13 @@ def has_float_result(node: Node) -> bool:
 
 def is_differentiable(node: Node) -> bool:
     primitive = node.primitive
-    return has_float_result(node) and bool(primitive.jvp or primitive.joint_jvp or primitive.joint_vjp)
+    rules = (
+        primitive.jvp
+        or primitive.joint_jvp
+        or primitive.joint_vjp
+        or (primitive.has_kernel and primitive.expand)
+    )
+    return has_float_result(node) and bool(rules)
 
 
 def jvp_graph(

@@ -8,12 +8,14 @@ from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
 from vktrace.core.primitive import trace
+from vktrace.core.reference import expansion
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import full, or_zeros, zeros
 from vktrace.transforms.forward import Tangent, is_differentiable, jvp_node, split_aux
 from vktrace.transforms.linear_map import LinearMap, Signature
+from vktrace.transforms.recognition import recognise_attention
 
 # From the cotangents of some results, at least one of them not None, to those of the operands.
 Pullback = Callable[[Sequence[Tangent]], Sequence[Tangent]]
@@ -23,6 +25,7 @@ def vjp_graph(
     graph: Graph, primals: Sequence[Tensor], active: Sequence[bool]
 ) -> tuple[list[Tensor], Pullback]:
     """Bind the graph's nodes. Returns its outputs, and the pullback to the `active` inputs."""
+    graph = recognise_attention(graph)
     varying = {value for value, flag in zip(graph.inputs, active, strict=True) if flag}
     tape: list[tuple[Node, Pullback]] = []
 
@@ -56,8 +59,11 @@ def vjp_graph(
 
 def _vjp_node(node: Node, operands: list[Tensor], active: list[bool]) -> tuple[list[Tensor], Pullback]:
     primitive, params = node.primitive, node.params
-    if primitive.joint_vjp is not None:
-        return primitive.joint_vjp(operands, active, **params)
+    own = primitive.joint_vjp(operands, active, **params) if primitive.joint_vjp else NotImplemented
+    if own is not NotImplemented:
+        return own
+    if primitive.has_kernel and primitive.expand:
+        return vjp_graph(expansion(node), operands, active)
     results = node.apply(operands)
     if primitive.transpose is None or (primitive.is_linear and not primitive.is_linear(**params)):
         linear = functools.partial(jvp_node, node, operands)

@@ -75,6 +75,7 @@ class Block(Formulas):
         self.shader = shader
         # The group's own roots: their names for the element, and the row, in hand.
         self.current: dict[Value, str] = {}
+        self.unrounded_roots: dict[Value, str] = {}
         self._loads: dict[tuple[Value, Index], _Chunk] = {}
         self._stores: dict[tuple[Value, Index], _Chunk] = {}
 
@@ -97,6 +98,24 @@ class Block(Formulas):
         chunk, part = self._chunk(self._loads, root, index)
         return chunk.parts.setdefault(part, f"{chunk.name}_{part}")
 
+    def packed(self, value: Value, places: Sequence[tuple[Index, list[str]]]) -> str:
+        """Eight 16-bit elements as a `uvec4`. Each has an index, and is zero unless its conditions hold."""
+        found = [self.locate_root(value, index) for index, _ in places]
+        if found[0] and all(conditions == places[0][1] for _, conditions in places):
+            root, start, inner = found[0]
+            if start % 8 == Index() and found == [(root, start + part, inner) for part in range(8)]:
+                # The bits pass through untouched, and nothing waits for them until they are used.
+                name, conditions = self.fresh("x"), " && ".join([*places[0][1], *inner]) or "true"
+                load = f"ReadQuad({self.shader.buffer(root)}).at[{start // 8}]"
+                self.lines += [f"uvec4 {name} = uvec4(0u);", f"if ({conditions}) {name} = {load};"]
+                return name
+        dtype = value.type.dtype
+        names = [
+            self.unless_outside(conditions, self.element(value, index), 0, dtype)
+            for index, conditions in places
+        ]
+        return f"uvec4({', '.join(scalars.to_bits(names[n : n + 2], dtype) for n in range(0, 8, 2))})"
+
     def write(self, root: Value, index: Index, name: str) -> None:
         """Note a store, which `flush` writes out."""
         chunk, part = self._chunk(self._stores, root, index)
@@ -113,6 +132,7 @@ class Block(Formulas):
 
     def define(self, root: Value, index: Index, name: str, store: bool = True) -> None:
         """Make `name` the root's element in hand, and store it if anything outside the group reads it."""
+        self.unrounded_roots[root] = name
         if root in self.shader.fusion.stored:
             if store:
                 self.write(root, index, name)

@@ -12,7 +12,7 @@ import numpy as np
 
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.index import Index, ravel, unravel, variable
-from vktrace.compiler.storage import Roots
+from vktrace.compiler.storage import VIEWS, Roots
 from vktrace.core import dtypes
 from vktrace.core.graph import Node, Value
 from vktrace.core.primitive import Primitive, constant
@@ -20,6 +20,9 @@ from vktrace.ops import indexing, views
 from vktrace.ops.elementwise import Elementwise
 from vktrace.ops.ordering import after
 from vktrace.ops.windows import windows_p
+
+# A convolution's indices stay below this, and so keep the structure that makes their loads vectors.
+MAX_ATOMS = 64
 
 
 class Formulas(ABC):
@@ -75,7 +78,7 @@ class Formulas(ABC):
         if primitive is views.iota_p:
             return self.let("int", f"int({index})")
         if primitive is views.concatenate_p:
-            return self._concatenate(node, unravel(index, result.shape))
+            return self._concatenate(node, unravel(self.shortened(index), result.shape))
         source, conditions = self.locate(node, index)
         return self.unless_outside(
             conditions, self.element(node.inputs[0], source), node.params.get("fill", 0), result.dtype
@@ -135,6 +138,12 @@ class Formulas(ABC):
             return Index(min(int(name), limit))
         return variable(self.let("uint", f"uint(clamp({name}, 0, {limit}))"), limit + 1)
 
+    def shortened(self, index: Index) -> Index:
+        """A name for an index that has grown long. Each view in a chain could otherwise double its length."""
+        if index.atom_count <= MAX_ATOMS:
+            return index
+        return variable(self.let("uint", str(index)), index.high + 1)
+
     def locate(self, node: Node, index: Index) -> tuple[Index, list[str]]:
         """Where a view finds its element in its first operand, and the conditions for it to be there."""
         if node.primitive is after:
@@ -143,9 +152,20 @@ class Formulas(ABC):
         if node.primitive in (views.reshape_p, after):
             return index, []
         conditions: list[str] = []
-        positions = unravel(index, node.outputs[0].type.shape)
+        positions = unravel(self.shortened(index), node.outputs[0].type.shape)
         found = _SOURCE_POSITIONS[node.primitive](self, node, positions, conditions, **node.params)
         return ravel(found, node.inputs[0].type.shape), conditions
+
+    def locate_root(self, value: Value, index: Index) -> tuple[Value, Index, list[str]] | None:
+        """Like `locate`, through all views down to a root. None if more than views and zeros is in the way."""
+        conditions: list[str] = []
+        while value not in self.roots:
+            node = self.roots.producers[value]
+            if node.primitive not in VIEWS or node.params.get("fill", 0) != 0:
+                return None
+            index, own = self.locate(node, index)
+            value, conditions = node.inputs[0], conditions + own
+        return value, index, conditions
 
     def window(
         self, whole: Value, starts: Sequence[Value], shape: Sequence[int], positions: Sequence[Index]

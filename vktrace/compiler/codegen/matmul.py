@@ -1,12 +1,14 @@
-"""The kernels for matrix products that need no special hardware."""
+"""Picks the kernel for a matrix product, and fills in those that need no special hardware."""
 
-from vktrace.compiler import tiling
-from vktrace.compiler.codegen import scalars
+from vktrace.compiler import tiles, tiling
+from vktrace.compiler.codegen import cooperative, scalars
 from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.packing import packed_share
 from vktrace.compiler.codegen.product import Operand, Product
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.index import variable
-from vktrace.compiler.tiling import Tile, ceil_div, power_of_two_above, round_up
+from vktrace.compiler.tiles import Tile
+from vktrace.compiler.tiling import ceil_div, power_of_two_above, round_up
 from vktrace.core.graph import Node
 
 _VECTORS = {"float": "vec4", "int": "ivec4", "uint": "uvec4", "int64_t": "i64vec4", "uint64_t": "u64vec4"}
@@ -14,9 +16,17 @@ _VECTORS = {"float": "vec4", "int": "ivec4", "uint": "uvec4", "int64_t": "i64vec
 
 def matmul_kernel(shader: Shader, node: Node) -> Launch:
     product = Product(shader, node)
-    if tiling.is_thin(product.problem):
+    if tiles.is_thin(product.problem):
         return _thin(product)
-    return _registers(product, tiling.choose_tile(product.problem, shader.target))
+    kernels = {
+        tiles.REGISTERS: _registers,
+        tiles.KHR: cooperative.subgroup_kernel,
+        tiles.NV2: cooperative.workgroup_kernel,
+    }
+    for tile in tiles.ranked(product.problem, shader.target):
+        if (launch := kernels[tile.template](product, tile)) is not None:
+            return launch._replace(choice=(product.problem, tile))
+    raise AssertionError("The register tiles take every product.")
 
 
 def _registers(product: Product, tile: Tile) -> Launch:
@@ -59,7 +69,12 @@ def _thin(product: Product) -> Launch:
         return min(most, power_of_two_above(operand.lines))
 
     height, width = side(product.a), side(product.b)
-    step = min(wide if streamed.along_depth else 4, power_of_two_above(problem.k))
+    step, along_depth, together = wide if streamed.along_depth else 4, streamed.along_depth, 4
+    if share := packed_share(product, streamed, height if streamed is product.b else width):
+        lines = min(share.lines, power_of_two_above(streamed.lines))
+        height, width = (height, lines) if streamed is product.b else (lines, width)
+        step, along_depth, together = share.depth, share.along_depth, share.together
+    step = min(step, power_of_two_above(problem.k))
     blocks_m, blocks_n, steps = (
         ceil_div(problem.m, height),
         ceil_div(problem.n, width),
@@ -72,9 +87,9 @@ def _thin(product: Product) -> Launch:
     # As many lanes as occupy the device, but enough neighbours in either direction to fill a memory sector.
     lanes = max(
         power_of_two_above(shader.target.cores * 512 // blocks),
-        32 if streamed.along_depth and is_vector else 2,
+        32 if along_depth and is_vector else 2,
     )
-    lanes = min(lanes, power_of_two_above(steps), 64 if streamed.along_depth else threads // 2, threads)
+    lanes = min(lanes, power_of_two_above(steps), 64 if along_depth else threads // 2, threads)
     threads = min(threads, max(power_of_two_above(blocks) * lanes, 32))
     while threads > max(64, 2 * lanes) and blocks * lanes < threads * shader.target.cores:
         threads //= 2
@@ -98,13 +113,13 @@ def _thin(product: Product) -> Launch:
         threads=threads,
         lanes=lanes,
         turns=turns,
-        together=tiling.dividing_width(turns, 4) if turns > 6 else turns,
+        together=tiling.dividing_width(turns, together) if 2 * turns > 3 * together else turns,
         height=height,
         width=width,
         blocks=blocks,
         blocks_m=blocks_m,
         blocks_n=blocks_n,
-        lanes_adjacent=int(streamed.along_depth),
+        lanes_adjacent=int(along_depth),
         columns_adjacent=int(streamed is product.b),
         accumulate=block.text(),
         store=product.epilogue(["total"], blocks_m * height, blocks_n * width),

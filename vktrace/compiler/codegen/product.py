@@ -7,7 +7,8 @@ from vktrace.compiler.codegen.access import DryRun, is_contiguous
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Shader, fill
 from vktrace.compiler.index import Index, ravel, variable
-from vktrace.compiler.tiling import Problem, Tile, ceil_div
+from vktrace.compiler.tiles import Problem, Tile
+from vktrace.compiler.tiling import ceil_div
 from vktrace.core.graph import Node, Value
 
 
@@ -60,12 +61,27 @@ class Product:
             along_depth=is_contiguous(offset, "depth") or not is_contiguous(offset, "line")
         )
 
-    def element(self, block: Block, operand: Operand, line: Index, depth: Index) -> str:
-        """An element of an operand. Past its depth it is zero, and past its lines it is of no interest."""
+    def place(self, block: Block, operand: Operand, line: Index, depth: Index) -> tuple[Index, list[str]]:
+        """An index, and the conditions for it to be within the depth. Lines past the end are of no interest."""
         conditions: list[str] = []
         line, depth = block.confine(line, operand.lines, []), block.confine(depth, self.problem.k, conditions)
-        name = block.element(operand.value, operand.index(self.batch, line, depth))
-        return block.unless_outside(conditions, name, 0, self.problem.dtype)
+        return operand.index(self.batch, line, depth), conditions
+
+    def element(self, block: Block, operand: Operand, line: Index, depth: Index) -> str:
+        """An element of an operand, or zero past its depth."""
+        index, conditions = self.place(block, operand, line, depth)
+        return block.unless_outside(conditions, block.element(operand.value, index), 0, self.problem.dtype)
+
+    def result_index(self, row: Index, column: Index) -> Index:
+        positions = [self.batch, column, row] if self.is_swapped else [self.batch, row, column]
+        return ravel(positions, self.node.outputs[0].type.shape)
+
+    def finish(self, block: Block, index: Index, total: str, store: bool = True) -> None:
+        """Run the epilogue on one total."""
+        result = self.node.outputs[0]
+        name = block.let(self.type, scalars.wrapped(total, result.type.dtype))
+        block.define(result, index, block.mark_unrounded(name, result.type.dtype), store)
+        block.run(self.shader.group.members[1:], index, store)
 
     def chunk(
         self, operand: Operand, width: int, line_count: int, depth_count: int
@@ -93,19 +109,15 @@ class Product:
 
     def epilogue(self, totals: list[str], row_count: int, column_count: int) -> str:
         """Finishes and stores neighbouring results of the row `row`. The variable `column` counts such chunks."""
-        block, problem, result = Block(self.shader), self.problem, self.node.outputs[0]
-        width, outside = len(totals), []
+        block, problem = Block(self.shader), self.problem
+        width = len(totals)
+        outside: list[str] = []
         row = block.confine(variable("row", row_count), problem.m, outside)
         first = variable("column", column_count // width) * width
         for part, total in enumerate(totals):
             conditions = list(outside)
             column = block.confine(first + part, problem.n, conditions)
-            index = ravel(
-                [self.batch, column, row] if self.is_swapped else [self.batch, row, column], result.type.shape
-            )
-            name = block.let(self.type, scalars.wrapped(total, result.type.dtype))
-            block.define(result, index, block.mark_unrounded(name, result.type.dtype))
-            block.run(self.shader.group.members[1:], index)
+            self.finish(block, self.result_index(row, column), total)
             if problem.n % width or part == width - 1:
                 block.flush(conditions)
         return block.text()

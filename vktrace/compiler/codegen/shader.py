@@ -28,6 +28,7 @@ class Launch(NamedTuple):
     groups: tuple[int, int, int]
     uses: tuple[Use, ...]
     flops: int
+    choice: tuple[Any, Any] | None = None
 
 
 def fill(file: str, **slots: Any) -> str:

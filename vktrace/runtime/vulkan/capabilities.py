@@ -179,4 +179,5 @@ def _force_matmul(target: Target, tier: str, device_name: str) -> Target:
         )
     if tier == "registers":
         return replace(target, matrix_shapes=(), workgroup_matrices=False)
+    target = replace(target, preferred_matmul=tier or None)
     return replace(target, workgroup_matrices=False) if tier == "khr" else target

@@ -5,6 +5,7 @@ import contextlib
 import operator
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,12 +16,13 @@ from vktrace.compiler.program import Program
 from vktrace.compiler.target import Target
 from vktrace.core.errors import ArgumentError, DeviceError
 from vktrace.core.graph import Graph
-from vktrace.runtime.device import Device
+from vktrace.runtime.device import Buffer, Device
 from vktrace.runtime.vulkan import report
 from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
 from vktrace.runtime.vulkan.capabilities import Capabilities, find_capabilities
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.counters import Counters
+from vktrace.runtime.vulkan.disk_cache import DiskCache
 from vktrace.runtime.vulkan.executable import VulkanExecutable
 from vktrace.runtime.vulkan.glsl import find_compilers
 from vktrace.runtime.vulkan.guards import GuardedExecutable, GuardedMemory
@@ -30,9 +32,6 @@ from vktrace.runtime.vulkan.pipelines import Pipelines
 from vktrace.runtime.vulkan.settings import Settings
 from vktrace.runtime.vulkan.stream import Stream
 from vktrace.runtime.vulkan.tuning import Tuner
-from vktrace.runtime.vulkan.disk_cache import DiskCache
-from collections.abc import Sequence
-from vktrace.runtime.device import Buffer
 
 # How long exit waits for a daemon thread to let go of a device.
 _EXIT_LOCK_SECONDS = 2.0
@@ -108,7 +107,9 @@ class VulkanDevice(Device):
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> VulkanExecutable:
         return self.load(compile_graph(graph, self.target, donated))
 
-    def compile_tuned(self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]) -> VulkanExecutable:
+    def compile_tuned(
+        self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]
+    ) -> VulkanExecutable:
         tuner = Tuner(self.target, self.load, DiskCache(self.settings.cache_folder), self.adapter.identity)
         return self.load(compile_graph(graph, tuner.tune(graph, arguments), donated))
 

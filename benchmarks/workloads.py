@@ -1,0 +1,168 @@
+"""The benchmark's programs. Each is ordinary JAX code, and runs unchanged under `jax` and `vktrace`.
+
+A workload takes the library and returns a `Case`. Its weights are seeded, so both libraries get the same.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import models
+import numpy as np
+
+
+class Case(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+    # The largest relative error, in the Frobenius norm, that counts as the same result.
+    tolerance: float
+    # One timed call, if that is more than `function(*arguments)`.
+    call: Callable[[], Any] | None = None
+
+
+def normal(seed: int, *shape: int, dtype: Any = np.float32, scale: float = 1.0) -> np.ndarray:
+    return (np.random.default_rng(seed).standard_normal(shape, dtype=np.float32) * scale).astype(dtype)
+
+
+def on_device(lib: Any, function: Callable[..., Any], *arguments: Any, tolerance: float = 1e-5) -> Case:
+    return Case(lib.jit(function), lib.device_put(arguments), tolerance)
+
+
+def mlp_layers() -> list[tuple[np.ndarray, np.ndarray]]:
+    sizes = [(128, 784), (64, 128), (10, 64)]
+    return [
+        (normal(n, *size, scale=size[1] ** -0.5), normal(n, size[0], scale=0.1))
+        for n, size in enumerate(sizes)
+    ]
+
+
+def mlp_b1(lib: Any) -> Case:
+    predict, layers, x = (
+        lib.jit(functools.partial(models.mlp, lib)),
+        lib.device_put(mlp_layers()),
+        normal(9, 1, 784),
+    )
+    return Case(predict, (layers, x), 2e-3, lambda: np.asarray(predict(layers, x)))
+
+
+def mlp_train_b128(lib: Any) -> Case:
+    def step(layers: Any, x: Any, labels: Any) -> Any:
+        gradients = lib.grad(lambda layers: models.cross_entropy(lib, models.mlp(lib, layers, x), labels))(
+            layers
+        )
+        return lib.tree.map(lambda weight, gradient: weight - 0.1 * gradient, layers, gradients)
+
+    labels = np.random.default_rng(1).integers(0, 10, 128, dtype=np.int32)
+    return on_device(lib, step, mlp_layers(), normal(9, 128, 784), labels, tolerance=2e-3)
+
+
+def gelu(lib: Any) -> Case:
+    return on_device(lib, lib.nn.gelu, normal(0, 1 << 26))
+
+
+def softmax(lib: Any) -> Case:
+    return on_device(lib, lib.nn.softmax, normal(0, 8192, 8192))
+
+
+def layernorm(lib: Any) -> Case:
+    return on_device(
+        lib,
+        functools.partial(models.layer_norm, lib),
+        normal(0, 65536, 1024),
+        (normal(1, 1024), normal(2, 1024)),
+    )
+
+
+def matmul_f32(lib: Any, precision: str = "highest") -> Case:
+    multiply = functools.partial(lib.numpy.matmul, precision=precision)
+    return on_device(lib, multiply, normal(0, 4096, 4096), normal(1, 4096, 4096))
+
+
+def matmul_f16(lib: Any) -> Case:
+    a, b = (normal(seed, 4096, 4096, dtype=np.float16) for seed in (0, 1))
+    return on_device(lib, lambda a, b: a @ b, a, b, tolerance=1e-3)
+
+
+def attention(lib: Any) -> Case:
+    q, k, v = (normal(seed, 8, 1024, 12, 64, dtype=np.float16) for seed in range(3))
+    return on_device(lib, functools.partial(models.causal_attention, lib), q, k, v, tolerance=3e-3)
+
+
+def gpt2_tokens(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, models.VOCABULARY, shape, dtype=np.int32)
+
+
+def gpt2_forward(lib: Any) -> Case:
+    return on_device(
+        lib, functools.partial(models.gpt2, lib), models.gpt2_weights(), gpt2_tokens(8, 1024), tolerance=1e-2
+    )
+
+
+def gpt2_grad(lib: Any) -> Case:
+    def loss(weights: Any, tokens: Any, labels: Any) -> Any:
+        # Scaled as in any float16 training, since the mean's gradients would underflow.
+        return 1024 * models.cross_entropy(lib, models.gpt2(lib, weights, tokens), labels)
+
+    tokens = gpt2_tokens(8, 1025)
+    return on_device(
+        lib, lib.grad(loss), models.gpt2_weights(), tokens[:, :-1], tokens[:, 1:], tolerance=3e-2
+    )
+
+
+def gpt2_token(lib: Any) -> Case:
+    step = lib.jit(functools.partial(models.gpt2_step, lib), donate_argnums=1)
+    weights = lib.device_put(models.gpt2_weights())
+    host_cache = [tuple(normal(2 * n + i, 12, 1024, 64, dtype=np.float16) for i in (0, 1)) for n in range(12)]
+    cache, token, position = lib.device_put(host_cache), 17, np.int32(1023)
+
+    def call() -> Any:
+        nonlocal cache, token
+        chosen, logits, cache = step(weights, cache, np.int32(token), position)
+        token = int(chosen)
+        return logits
+
+    return Case(step, (weights, lib.device_put(host_cache), np.int32(token), position), 1e-2, call)
+
+
+def resnet50(lib: Any, batch: int) -> Case:
+    images = normal(0, batch, 224, 224, 3, dtype=np.float16)
+    return on_device(
+        lib, functools.partial(models.resnet50, lib), models.resnet50_weights(), images, tolerance=1e-2
+    )
+
+
+def rnn_scan(lib: Any) -> Case:
+    def run(w: Any, h: Any, xs: Any) -> Any:
+        def step(h: Any, x: Any) -> Any:
+            h = lib.numpy.tanh(h @ w + x)
+            return h, h
+
+        return lib.lax.scan(step, h, xs)
+
+    return on_device(
+        lib,
+        run,
+        normal(0, 256, 256, scale=1 / 32),
+        normal(1, 32, 256),
+        normal(2, 1000, 32, 256),
+        tolerance=2e-3,
+    )
+
+
+# Each with its target on an H100, in milliseconds.
+WORKLOADS: dict[str, tuple[Callable[[Any], Case], float]] = {
+    "mlp_b1": (mlp_b1, 0.050),
+    "mlp_train_b128": (mlp_train_b128, 0.080),
+    "gelu": (gelu, 0.200),
+    "softmax": (softmax, 0.200),
+    "layernorm": (layernorm, 0.205),
+    "matmul_f32": (matmul_f32, 3.4),
+    "matmul_f16": (matmul_f16, 0.42),
+    "attention": (attention, 0.11),
+    "gpt2_forward": (gpt2_forward, 11.0),
+    "gpt2_grad": (gpt2_grad, 45.0),
+    "gpt2_token": (gpt2_token, 0.60),
+    "resnet50_b1": (functools.partial(resnet50, batch=1), 0.90),
+    "resnet50_b64": (functools.partial(resnet50, batch=64), 4.5),
+    "rnn_scan": (rnn_scan, 6.0),
+}

@@ -1,0 +1,96 @@
+// What the attention templates share.
+//
+// A workgroup holds OWN rows of one side, and passes over the other side in turns of OTHER rows:
+//
+//   MODE      own0, own1      other0, other1   results
+//   FORWARD   q               k, v             the weighted values, and each row's peak and total
+//   QUERIES   q, cotangent    k, v             the cotangent of q
+//   KEYS      k, v            q, cotangent     the cotangents of k and v
+//
+// Scores are in powers of two. All arrays have WIDTH features, and whole blocks of rows.
+#define FORWARD 0
+#define QUERIES 1
+#define KEYS 2
+#define MODE ${mode}
+const uint OWN = ${own}, OTHER = ${other}, WIDTH = ${width}, THREADS = ${threads};
+const uint BATCHES = ${batches}, OWN_BLOCKS = ${own_blocks}, OTHER_BLOCKS = ${other_blocks};
+// Finite, so that a turn with no visible key leaves the running peak and total as they are.
+const float NO_PEAK = -3.4e38;
+layout(local_size_x = THREADS) in;
+
+uint batch, block, first_turn, end_turn;
+float scale;
+
+float load_scale() {
+    ${scale}
+}
+
+bool is_kept(uint query, uint key) {
+    ${mask}
+}
+
+float bias(uint query, uint key) {
+    ${bias}
+}
+
+// For a block of queries: the first key that matters, the first whose score is modified, and the end.
+uvec3 span(uint query_block) {
+    ${span}
+}
+
+// For gradients: a query's peak, the inverse of its total, and its mean slope.
+vec3 saved(uint query) {
+    ${saved}
+}
+
+void save(uint query, float peak, float total) {
+    ${save}
+}
+
+uvec3 own_span;
+
+// Under a causal mask the last queries and the first keys have the most work, so they start first.
+bool find_block() {
+    if (GROUP >= BATCHES * OWN_BLOCKS) return false;
+    batch = GROUP % BATCHES;
+    scale = load_scale();
+#if MODE == KEYS
+    block = GROUP / BATCHES;
+    first_turn = 0u;
+    end_turn = OTHER_BLOCKS;
+#else
+    block = OWN_BLOCKS - 1u - GROUP / BATCHES;
+    own_span = span(block);
+    first_turn = own_span.x / OTHER;
+    end_turn = (own_span.z + OTHER - 1u) / OTHER;
+#endif
+    return true;
+}
+
+// Whether a turn matters, and whether all its scores are plain products. Row i meets the turn's row j.
+#if MODE == KEYS
+#define MATTERS(turn) (span(turn).x < (block + 1u) * OWN && span(turn).z > block * OWN)
+#define IS_PLAIN(turn) ((block + 1u) * OWN <= span(turn).y)
+#define QUERY(turn, i, j) ((turn) * OTHER + (j))
+#define KEY(turn, i, j) (block * OWN + (i))
+#else
+#define MATTERS(turn) true
+#define IS_PLAIN(turn) (((turn) + 1u) * OTHER <= own_span.y)
+#define QUERY(turn, i, j) (block * OWN + (i))
+#define KEY(turn, i, j) ((turn) * OTHER + (j))
+#endif
+
+float modified_score(uint turn, uint i, uint j, float product) {
+    uint query = QUERY(turn, i, j), key = KEY(turn, i, j);
+    return (is_kept(query, key) ? product * scale : 0.0) + bias(query, key);
+}
+
+// From a score and its weight's slope: the weight, and the score's slope.
+vec2 backward(uint turn, uint i, uint j, float score, float slope) {
+    vec3 row = saved(QUERY(turn, i, j));
+    float weight = exp2(score - row.x) * row.y;
+    return vec2(weight, weight * (slope - row.z));
+}
+
+// Turns the scores' slopes, in powers of two, into the products'.
+#define SLOPE_SCALE (scale * 0.69314718)

@@ -1,0 +1,133 @@
+#version 450
+// Matrix product of 16-bit floats on VK_KHR_cooperative_matrix, accumulating in float32.
+//
+// Work     One workgroup per tile, one subgroup per part, which it holds as fragments. Slices of both
+//          operands pass through shared memory, and the next slice loads while this one is multiplied.
+//          A fragment's elements have unknown coordinates, so results also leave through shared memory.
+// Slots    load_a, load_b   eight neighbours in memory, with fused views; zeros past the depth
+//          store            finishes eight neighbours in a row, with the fused epilogue
+// Assumes  Full subgroups of SUBGROUP invocations. All tile and fragment sizes are multiples of 8.
+${extensions}
+${preamble}
+
+${tiles}
+const uint FRAGMENT_M = ${fragment_m}, FRAGMENT_N = ${fragment_n}, FRAGMENT_K = ${fragment_k};
+const uint FRAGMENTS_M = PART_M / FRAGMENT_M, FRAGMENTS_N = PART_N / FRAGMENT_N;
+const uint SUBGROUP = ${subgroup}, SUBGROUPS = TILE_M / PART_M * (TILE_N / PART_N), THREADS = SUBGROUPS * SUBGROUP;
+layout(local_size_x = THREADS) in;
+#define THREAD (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
+
+#define FragmentA coopmat<${half}, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
+#define FragmentB coopmat<${half}, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB>
+#define Totals coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
+const int ROW_MAJOR = gl_CooperativeMatrixLayoutRowMajor, COLUMN_MAJOR = gl_CooperativeMatrixLayoutColumnMajor;
+
+// A slice keeps the order that it has in memory: runs of vectors, each with a spare to stagger the banks.
+const uint RUN_A = (A_ALONG_DEPTH == 1 ? TILE_K : TILE_M) / 8u, VECTORS_A = TILE_M * TILE_K / 8u;
+const uint RUN_B = (B_ALONG_DEPTH == 1 ? TILE_K : TILE_N) / 8u, VECTORS_B = TILE_N * TILE_K / 8u;
+const uint START_B = VECTORS_A + VECTORS_A / RUN_A, SET_SIZE = START_B + VECTORS_B + VECTORS_B / RUN_B;
+// Results leave in strips of one fragment's height.
+const uint STRIP_N = min(PART_N, 32u), STRIP_RUN = STRIP_N / 4u + 1u, STRIP_SIZE = FRAGMENT_M * STRIP_RUN;
+shared uvec4 staging[max(STAGES * SET_SIZE, SUBGROUPS * STRIP_SIZE)];
+
+// The argument along the eight neighbours counts in eights.
+uvec4 load_a(uint line, uint depth) {
+    ${load_a}
+}
+
+uvec4 load_b(uint line, uint depth) {
+    ${load_b}
+}
+
+void store(uint row, uint column, vec4 low, vec4 high) {
+    ${store}
+}
+
+#define EACH_VECTOR(VECTORS) \
+    [[unroll]] for (uint turn = 0u; turn < (VECTORS + THREADS - 1u) / THREADS; turn++) \
+        if (VECTORS % THREADS == 0u || VECTOR < VECTORS)
+#define VECTOR (turn * THREADS + THREAD)
+#define LOAD(load, first_line, RUN, ALONG_DEPTH) (ALONG_DEPTH == 1 \
+    ? load(first_line + VECTOR / RUN, slice * RUN + VECTOR % RUN) \
+    : load(first_line / 8u + VECTOR % RUN, slice * TILE_K + VECTOR / RUN))
+
+uvec4 fetched_a[(VECTORS_A + THREADS - 1u) / THREADS], fetched_b[(VECTORS_B + THREADS - 1u) / THREADS];
+
+void fetch(uint slice) {
+    EACH_VECTOR(VECTORS_A) fetched_a[turn] = LOAD(load_a, first_row, RUN_A, A_ALONG_DEPTH);
+    EACH_VECTOR(VECTORS_B) fetched_b[turn] = LOAD(load_b, first_column, RUN_B, B_ALONG_DEPTH);
+}
+
+void share(uint set) {
+    EACH_VECTOR(VECTORS_A) staging[set + VECTOR + VECTOR / RUN_A] = fetched_a[turn];
+    EACH_VECTOR(VECTORS_B) staging[set + START_B + VECTOR + VECTOR / RUN_B] = fetched_b[turn];
+}
+
+#define PLACE(line, depth, RUN, ALONG_DEPTH) \
+    (ALONG_DEPTH == 1 ? (line) * (RUN + 1u) + (depth) / 8u : (depth) * (RUN + 1u) + (line) / 8u)
+
+Totals totals[FRAGMENTS_M][FRAGMENTS_N];
+uint part_row, part_column;
+
+void multiply(uint set) {
+    [[unroll]] for (uint k = 0u; k < TILE_K; k += FRAGMENT_K) {
+        FragmentA a[FRAGMENTS_M];
+        [[unroll]] for (uint i = 0u; i < FRAGMENTS_M; i++) {
+            uint place = set + PLACE(part_row + i * FRAGMENT_M, k, RUN_A, A_ALONG_DEPTH);
+            coopMatLoad(a[i], staging, place, RUN_A + 1u, A_ALONG_DEPTH == 1 ? ROW_MAJOR : COLUMN_MAJOR);
+        }
+        [[unroll]] for (uint j = 0u; j < FRAGMENTS_N; j++) {
+            FragmentB b;
+            uint place = set + START_B + PLACE(part_column + j * FRAGMENT_N, k, RUN_B, B_ALONG_DEPTH);
+            coopMatLoad(b, staging, place, RUN_B + 1u, B_ALONG_DEPTH == 1 ? COLUMN_MAJOR : ROW_MAJOR);
+            [[unroll]] for (uint i = 0u; i < FRAGMENTS_M; i++) totals[i][j] = coopMatMulAdd(a[i], b, totals[i][j]);
+        }
+    }
+}
+
+void finish() {
+    const uint STRIPS_N = PART_N / STRIP_N, PER_STRIP = STRIP_N / FRAGMENT_N, CHUNKS = FRAGMENT_M * STRIP_N / 8u;
+    uint own = gl_SubgroupID * STRIP_SIZE;
+    // The loop stays rolled, so that the epilogue is compiled once; the tests keep `totals` in registers.
+    [[dont_unroll]] for (uint strip = 0u; strip < FRAGMENTS_M * STRIPS_N; strip++) {
+        [[unroll]] for (uint i = 0u; i < FRAGMENTS_M * STRIPS_N; i++) {
+            if (i != strip) continue;
+            [[unroll]] for (uint j = 0u; j < PER_STRIP; j++) {
+                Totals fragment = totals[i / STRIPS_N][i % STRIPS_N * PER_STRIP + j];
+                coopMatStore(fragment, staging, own + j * FRAGMENT_N / 4u, STRIP_RUN, ROW_MAJOR);
+            }
+        }
+        subgroupBarrier();
+        uint top = first_row + part_row + strip / STRIPS_N * FRAGMENT_M;
+        uint left = (first_column + part_column + strip % STRIPS_N * STRIP_N) / 8u;
+        [[unroll]] for (uint first = 0u; first < CHUNKS; first += SUBGROUP) {
+            uint chunk = first + gl_SubgroupInvocationID, row = chunk / (STRIP_N / 8u), column = chunk % (STRIP_N / 8u);
+            if (CHUNKS % SUBGROUP != 0u && chunk >= CHUNKS) continue;
+            uint place = own + row * STRIP_RUN + column * 2u;
+            store(top + row, left + column, uintBitsToFloat(staging[place]), uintBitsToFloat(staging[place + 1u]));
+        }
+        subgroupBarrier();
+    }
+}
+
+void main() {
+    if (!find_tile()) return;
+    part_row = gl_SubgroupID % (TILE_M / PART_M) * PART_M;
+    part_column = gl_SubgroupID / (TILE_M / PART_M) * PART_N;
+    [[unroll]] for (uint i = 0u; i < FRAGMENTS_M; i++) {
+        [[unroll]] for (uint j = 0u; j < FRAGMENTS_N; j++) totals[i][j] = Totals(0.0);
+    }
+
+    fetch(0u);
+    [[dont_unroll]] for (uint slice = 0u; slice < TILES_K; slice++) {
+        // With two sets, the one being filled is not the one that slower subgroups are still reading.
+        uint set = slice % STAGES * SET_SIZE;
+        if (STAGES == 1u) barrier();
+        share(set);
+        barrier();
+        if (slice + 1u < TILES_K) fetch(slice + 1u);
+        multiply(set);
+    }
+    barrier();
+    finish();
+}

@@ -1,0 +1,176 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import vktrace
+import vktrace.numpy as jnp
+from vktrace import nn
+from vktrace.transforms import recognition
+
+TOLERANCES = {np.float32: 1e-5, np.float16: 2e-3, ml_dtypes.bfloat16: 1.5e-2}
+
+
+def operands(rng, dtype, queries=96, keys=96, features=32, heads=2, key_heads=2):
+    shapes = [(2, queries, heads, features), (2, keys, key_heads, features), (2, keys, key_heads, features)]
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def with_gradients(function):
+    def run(q, k, v):
+        out, pull_back = vktrace.vjp(function, q, k, v)
+        return out, *pull_back((jnp.arange(out.size) % 7 - 3).reshape(out.shape).astype(out.dtype))
+
+    return run
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """Compares with the same function on NumPy in float32, with attention left as it was spelled."""
+
+    def compare(function, arrays, device=None, kernel_count=1):
+        jitted = vktrace.jit(lambda *arrays: function(*arrays), device=device)
+        names = [dispatch.kernel.name for dispatch in jitted.lower(*arrays).dispatches]
+        assert sum(name.startswith("attention") for name in names) == kernel_count
+        got = vktrace.tree.leaves(jitted(*arrays))
+        with monkeypatch.context() as patch:
+            patch.setattr(recognition, "MIN_KEYS", math.inf)
+            reference = vktrace.jit(lambda *arrays: function(*arrays), device=vktrace.devices()[-1])
+            expected = vktrace.tree.leaves(reference(*(x.astype(np.float32) for x in arrays)))
+        for ours, theirs in zip(got, expected, strict=True):
+            ours, theirs = np.asarray(ours).astype(np.float32), np.asarray(theirs)
+            np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+            difference = np.linalg.norm(np.nan_to_num(ours - theirs)) / np.linalg.norm(np.nan_to_num(theirs))
+            assert difference < TOLERANCES[arrays[0].dtype.type]
+        return names
+
+    return compare
+
+
+def lower_triangle(scores):
+    return jnp.tril(jnp.ones(scores.shape[-2:], bool))
+
+
+def by_einsum(q, k, v):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+    weights = nn.softmax(jnp.where(lower_triangle(scores), scores, -jnp.inf).astype(np.float32))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+
+def by_operator(q, k, v):
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+    scores = 0.2 * (q @ k.swapaxes(-1, -2))
+    scores = (1 - lower_triangle(scores).astype(q.dtype)) * -1e4 + scores
+    powers = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True) @ v
+
+
+def keys_first(q, k, v):
+    scores = jnp.einsum("bkhd,bqhd->bkqh", k.astype(np.float32), q.astype(np.float32))
+    hidden = np.triu(np.ones((k.shape[1], q.shape[1]), bool), 40)[:, :, None]
+    weights = nn.softmax(jnp.where(hidden, -1e9, scores) / jnp.sqrt(32.0), axis=1)
+    return jnp.einsum("bkhd,bkqh->bqhd", v, weights.astype(v.dtype))
+
+
+def grouped(q, k, v):
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", q.reshape(*q.shape[:2], 2, -1, q.shape[-1]) * 0.25, k)
+    scores = scores - 0.1 * jnp.abs(jnp.arange(96)[:, None] - jnp.arange(96)).astype(q.dtype)
+    return jnp.einsum("bhgqk,bkhd->bqhgd", nn.softmax(scores), v)
+
+
+def under_vmap(q, k, v):
+    return vktrace.vmap(vktrace.vmap(lambda q, k, v: nn.softmax(q @ k.T / 4) @ v, 1, 1))(q, k, v)
+
+
+@pytest.mark.parametrize("spelling", [by_einsum, by_operator, keys_first, grouped, under_vmap])
+def test_spelled_out_attention_is_one_kernel(check, rng, spelling):
+    names = check(spelling, operands(rng, np.float16, heads=4 if spelling is grouped else 2))
+    assert not any(name.startswith("matmul") for name in names)
+    assert names[-1].startswith("attention")
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+@pytest.mark.parametrize(("queries", "keys", "features"), [(192, 192, 64), (75, 133, 20)])
+def test_every_tier_attends_forward_and_backward(check, tier, rng, dtype, queries, keys, features):
+    names = check(with_gradients(by_einsum), operands(rng, dtype, queries, keys, features), tier, 3)
+    has_matrices = any(shape.dtype == np.dtype(dtype).name for shape in tier.target.matrix_shapes)
+    assert (f"attention_{tier.target.preferred_matmul}" if has_matrices else "attention_portable") in names
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "local_window_size": 20},
+        {"key_value_seq_lengths": np.array([0, 70]), "bias": np.linspace(-2, 2, 160)},
+    ],
+    ids=["plain", "window", "lengths"],
+)
+def test_dot_product_attention_with_grouped_heads(check, tier, rng, options):
+    arrays = operands(rng, np.float16, 160, 160, heads=4)
+    check(with_gradients(lambda q, k, v: nn.dot_product_attention(q, k, v, **options)), arrays, tier, 3)
+
+
+def test_wide_heads(check, tier, rng):
+    check(with_gradients(by_einsum), operands(rng, np.float16, 64, 64, 128, 1, 1), tier, 3)
+
+
+def test_a_row_with_no_visible_key_is_nan_as_when_spelled_out(check, tier, rng):
+    def strictly_causal(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4
+        visible = jnp.arange(96)[:, None] > jnp.arange(96)
+        return jnp.einsum("bhqk,bkhd->bqhd", nn.softmax(jnp.where(visible, scores, -jnp.inf)), v)
+
+    check(strictly_causal, operands(rng, np.float16), tier)
+
+
+@pytest.mark.parametrize("keys", [1000, 5000])
+def test_decoding_splits_many_keys(check, rng, keys):
+    def decode(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4
+        scores = jnp.where(jnp.arange(keys) < 700, scores, -jnp.inf)
+        return jnp.einsum("bhqk,bkhd->bqhd", nn.softmax(scores), v)
+
+    names = check(decode, operands(rng, np.float16, 1, keys))
+    assert names[-1].startswith("attention") == (keys == 1000)
+
+
+def test_higher_derivatives_and_learned_biases_use_the_decomposed_rule(check, rng):
+    def second_order(q, k, v):
+        slope = vktrace.grad(lambda q: (by_einsum(q, k, v) ** 2).sum())
+        return vktrace.grad(lambda q: (slope(q) ** 2).sum())(q), vktrace.jvp(slope, (q,), (v,))[1]
+
+    def learned(q, k, v):
+        return vktrace.grad(lambda bias: nn.dot_product_attention(q, k, v, bias).sum())(q[0, :, 0])
+
+    arrays = operands(rng, np.float32, 32, 32)
+    check(second_order, arrays, kernel_count=2)
+    check(learned, arrays, kernel_count=0)
+
+
+@pytest.mark.parametrize(
+    ("between", "is_attention"),
+    [
+        (lambda scores: nn.softmax(scores, axis=-2), False),
+        (lambda scores: nn.softmax(scores * jnp.arange(96) / 96), False),
+        (lambda scores: nn.softmax(scores.reshape(2, 2, 48, 192)).reshape(scores.shape), False),
+        (lambda scores: nn.softmax(scores.swapaxes(1, 2).reshape(scores.shape)), False),
+        (lambda scores: nn.softmax(scores).swapaxes(0, 1), True),
+        (lambda scores: nn.softmax(scores.swapaxes(2, 3)), True),
+    ],
+)
+def test_lookalikes_keep_their_meaning(check, rng, between, is_attention):
+    def function(q, k, v):
+        return jnp.einsum("bhqk,bkhd->bqhd", between(jnp.einsum("bqhd,bkhd->bhqk", q, k)), v)
+
+    check(function, operands(rng, np.float32), kernel_count=int(is_attention))
+
+
+def test_memory_is_linear_in_the_sequence_length(tier):
+    def scratch(length):
+        x = vktrace.ShapeDtypeStruct((1, length, 4, 64), np.float16)
+        step = with_gradients(lambda q, k, v: nn.dot_product_attention(q, k, v, is_causal=True))
+        return vktrace.jit(step, device=tier).lower(x, x, x).scratch_bytes
+
+    assert scratch(16384) <= 4.5 * scratch(4096)

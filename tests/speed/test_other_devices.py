@@ -1,0 +1,54 @@
+"""Kernels for hardware that this machine may lack still have to compile to valid SPIR-V."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import vktrace
+from vktrace import nn
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.target import MatrixShape, Target
+
+
+def card(subgroup, m, n, k, shared_kib=48):
+    shapes = tuple(MatrixShape(m, n, k, dtype) for dtype in ("float16", "bfloat16"))
+    return Target(
+        1024, shared_kib << 10, cores=64, subgroup_size=subgroup, float_atomics=True, matrix_shapes=shapes
+    )
+
+
+TARGETS = {
+    "nv2": replace(card(32, 16, 16, 16), workgroup_matrices=True, preferred_matmul="nv2"),
+    "khr-16x8x16": card(32, 16, 8, 16),
+    "khr-wave64": card(64, 16, 16, 16, shared_kib=32),
+    "khr-8x8x16": card(8, 8, 8, 16, shared_kib=32),
+}
+
+
+def block(x, w, b):
+    heads = nn.gelu(x @ w + b).reshape(2, -1, 4, 64)
+    return nn.dot_product_attention(heads, heads, heads, is_causal=True).astype(np.float32).sum()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(("dtype", "rows"), [(np.float16, 512), (ml_dtypes.bfloat16, 394)])
+def test_tensor_core_kernels_compile_and_validate(device, tmp_path, name, dtype, rows):
+    assert shutil.which("spirv-val"), "install spirv-tools"
+    types = [vktrace.ShapeDtypeStruct(shape, dtype) for shape in [(rows, 264), (264, 256), (256,)]]
+    program = compile_graph(vktrace.make_graph(vktrace.grad(block, (0, 1)))(*types), TARGETS[name])
+    special = {d.kernel for d in program.dispatches if d.kernel.name.endswith(name[:3])}
+    assert {kernel.name for kernel in special} == {f"matmul_{name[:3]}", f"attention_{name[:3]}"}
+    for kernel in special:
+        (tmp_path / "kernel.spv").write_bytes(
+            device.capabilities.compiler.compile(kernel.source, allow_1_6=True)
+        )
+        checked = subprocess.run(
+            ["spirv-val", "--target-env", "vulkan1.3", tmp_path / "kernel.spv"],
+            capture_output=True,
+            text=True,
+        )
+        assert checked.returncode == 0, checked.stderr

@@ -1,0 +1,153 @@
+"""Fills in the attention templates. kernels/attention.glsl explains the names that they share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vktrace.compiler import flash, tiles
+from vktrace.compiler.codegen import tensors
+from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.scalars import HALF_NAMES
+from vktrace.compiler.codegen.shader import Launch, Shader, fill
+from vktrace.compiler.codegen.tensors import MATRIX_TYPES, Side
+from vktrace.compiler.fusion import element
+from vktrace.compiler.index import Index, ravel, variable
+from vktrace.compiler.primitives import FlashPlan
+from vktrace.core.graph import Node, Value
+
+
+class _Attention:
+    def __init__(self, shader: Shader, node: Node) -> None:
+        self.shader, self.results = shader, node.outputs
+        self.plan: FlashPlan = node.params["plan"]
+        arrays, self.formulas = node.inputs[: self.plan.array_count], node.inputs[self.plan.array_count :]
+        by_query, by_key = [arrays[0], *arrays[3:]], list(arrays[1:3])
+        self.own, self.other = (by_key, by_query) if self.plan.mode == "keys" else (by_query, by_key)
+        self.node = node
+        # For each result with rows of features: the arrays that hold it, and its place in each.
+        stored = [
+            (m.node.outputs[0], m.position)
+            for m in shader.group.members
+            if m.node.outputs[0] in shader.fusion.stored
+        ]
+        self.homes = [stored, *([(x, element(x.type.size))] for x in node.outputs[1:] if x.type.ndim == 3)]
+        self.batch = variable("batch", arrays[0].type.shape[0])
+
+    def index(self, value: Value, *names: str) -> Index:
+        shape = value.type.shape
+        return ravel([self.batch, *map(variable, names, shape[1:])], shape)
+
+    def read(self, values: Sequence[Value], names: Sequence[str], result: str) -> str:
+        """A function's body that returns `result`, with one element of each value filled in."""
+        block = Block(self.shader)
+        found = [block.element(value, self.index(value, *names)) for value in values]
+        block.lines.append(f"return {result.format(*found)};")
+        return block.text()
+
+    def chunk(self, value: Value, width: int) -> list[Index]:
+        shape = value.type.shape
+        first = ravel(
+            [self.batch, variable("row", shape[1]), variable("chunk", shape[2] // width) * width], shape
+        )
+        return [first + part for part in range(width)]
+
+    def common(self) -> str:
+        scale, mask, bias, *rest = self.formulas
+        save, place = Block(self.shader), ["query", "key"]
+        for result, name in zip(self.results[1:], ["peak", "total"], strict=False):
+            if self.plan.mode == "forward":
+                save.write(result, self.index(result, "query"), name)
+        return fill(
+            "attention.glsl",
+            **{**self.plan._asdict(), "mode": self.plan.mode.upper()},
+            batches=scale.type.size,
+            own_blocks=self.own[0].type.shape[1] // self.plan.own,
+            other_blocks=self.other[0].type.shape[1] // self.plan.other,
+            scale=self.read([scale], [], "{}"),
+            mask=self.read([mask], place, "{}"),
+            bias=self.read([bias], place, "{}"),
+            span=self.read(rest[:3], ["query_block"], "uvec3({}, {}, {})"),
+            saved=self.read(rest[3:], ["query"], "vec3({}, {}, {})" if rest[3:] else "vec3(0.0)"),
+            save=save.text(),
+        )
+
+    def functions(self, is_packed: bool) -> str:
+        """Loads of four floats, or of eight packed halves, and stores of four floats."""
+        texts = []
+        for side, values in (("own", self.own), ("other", self.other)):
+            for number, value in enumerate(values):
+                block = Block(self.shader)
+                if is_packed:
+                    loaded = block.packed(value, [(index, []) for index in self.chunk(value, 8)])
+                else:
+                    loaded = (
+                        f"vec4({', '.join(block.element(value, index) for index in self.chunk(value, 4))})"
+                    )
+                block.lines.append(f"return {loaded};")
+                kind = "uvec4" if is_packed else "vec4"
+                texts.append(f"{kind} load_{side}{number}(uint row, uint chunk) {{\n    {block.text()}\n}}\n")
+        for number, homes in enumerate(self.homes):
+            block = Block(self.shader)
+            for index, part in zip(self.chunk(self.results[0], 4), "xyzw", strict=True):
+                for root, position in homes:
+                    block.write(root, position.substitute({"element": index}), f"totals.{part}")
+            texts.append(
+                f"void store{number}(uint row, uint chunk, vec4 totals) {{\n    {block.text()}\n}}\n"
+            )
+        return "\n".join(texts)
+
+    def tensors(self) -> str:
+        """Macros for the arguments of each whole-block load and store."""
+        shader, roots, macros = self.shader, self.shader.fusion.roots, {}
+        own = Side("block", self.plan.own, self.own[0].type.shape[1])
+        other = Side("turn", self.plan.other, self.other[0].type.shape[1])
+
+        def arguments(tile: tensors.StridedTile | None, access: str = "Read") -> str:
+            assert tile is not None
+            return tile.arguments(shader.buffer(tile.root, writes=access == "Write"), access)
+
+        for number, value in enumerate(self.own):
+            macros[f"OWN{number}"] = arguments(tensors.block_of(roots, value, own))
+        for number, value in enumerate(self.other):
+            macros[f"OTHER{number}"] = arguments(tensors.block_of(roots, value, other))
+            macros[f"OTHER{number}_TRANSPOSED"] = arguments(
+                tensors.block_of(roots, value, other, transposed=True)
+            )
+        for number, homes in enumerate(self.homes):
+            blocks = (arguments(tensors.result_block(self.node, *home), "Write") for home in homes)
+            macros[f"STORE{number}(matrix)"] = " ".join(
+                f"coopMatStoreTensorNV(matrix, {block});" for block in blocks
+            )
+        return "\n".join(f"#define {name} {text}" for name, text in macros.items())
+
+
+def attention_kernel(shader: Shader, node: Node) -> Launch:
+    kernel = _Attention(shader, node)
+    plan, dtype, result = kernel.plan, node.inputs[0].type.dtype, node.outputs[0].type.dtype
+    slots: dict[str, Any] = {"attention": kernel.common()}
+    if plan.template == flash.NV2:
+        slots["tensors"] = tensors.declarations({dtype, result}) + kernel.tensors()
+        slots["extensions"] = tensors.extensions({dtype, result}, workgroup=True)
+    else:
+        slots["functions"] = kernel.functions(is_packed=plan.template == flash.KHR)
+    if plan.template == flash.KHR:
+        fragment = tiles.matrix_shape(dtype, shader.target)
+        assert fragment is not None
+        slots |= {f"fragment_{name}": getattr(fragment, name) for name in "mnk"}
+        slots |= {
+            "extensions": tensors.extensions({dtype}, workgroup=False),
+            "pack": f"np_pack_{HALF_NAMES[dtype]}",
+        }
+    batches, rows, _ = kernel.own[0].type.shape
+    products = {"forward": 2, "queries": 3, "keys": 4}[plan.mode]
+    return shader.launch(
+        plan.template,
+        batches * rows // plan.own,
+        flops=2 * products * rows * kernel.other[0].type.size,
+        subgroups=plan.template == flash.KHR,
+        subgroup=shader.target.subgroup_size,
+        # With few rows there is little to do for each load, so all loads must be in flight at once.
+        loop_hint="[[unroll]]" if plan.own <= 2 else "[[dont_unroll]]",
+        half=MATRIX_TYPES[dtype],
+        result=MATRIX_TYPES[result],
+        **slots,
+    )

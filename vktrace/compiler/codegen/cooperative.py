@@ -1,0 +1,119 @@
+"""The kernels for matrix products on tensor cores."""
+
+from vktrace.compiler import tiles
+from vktrace.compiler.codegen import tensors
+from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.product import Operand, Product
+from vktrace.compiler.codegen.shader import Launch
+from vktrace.compiler.codegen.tensors import MATRIX_TYPES, Side
+from vktrace.compiler.fusion import Member, Role
+from vktrace.compiler.index import Index, variable
+from vktrace.compiler.tiles import Tile
+from vktrace.compiler.tiling import ceil_div, round_up
+
+
+def subgroup_kernel(product: Product, tile: Tile) -> Launch:
+    shader, problem = product.shader, product.problem
+    rows, columns, depth = (
+        round_up(problem.m, tile.m),
+        round_up(problem.n, tile.n),
+        round_up(problem.k, tile.k),
+    )
+    fragment = tiles.matrix_shape(problem.dtype, shader.target)
+    assert fragment is not None
+
+    def load(operand: Operand, line_count: int) -> str:
+        block = Block(shader)
+        places = [product.place(block, operand, *at) for at in product.chunk(operand, 8, line_count, depth)]
+        block.lines.append(f"return {block.packed(operand.value, places)};")
+        return block.text()
+
+    return shader.launch(
+        tile.template,
+        tile.count(problem),
+        flops=problem.flops,
+        subgroups=True,
+        extensions=tensors.extensions({problem.dtype}, workgroup=False),
+        tiles=product.tiles(tile),
+        half=MATRIX_TYPES[problem.dtype],
+        subgroup=shader.target.subgroup_size,
+        fragment_m=fragment.m,
+        fragment_n=fragment.n,
+        fragment_k=fragment.k,
+        load_a=load(product.a, rows),
+        load_b=load(product.b, columns),
+        store=product.epilogue(
+            [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"], rows, columns
+        ),
+    )
+
+
+def workgroup_kernel(product: Product, tile: Tile) -> Launch | None:
+    """None unless every operand and result is a plain strided array within each tile."""
+    shader, problem, roots = product.shader, product.problem, product.shader.fusion.roots
+    rows, columns = Side("tile_row", tile.m, problem.m), Side("tile_column", tile.n, problem.n)
+    depth = Side("slice", tile.k, problem.k)
+    a = tensors.viewed_tile(
+        roots, product.a.value, lambda m, k: product.a.index(product.batch, m, k), rows, depth
+    )
+    b = tensors.viewed_tile(
+        roots, product.b.value, lambda k, n: product.b.index(product.batch, n, k), depth, columns
+    )
+
+    def result_tile(member: Member) -> tensors.StridedTile | None:
+        def offset(row: Index, column: Index) -> Index:
+            return member.position.substitute({"element": product.result_index(row, column)})
+
+        return (
+            None
+            if member.role is Role.WINDOW
+            else tensors.strided_tile(member.node.outputs[0], offset, rows, columns)
+        )
+
+    found = [
+        result_tile(member)
+        for member in shader.group.members
+        if member.node.outputs[0] in shader.fusion.stored
+    ]
+    results = [result for result in found if result is not None]
+    if a is None or b is None or len(results) < len(found):
+        shader.fusion.remarks.append(
+            f"{product.node.outputs[0]} cannot use {tile.template}: an array is not plainly strided."
+        )
+        return None
+
+    epilogues, stores = [], []
+    for number, result in enumerate(results):
+        block = Block(shader)
+        row = block.confine(variable("row", round_up(problem.m, tile.m)), problem.m, [])
+        column = block.confine(variable("column", round_up(problem.n, tile.n)), problem.n, [])
+        product.finish(block, product.result_index(row, column), "total", store=False)
+        epilogues.append(
+            f"float finish{number}(const in uint i, const in uint j, const in float total) {{\n"
+            f"    uint row = first_row + i, column = first_column + j;\n    {block.text()}\n"
+            f"    return {block.unrounded_roots[result.root]};\n}}"
+        )
+        destination = result.arguments(shader.buffer(result.root, writes=True), "Write")
+        stores.append(f"coopMatPerElementNV(finished, totals, finish{number});")
+        stores.append(
+            f"coopMatStoreTensorNV(Tile({MATRIX_TYPES[result.root.type.dtype]})(finished), {destination});"
+        )
+
+    slices, dtypes = (
+        ceil_div(problem.k, tile.k),
+        {problem.dtype, *(result.root.type.dtype for result in results)},
+    )
+    stages = max(count for count in range(1, tile.stages + 1) if slices % count == 0)
+    return shader.launch(
+        tile.template,
+        tile.count(problem),
+        flops=problem.flops,
+        extensions=tensors.extensions(dtypes, workgroup=True),
+        tiles=tensors.declarations(dtypes) + product.tiles(tile._replace(stages=stages)),
+        half=MATRIX_TYPES[problem.dtype],
+        threads=tile.parts * 32,
+        load_a=f"coopMatLoadTensorNV(a, {a.arguments(shader.buffer(a.root), 'Read')});",
+        load_b=f"coopMatLoadTensorNV(b, {b.arguments(shader.buffer(b.root), 'Read')});",
+        epilogues="\n\n".join(epilogues),
+        store="\n    ".join(stores),
+    )

@@ -1,0 +1,42 @@
+"""How a thin matrix product divides its work when several elements of an operand share a word in memory."""
+
+from typing import NamedTuple
+
+from vktrace.compiler.codegen.access import DryRun, is_contiguous
+from vktrace.compiler.codegen.product import Operand, Product
+from vktrace.compiler.index import variable
+
+# Lines that one invocation multiplies by the same elements of the other operand, to share the loads of those.
+SHARING_LINES = 4
+# The words that it loads at once, and the most steps that it has in flight.
+WORDS_PER_LOAD = 4
+STEPS_TOGETHER = 2
+
+
+class Share(NamedTuple):
+    """What one invocation reads of a packed operand in one step."""
+
+    along_depth: bool
+    lines: int
+    depth: int
+    together: int
+
+
+def packed_share(product: Product, operand: Operand, other_lines: int) -> Share | None:
+    """A share that uses whole words, or None if the operand is not packed. `other_lines` multiply it."""
+    run = DryRun(product.shader.fusion.roots)
+    line, depth = variable("line", operand.lines), variable("depth", product.problem.k)
+    run.element(operand.value, operand.index(product.batch, line, depth))
+    if not run.reads:
+        return None
+    _, offset = max(run.reads, key=lambda read: read[0].type.nbytes)
+    if is_contiguous(offset, "depth") or is_contiguous(offset, "line"):
+        return None
+    # The other operand's elements, and the totals, have to fit in registers too.
+    words = max(WORDS_PER_LOAD // other_lines, 1)
+    for per_word in (4, 8):
+        if is_contiguous(offset, "depth", per_word):
+            return Share(True, SHARING_LINES, words * per_word, STEPS_TOGETHER)
+        if is_contiguous(offset, "line", per_word):
+            return Share(False, words * per_word, SHARING_LINES, STEPS_TOGETHER)
+    return None

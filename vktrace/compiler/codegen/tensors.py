@@ -1,0 +1,136 @@
+"""Tiles of strided arrays, which VK_NV_cooperative_matrix2 loads and stores whole."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from vktrace.compiler.codegen.access import DryRun
+from vktrace.compiler.codegen.library import read_kernel_file
+from vktrace.compiler.index import Index, Variable, ravel, variable
+from vktrace.compiler.primitives import flash
+from vktrace.compiler.storage import Roots
+from vktrace.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from vktrace.core.graph import Node, Value
+
+MATRIX_TYPES = {FLOAT16: "float16_t", BFLOAT16: "bfloat16_t", FLOAT32: "float"}
+
+
+def extensions(dtypes: set[np.dtype], workgroup: bool) -> str:
+    """The start of a kernel with matrices of these dtypes, at subgroup or `workgroup` scope."""
+    lines = [read_kernel_file("matrices.glsl").rstrip()]
+    lines += ["#extension GL_EXT_bfloat16 : require"] if BFLOAT16 in dtypes else []
+    lines += ["#extension GL_NV_cooperative_matrix2 : require"] if workgroup else []
+    return "\n".join(lines)
+
+
+def declarations(dtypes: set[np.dtype]) -> str:
+    return read_kernel_file("tensors.glsl") + "".join(
+        sorted(f"TENSOR({MATRIX_TYPES[dtype]})\n" for dtype in dtypes)
+    )
+
+
+class Side(NamedTuple):
+    """One axis of a tile: the variable `name` picks `size` of the axis's `length` elements."""
+
+    name: str
+    size: int
+    length: int
+
+    def position(self, within: str) -> Index:
+        return variable(self.name, -(-self.length // self.size)) * self.size + variable(
+            within, min(self.size, self.length)
+        )
+
+    @property
+    def extent(self) -> str:
+        if self.length % self.size == 0:
+            return f"{self.size}u"
+        return f"min({self.size}u, {self.length}u - {self.name} * {self.size}u)"
+
+
+class StridedTile(NamedTuple):
+    root: Value
+    start: Index
+    stride: int
+    # The axis whose elements are `stride` apart, and the one whose elements are neighbours.
+    outer: Side
+    inner: Side
+    is_transposed: bool
+
+    def arguments(self, buffer: str, access: str) -> str:
+        """What follows the matrix in a call of `coopMatLoadTensorNV` or `coopMatStoreTensorNV`."""
+        mode = "CLIPPED" if any(side.length % side.size for side in (self.outer, self.inner)) else "WHOLE"
+        strided = f"STRIDED({mode}, {self.outer.extent}, {self.inner.extent}, {self.stride}u)"
+        layout = f"sliceTensorLayoutNV({strided}, 0u, {self.outer.size}u, 0u, {self.inner.size}u)"
+        array = f"Tensor_{MATRIX_TYPES[self.root.type.dtype]}({access}Tensor({buffer})).at"
+        return f"{array}, {self.start}, {layout}" + (", TRANSPOSED" if self.is_transposed else "")
+
+
+def strided_tile(
+    root: Value, offset: Callable[[Index, Index], Index], rows: Side, columns: Side
+) -> StridedTile | None:
+    """The tile whose elements lie at `offset(row, column)`, if that is a constant stride from an aligned start."""
+    whole = offset(rows.position("$row"), columns.position("$column"))
+    strides = {atom.name: weight for atom, weight in whole.terms if isinstance(atom, Variable)}
+    start = Index(
+        whole.constant, frozenset(term for term in whole.terms if str(term[0]) not in ("$row", "$column"))
+    )
+    if (
+        root.type.dtype not in MATRIX_TYPES
+        or "$" in str(start)
+        or start % (16 // root.type.dtype.itemsize) != Index()
+    ):
+        return None
+    down, across = strides.get("$row", 0), strides.get("$column", 0)
+    if across == 1 and down >= min(columns.size, columns.length):
+        return StridedTile(root, start, down, rows, columns, False)
+    if down == 1 and across >= min(rows.size, rows.length):
+        return StridedTile(root, start, across, columns, rows, True)
+    return None
+
+
+def viewed_tile(
+    roots: Roots, value: Value, index: Callable[[Index, Index], Index], rows: Side, columns: Side
+) -> StridedTile | None:
+    """Like `strided_tile`, for the elements of `value` at `index(row, column)`, seen through its views."""
+    run = DryRun(roots)
+    found = run.locate_root(value, index(rows.position("$row"), columns.position("$column")))
+    if found is None or run.lines or found[2]:
+        return None
+    return strided_tile(found[0], lambda row, column: found[1], rows, columns)
+
+
+def block_of(roots: Roots, value: Value, rows: Side, transposed: bool = False) -> StridedTile | None:
+    """Some whole rows of a [batch, row, feature] value, or their transpose."""
+    count, _, width = shape = value.type.shape
+    batch, features = variable("batch", count), Side("features", width, width)
+    if transposed:
+        return viewed_tile(
+            roots, value, lambda column, row: ravel([batch, row, column], shape), features, rows
+        )
+    return viewed_tile(roots, value, lambda row, column: ravel([batch, row, column], shape), rows, features)
+
+
+def result_block(node: Node, root: Value, position: Index) -> StridedTile | None:
+    """Where an attention kernel's block of results lies in `root`, whose elements are at `position`."""
+    count, length, width = shape = node.outputs[0].type.shape
+
+    def offset(row: Index, column: Index) -> Index:
+        return position.substitute({"element": ravel([variable("batch", count), row, column], shape)})
+
+    return strided_tile(
+        root, offset, Side("block", node.params["plan"].own, length), Side("features", width, width)
+    )
+
+
+def store_unless_strided(roots: Roots, node: Node) -> None:
+    """Attention on workgroup matrices has no other way to load, so it gets copies where views are in the way."""
+    if node.primitive is flash and (plan := node.params["plan"]).template == "attention_nv2":
+        for number, value in enumerate(node.inputs[: plan.array_count]):
+            is_own = (number in (1, 2)) == (plan.mode == "keys")
+            if (
+                block_of(roots, value, Side("block", plan.own if is_own else plan.other, value.type.shape[1]))
+                is None
+            ):
+                roots.add(value)

@@ -1,0 +1,175 @@
+"""Chooses the tier, the tile and the split of a matrix product."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from vktrace.compiler.target import MatrixShape, Target
+from vktrace.compiler.tiling import MAX_DEPTH, ceil_div, split_length
+from vktrace.core import dtypes
+from vktrace.core.types import ArrayType
+
+REGISTERS, KHR, NV2 = "matmul_registers", "matmul_khr", "matmul_nv2"
+
+
+class Problem(NamedTuple):
+    """`batch` products of [m, k] by [k, n]."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: np.dtype
+    precision: str
+
+    @staticmethod
+    def of(a: ArrayType, b: ArrayType, precision: str) -> Problem:
+        return Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2], a.dtype, precision)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        return f"{dtypes.short_name(self.dtype)} {self.batch}x{self.m}x{self.n}x{self.k}"
+
+
+class Tile(NamedTuple):
+    """A workgroup's share of a product, and the share of each invocation or subgroup within it."""
+
+    template: str
+    m: int
+    n: int
+    k: int
+    part_m: int
+    part_n: int
+    # How many slices of the depth are in flight.
+    stages: int = 2
+
+    @property
+    def parts(self) -> int:
+        return self.m * self.n // (self.part_m * self.part_n)
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}/{self.part_m}x{self.part_n}/{self.stages}"
+
+    def count(self, problem: Problem) -> int:
+        return problem.batch * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
+
+
+# Each tile with its speed relative to the others, on a device that is full. These are rounded H100
+# measurements. Larger tiles load less for each multiplication, but there are fewer to go round.
+SPEEDS = {
+    Tile(NV2, 128, 256, 32, 64, 64, 16): 270,
+    Tile(NV2, 128, 128, 32, 64, 32, 8): 200,
+    Tile(KHR, 128, 256, 32, 64, 64, 1): 260,
+    Tile(KHR, 128, 128, 32, 64, 64): 250,
+    Tile(KHR, 128, 128, 32, 64, 32): 230,
+    Tile(KHR, 128, 64, 32, 64, 32): 200,
+    Tile(KHR, 64, 64, 64, 32, 32): 160,
+    Tile(KHR, 64, 64, 32, 32, 32): 150,
+    Tile(KHR, 32, 32, 64, 16, 16): 80,
+    Tile(KHR, 32, 32, 32, 16, 16, 1): 60,
+    Tile(REGISTERS, 128, 128, 8, 8, 8): 38,
+    Tile(REGISTERS, 128, 64, 8, 8, 8): 32,
+    Tile(REGISTERS, 64, 64, 16, 4, 4): 25,
+    Tile(REGISTERS, 64, 64, 8, 8, 4): 24,
+    Tile(REGISTERS, 32, 32, 16, 4, 4): 16,
+    Tile(REGISTERS, 32, 32, 8, 4, 4): 12,
+}
+
+
+def matrix_shape(dtype: np.dtype, target: Target) -> MatrixShape | None:
+    """The largest fragment that the templates can use for this dtype."""
+    usable = [
+        shape
+        for shape in target.matrix_shapes
+        if target.subgroup_size and shape.dtype == dtype.name and all(n in (8, 16, 32) for n in shape[:3])
+    ]
+    return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
+
+
+def fits(tile: Tile, dtype: np.dtype, target: Target) -> bool:
+    if tile.template == REGISTERS:
+        shared = 2 * tile.k * (tile.m + tile.n + 8) * max(dtype.itemsize, 4)
+        return tile.parts <= target.max_invocations and shared <= target.shared_bytes
+    shape, subgroup = matrix_shape(dtype, target), target.subgroup_size
+    if shape is None or subgroup is None or tile.parts * subgroup > target.max_invocations:
+        return False
+    if tile.template == NV2:
+        return target.workgroup_matrices
+    slices = sum(2 * (lines * tile.k + 8 * max(lines, tile.k)) for lines in (tile.m, tile.n))
+    strips = tile.parts * shape.m * (min(tile.part_n, 32) + 4) * 4
+    divides = not (tile.part_m % shape.m or tile.part_n % shape.n or tile.k % shape.k)
+    # An invocation has registers for about 128 totals.
+    return (
+        divides
+        and max(tile.stages * slices, strips) <= target.shared_bytes
+        and tile.part_m * tile.part_n <= 128 * subgroup
+    )
+
+
+def is_thin(problem: Problem) -> bool:
+    """Whether staging tiles in shared memory cannot pay: there is little to reuse, or little work."""
+    return min(problem.m, problem.n) <= 8 or problem.flops <= 1 << 25
+
+
+def splits_into_halves(problem: Problem, target: Target) -> bool:
+    """Whether a float32 product should run as three of bfloat16."""
+    is_allowed = problem.precision == "high" and problem.dtype == dtypes.FLOAT32
+    return (
+        is_allowed and min(problem.m, problem.n) >= 256 and matrix_shape(dtypes.BFLOAT16, target) is not None
+    )
+
+
+def _estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1) -> float:
+    """Microseconds on a device like the H100: the busiest core's tiles, plus the passes over partial sums."""
+    tiles, depth = tile.count(problem) * parts, ceil_div(problem.k, parts)
+    rate = SPEEDS[tile] * 1e6 / 132
+    # Starting and finishing a tile costs about as much as some more depth does.
+    busy = (
+        ceil_div(tiles, target.cores)
+        * 2
+        * tile.m
+        * tile.n
+        * (depth + (16 if tile.template == REGISTERS else 96))
+        / rate
+    )
+    # A lone workgroup waits for memory once a slice.
+    waiting = 0.35 * ceil_div(depth, tile.k)
+    summing = 3.5 + parts * problem.batch * problem.m * problem.n * 8 / 2.5e6 if parts > 1 else 0
+    return max(busy, waiting) + 0.25 * min(busy, waiting) + summing
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(problem: Problem, target: Target) -> list[Tile]:
+    """The tiles that the device can run, best first."""
+    tiles = sorted(
+        (tile for tile in SPEEDS if fits(tile, problem.dtype, target)),
+        key=lambda tile: _estimate(problem, tile, target),
+    )
+    if target.preferred_matmul:
+        tiles.sort(key=lambda tile: tile.template != f"matmul_{target.preferred_matmul}")
+    return [tile for tuned, tile in target.tuned if tuned == problem] + tiles
+
+
+@functools.lru_cache(maxsize=1024)
+def matmul_parts(problem: Problem, target: Target) -> tuple[int, int]:
+    """Into how many parts of what length to split the depth."""
+    if is_thin(problem):
+        groups = problem.batch * ceil_div(problem.m, 4) * ceil_div(problem.n, 8)
+        wanted = min(2 * target.cores // groups, problem.k // 4096)
+    else:
+        tiles = [tile for tile in SPEEDS if fits(tile, problem.dtype, target)]
+        choices = [
+            parts
+            for parts in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+            if parts == 1 or problem.k >= 256 * parts
+        ]
+        wanted = min(
+            choices, key=lambda parts: min(_estimate(problem, tile, target, parts) for tile in tiles)
+        )
+    return split_length(problem.k, max(wanted, ceil_div(problem.k, MAX_DEPTH)), 64)

@@ -1,0 +1,122 @@
+"""Attention and its derivative as primitives, so that their kernels need never store the scores.
+
+The operands are queries [..., q, d], keys [..., k, d], values [..., k, e], a float32 scale [...], and a
+mask and a float32 bias [..., q, k]. A score is `product * scale + bias` where the mask holds, and else `bias`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vktrace.core.dtypes import FLOAT32
+from vktrace.core.primitive import Primitive
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+from vktrace.ops.matmul import matmul, swap_last
+from vktrace.ops.reductions import reduce_max, reduce_sum
+from vktrace.ops.transcendental import exp2
+
+LOG2_E = math.log2(math.e)
+# Kernels work in powers of two. No finite score lies below this, even in those units.
+LOWEST_SCORE = -3e38
+
+
+def in_powers_of_two(bias: Tensor) -> Tensor:
+    """The usual stand-ins for minus infinity must stay finite: a row of them is uniform, and not NaN."""
+    scaled = ew.maximum(bias * LOG2_E, views.full(bias.type, LOWEST_SCORE))
+    return ew.select(ew.is_finite(bias), scaled, bias)
+
+
+def _along_rows(x: Tensor, like: Tensor) -> Tensor:
+    return views.restore_axes(x, range(x.ndim, like.ndim), like.shape)
+
+
+def _weights(
+    q: Tensor, k: Tensor, scale: Tensor, mask: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The softmax of the scores, and each row's peak and total."""
+    products, last = matmul(q, swap_last(k), FLOAT32), [q.ndim - 1]
+    bias = in_powers_of_two(bias)
+    scores = ew.select(mask, products * _along_rows(scale * LOG2_E, products) + bias, bias)
+    peak = ew.stop_gradient(reduce_max.over(scores, last))
+    powers = exp2(scores - _along_rows(peak, scores))
+    total = reduce_sum.over(powers, last)
+    return powers / _along_rows(total, powers), peak, total
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *modifiers: Tensor, dtype: np.dtype) -> list[Tensor]:
+    weights, peak, total = _weights(q, k, *modifiers)
+    return [matmul(ew.convert(weights, v.dtype), v, dtype), peak, total]
+
+
+def _attention_type(
+    q: ArrayType, k: ArrayType, v: ArrayType, *modifiers: ArrayType, dtype: np.dtype
+) -> list[ArrayType]:
+    per_row = ArrayType(q.shape[:-1], FLOAT32)
+    return [ArrayType((*q.shape[:-1], v.shape[-1]), dtype), per_row, per_row]
+
+
+def _attention_vjp(operands: Sequence[Tensor], active: Sequence[bool], dtype: np.dtype) -> Any:
+    if any(active[3:]):
+        return NotImplemented  # The gradient of a bias is as large as the scores anyway.
+    results = attention.bind(operands, {"dtype": dtype})
+
+    def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        # The peaks and totals go to `attention_gradients` alone, whose expansion does not read them.
+        (cotangent,) = views.or_zeros(cotangents[:1], results[:1])
+        return [*attention_gradients.bind([*operands, cotangent, *results], {}), None, None, None]
+
+    return results, pullback
+
+
+def _gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: Tensor,
+    mask: Tensor,
+    bias: Tensor,
+    cotangent: Tensor,
+    *saved: Tensor,
+) -> list[Tensor]:
+    weights, cotangent = _weights(q, k, scale, mask, bias)[0], ew.convert(cotangent, v.dtype)
+    slopes = matmul(cotangent, swap_last(v), FLOAT32)
+    centred = slopes - _along_rows(reduce_sum.over(weights * slopes, [q.ndim - 1]), slopes)
+    slopes = ew.convert(
+        ew.select(mask, weights * centred * _along_rows(scale, slopes), views.zeros(slopes.type)), q.dtype
+    )
+    return [
+        matmul(slopes, k),
+        matmul(swap_last(slopes), q),
+        matmul(swap_last(ew.convert(weights, v.dtype)), cotangent),
+    ]
+
+
+def _batched(
+    primitive: Primitive, operands: Sequence[Tensor], batched: Sequence[bool], size: int, **params: Any
+) -> Any:
+    return primitive.bind(views.with_batch_axis(operands, batched, size), params), [True] * 3
+
+
+# Returns the weighted values, and each row's peak and total in powers of two.
+attention: Primitive = Primitive(
+    "attention",
+    infer=_attention_type,
+    expand=_attend,
+    has_kernel=True,
+    joint_vjp=_attention_vjp,
+    joint_batch=lambda *arguments, **params: _batched(attention, *arguments, **params),
+)
+
+# Takes attention's operands, the cotangent and attention's results. Returns the cotangents of q, k and v.
+attention_gradients: Primitive = Primitive(
+    "attention_gradients",
+    infer=lambda q, k, v, *others: [q, k, v],
+    expand=_gradients,
+    has_kernel=True,
+    joint_batch=lambda *arguments: _batched(attention_gradients, *arguments),
+)

@@ -1,0 +1,79 @@
+"""Picks the tile of each matrix product by timing the candidates within the user's own program."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from vktrace.compiler import tiles
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.program import Program
+from vktrace.compiler.target import Target
+from vktrace.compiler.tiles import Problem, Tile
+from vktrace.core.graph import Graph
+from vktrace.runtime.device import Buffer, Executable
+from vktrace.runtime.vulkan.disk_cache import DiskCache
+
+_FORMAT = "tuning 1"
+MAX_CANDIDATES = 8
+# Tiles differ only in their order of summation, so a larger difference means a fault of the driver's.
+MAX_DIFFERENCE = 2e-2
+
+
+class Tuner:
+    def __init__(
+        self, target: Target, load: Callable[[Program], Executable], cache: DiskCache, driver: str
+    ) -> None:
+        self._target, self._load, self._cache, self._driver = target, load, cache, driver
+
+    def tune(self, graph: Graph, arguments: Sequence[Buffer | np.ndarray]) -> Target:
+        """The target, with the best tile for each product in `graph`."""
+        program = compile_graph(graph, self._target)
+        # A choice holds for these very kernels, fused work and all.
+        key = (_FORMAT, self._driver, *program.kernels)
+        defaults = dict(dispatch.choice for dispatch in program.dispatches if dispatch.choice)
+        candidates = {problem: self._candidates(problem, tile) for problem, tile in defaults.items()}
+        if (saved := self._cache.get(*key)) is None:
+            best = self._measure(graph, arguments, candidates)
+            saved = json.dumps([best[problem] for problem in candidates]).encode()
+            self._cache.put(saved, *key)
+        chosen = zip(candidates, (Tile(*fields) for fields in json.loads(saved)), strict=True)
+        return replace(self._target, tuned=tuple(pair for pair in chosen if pair[1] in candidates[pair[0]]))
+
+    def _candidates(self, problem: Problem, default: Tile) -> list[Tile]:
+        return list(dict.fromkeys([default, *tiles.ranked(problem, self._target)]))[:MAX_CANDIDATES]
+
+    def _measure(
+        self, graph: Graph, arguments: Sequence[Buffer | np.ndarray], candidates: dict[Problem, list[Tile]]
+    ) -> dict[Problem, Tile]:
+        """Each round tries the next candidate of every product. The first round runs the defaults."""
+        times: dict[Problem, dict[Tile, float]] = {problem: {} for problem in candidates}
+        expected = None
+        for rank in tqdm(range(max(map(len, candidates.values()), default=0)), desc="Tuning", leave=False):
+            tried = {problem: options[min(rank, len(options) - 1)] for problem, options in candidates.items()}
+            executable = self._load(compile_graph(graph, replace(self._target, tuned=tuple(tried.items()))))
+            outputs = zip(executable(arguments), graph.output_types, strict=True)
+            results = [buffer.read(type.shape, type.dtype) for buffer, type in outputs]
+            expected = expected or results
+            if not all(map(_agree, results, expected)):
+                continue
+            spent = dict.fromkeys(tried, 0.0)
+            for dispatch, seconds in executable.profile(arguments, repeats=5):
+                if dispatch.choice:
+                    spent[dispatch.choice[0]] += seconds
+            for problem, tile in tried.items():
+                times[problem].setdefault(tile, spent[problem])
+        return {problem: min(found, key=found.__getitem__) for problem, found in times.items()}
+
+
+def _agree(got: Any, expected: Any) -> bool:
+    got, expected = got.astype(np.float32), expected.astype(np.float32)
+    finite = np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return False
+    return bool(
+        np.linalg.norm(got[finite] - expected[finite]) <= MAX_DIFFERENCE * np.linalg.norm(expected[finite])
+    )
