@@ -5,15 +5,16 @@ The first line of its docstring is its help.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from vktrace.cli import info
+from vktrace.cli import info, profile, run, show
 from vktrace.core.errors import VktraceError
 
 __all__ = ["main"]
 
-_SUBCOMMANDS = {"info": info}
+_SUBCOMMANDS = {"info": info, "run": run, "show": show, "profile": profile}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,6 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"vktrace: {error.args[0]}", file=sys.stderr)
         if hint := getattr(error, "hint", None):
             print(f"Hint: {hint}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ModuleNotFoundError) as error:
+        print(f"vktrace: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

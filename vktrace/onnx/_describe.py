@@ -8,7 +8,7 @@ from vktrace.core.drawing import dot_string, mermaid_string
 from vktrace.onnx import _roles
 from vktrace.onnx._files import Source, read_model
 from vktrace.onnx._parser import Body, Parser, initializers
-from vktrace.onnx._ports import Port
+from vktrace.onnx._ports import Port, printable
 from vktrace.onnx._registry import choose
 
 # A box's id, its label, and the ids of the boxes that point to it.
@@ -48,11 +48,6 @@ def _operators(body: Body) -> Counter[str]:
     return sum((_operators(inner) for step in body.steps for inner in step.subgraphs), counts)
 
 
-def _printable(line: str) -> str:
-    """Names come from the file, and must not steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
-
-
 def describe(source: Source, format: str = "summary") -> str:
     """A model's `"summary"`, or its nodes as `"mermaid"` or `"dot"`. The model need not be supported.
 
@@ -64,7 +59,7 @@ def describe(source: Source, format: str = "summary") -> str:
     inputs = parser.ports(x for x in proto.graph.input if x.name not in stored)
     outputs, body = parser.ports(proto.graph.output), parser.main_graph(proto)
     if draw is not None:
-        return "\n".join(map(_printable, draw(_boxes(body, inputs, outputs))))
+        return "\n".join(map(printable, draw(_boxes(body, inputs, outputs))))
 
     static, counts = _roles.static_names(body, inputs, stored), _operators(body)
     opsets = ", ".join(f"{entry.domain or 'ai.onnx'} {entry.version}" for entry in proto.opset_import)
@@ -81,4 +76,4 @@ def describe(source: Source, format: str = "summary") -> str:
     ]
     if parser.problems:
         lines += ["Unsupported:", *(f"  {problem}" for problem in sorted(parser.problems))]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))

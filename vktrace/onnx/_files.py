@@ -103,7 +103,7 @@ def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
             raise FileFormatError(f"{path} holds no weights. It is {what}.")
         if min(offset, length) < 0 or offset + length > size:
             raise FileFormatError(
-                f"{path} is cut off: it has {size:,} bytes, but {proto.name!r} needs {length:,} from {offset:,}."
+                f"{path} is cut off at {size:,} bytes: {proto.name!r} needs {length:,} from {offset:,}."
             )
         file.seek(offset)
         return file.read(length)

@@ -179,7 +179,7 @@ class Interpreter:
 
 
 def _survives(x: Value, dtype: np.dtype) -> bool:
-    """Whether `x` has `dtype`, or is a constant in its range. A mask's -3e38 or an epsilon of 1e-12 is not."""
+    """Whether `x` has `dtype` or is a constant in its range, unlike a mask's -3e38 or a tiny epsilon."""
     if x.dtype == dtype or isinstance(x, Tensor):
         return x.dtype == dtype
     magnitudes, limits = np.abs(x[np.isfinite(x) & (x != 0)]).astype(np.float32), jnp.finfo(dtype)

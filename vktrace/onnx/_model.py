@@ -17,7 +17,7 @@ from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType
-from vktrace.jit import jit
+from vktrace.jit import Jitted, jit
 from vktrace.onnx import _roles
 from vktrace.onnx._files import Source, read_model
 from vktrace.onnx._interpreter import MAX_FOLDED_SIZE, Interpreter, Question
@@ -174,17 +174,22 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The output, or a tuple of them if there are several. Inputs go by position or by name."""
-        outputs = self._evaluate(by_name(self.inputs, args, kwargs), None)
+        outputs = self._evaluate(by_name(self.inputs, args, kwargs), None)[0]
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run(self, inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
         """The outputs by name, for inputs by name. A model that draws random numbers needs a `key`."""
-        if not isinstance(inputs, Mapping):
-            raise ArgumentError(f"run takes a dict of inputs by name, not a {type(inputs).__name__}.")
-        outputs = self._evaluate(by_name(self.inputs, (), inputs), key)
+        outputs = self._evaluate(by_name(self.inputs, (), inputs), key)[0]
         return {port.name: output for port, output in zip(self.outputs, outputs, strict=True)}
 
-    def _evaluate(self, given: dict[str, Any], key: Any) -> tuple[Any, ...]:
+    def specialize(self, inputs: Mapping[str, Any], *, key: Any = None) -> tuple[Jitted, tuple[Any, ...]]:
+        """The jitted function behind `run` and the arguments that it gets, to profile or to lower.
+
+        It runs the model once, because only that shows the shapes that data decides.
+        """
+        return self._definition.compiled, self._evaluate(by_name(self.inputs, (), inputs), key)[1]
+
+    def _evaluate(self, given: dict[str, Any], key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         definition, ports = self._definition, self.inputs
         # The first weight suffices here, and keeps a call's cost apart from the model's size.
         recast = type_of(self._weights[0]).dtype if self._weights else None
@@ -195,11 +200,11 @@ class Model:
         )
         # Where data decides a shape, a program computes that data, and the next is specialised by it.
         answers: tuple[_Data, ...] = ()
-        while isinstance(
-            result := definition.compiled(self._weights, inputs, key, static, answers), _Pending
-        ):
+        while True:
+            arguments = (self._weights, inputs, key, static, answers)
+            if not isinstance(result := definition.compiled(*arguments), _Pending):
+                return result, arguments
             answers += (_Data.of(result.value, f"In the {result.step}, data decides a shape"),)
-        return result
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))

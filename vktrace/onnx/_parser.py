@@ -16,13 +16,15 @@ from onnx.defs import OpSchema
 from vktrace.core.errors import FileFormatError, UnsupportedError
 from vktrace.onnx import _operators  # noqa: F401  Importing it registers the operators.
 from vktrace.onnx._files import read_tensor
-from vktrace.onnx._ports import Port, read_port
+from vktrace.onnx._ports import Port, printable, read_port
 from vktrace.onnx._registry import Operator, find_operator
 from vktrace.onnx._values import FLOAT64, Value, declared_dtype, from_declared
 
 # A later version of an operator may mean something else.
 NEWEST_OPSET = 29
 
+# An `OpSchema`, whose stubs lack all that concerns functions.
+Schema = Any
 Opsets = Mapping[str, int]
 Attributes = Mapping[str, onnx.AttributeProto]
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
@@ -87,9 +89,9 @@ def element_type(proto: Initializer) -> int:
     return (proto.values if isinstance(proto, onnx.SparseTensorProto) else proto).data_type
 
 
-def _groups(formal: Sequence[OpSchema.FormalParameter], count: int) -> tuple[str, ...]:
+def _groups(formal: Sequence[OpSchema.FormalParameter], count: int, side: str) -> tuple[str, ...]:
     parameters = [formal[min(position, len(formal) - 1)] for position in range(count)]
-    return tuple(p.type_str if p.is_homogeneous else f"#{n}" for n, p in enumerate(parameters))
+    return tuple(p.type_str if p.is_homogeneous else f"{side} {n}" for n, p in enumerate(parameters))
 
 
 def _body(
@@ -106,7 +108,7 @@ def _body(
             steps = [steps[number] for number in order.static_order()]
         except graphlib.CycleError as error:
             raise FileFormatError(f"The model's {steps[error.args[1][0]]} depends on itself.") from None
-    captures = frozenset(outputs).union(*reads).difference(inputs, constants, makers)
+    captures = frozenset(outputs).union(*reads).difference(inputs, constants, makers, [""])
     return Body(inputs, outputs, tuple(steps), constants, captures)
 
 
@@ -129,7 +131,7 @@ class Parser:
 
     def check(self) -> None:
         if self.problems:
-            listing = "".join(f"\n  {problem}" for problem in sorted(self.problems))
+            listing = "".join(f"\n  {printable(problem)}" for problem in sorted(self.problems))
             raise UnsupportedError(f"The model uses what vktrace does not support:{listing}")
 
     def _note_dtype(self, code: int) -> None:
@@ -218,7 +220,7 @@ class Parser:
         opset = opsets.get(domain, 0)
         label = f"the operator {domain}{'.' if domain else ''}{node.op_type}"
         try:
-            schema = onnx.defs.get_schema(node.op_type, opset, domain)
+            schema: Schema = onnx.defs.get_schema(node.op_type, opset, domain)
         except (onnx.defs.SchemaError, TypeError):
             raise UnsupportedError(label) from None
         operator = None if domain else find_operator(node.op_type, opset)
@@ -243,12 +245,15 @@ class Parser:
                 alone.attribute.append(proto)
                 alone.attribute[-1].name = name
             expand = functools.partial(_standard_body, schema, alone, opsets)
-        groups = _groups(schema.inputs, len(node.input)), _groups(schema.outputs, len(node.output))
+        groups = (
+            _groups(schema.inputs, len(node.input), "in"),
+            _groups(schema.outputs, len(node.output), "out"),
+        )
         names = tuple(node.input), tuple(node.output)
         return Step(node.op_type, node.name, *names, attributes, operator, None, expand, *groups)
 
 
-def _check_node(node: onnx.NodeProto, schema: OpSchema, given: Attributes) -> None:
+def _check_node(node: onnx.NodeProto, schema: Schema, given: Attributes) -> None:
     required = [n for n, x in enumerate(schema.inputs) if x.option == OpSchema.FormalParameterOption.Single]
     if unknown := sorted(given.keys() - schema.attributes.keys()):
         problem = f"has the unknown attribute {unknown[0]!r}"
@@ -266,23 +271,26 @@ def _check_node(node: onnx.NodeProto, schema: OpSchema, given: Attributes) -> No
 
 
 def _standard_body(
-    schema: OpSchema, node: onnx.NodeProto, opsets: Opsets, types: Sequence[onnx.TypeProto]
+    schema: Schema, node: onnx.NodeProto, opsets: Opsets, types: Sequence[onnx.TypeProto]
 ) -> Body:
     def nearest(versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= opsets[node.domain]), default=min(versions))
 
-    native: Any = schema  # The stubs lack these methods.
-    if native.has_context_dependent_function:
-        data = native.get_context_dependent_function_with_opset_version(
-            nearest(native.context_dependent_function_opset_versions),
+    if schema.has_context_dependent_function:
+        data = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions),
             node.SerializeToString(),
             [type.SerializeToString() for type in types],
         )
     else:
-        data = native.get_function_with_opset_version(nearest(native.function_opset_versions))
+        data = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
     if not data:
         raise UnsupportedError("The standard does not define it for these inputs and attributes.")
-    parser = Parser()
-    body = parser.function(onnx.FunctionProto.FromString(data), opsets, {x.name: x for x in node.attribute})
+    parser, function = Parser(), onnx.FunctionProto.FromString(data)
+    # It names every output that the operator can have, but computes only those that the node asks for.
+    function.output[:] = [
+        name if wanted else "" for name, wanted in zip(function.output, node.output, strict=False)
+    ]
+    body = parser.function(function, opsets, {x.name: x for x in node.attribute})
     parser.check()
     return body

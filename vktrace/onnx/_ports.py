@@ -35,7 +35,13 @@ class Port:
     def __str__(self) -> str:
         axes = ["..."] if self.shape is None else ["?" if n is None else str(n) for n in self.shape]
         prefix = "optional " * self.is_optional + "sequence of " * self.is_sequence
-        return f"{self.name}: {prefix}{'any' if self.dtype is None else self.dtype}[{', '.join(axes)}]"
+        dtype = "any" if self.dtype is None else self.dtype
+        return printable(f"{self.name}: {prefix}{dtype}[{', '.join(axes)}]")
+
+
+def printable(text: str) -> str:
+    """Names come from the file, and must not steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def read_port(info: onnx.ValueInfoProto) -> Port:
@@ -61,6 +67,8 @@ def expectation(ports: Sequence[Port]) -> str:
 
 def by_name(ports: Sequence[Port], args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments under the names of the inputs, all of which are there."""
+    if not isinstance(named, Mapping):
+        raise ArgumentError(f"The inputs must be a dict, not a {type(named).__name__}. {expectation(ports)}")
     names = [port.name for port in ports]
     given = dict(zip(names, args, strict=False))
     if len(args) > len(names):
@@ -118,7 +126,7 @@ def _accept_tensor(x: Any, port: Port, ports: Sequence[Port], recast: np.dtype |
 
 
 def accept(x: Any, port: Port, ports: Sequence[Port], recast: np.dtype | None) -> Value:
-    """A caller's argument, checked and fit to pass to `jit`. `recast` is a further dtype that floats may have."""
+    """A caller's argument, checked and fit for `jit`. `recast` is a further dtype that floats may have."""
     if x is None and port.is_optional:
         return None
     if not port.is_sequence:

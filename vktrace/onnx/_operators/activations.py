@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from vktrace import nn, random
+from vktrace import lax, nn, random
 from vktrace import numpy as jnp
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
@@ -52,6 +52,14 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     return jnp.where(x < 0, x * slope, x)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The peak's own 1 stays out of the sum, so that a log-probability next to zero keeps its digits."""
+    shifted = x - lax.stop_gradient(x.max(axis, keepdims=True))
+    is_peak = shifted == 0
+    rest = (jnp.exp(shifted) - is_peak).sum(axis, keepdims=True)
+    return shifted - jnp.log1p(rest + (is_peak.sum(axis, keepdims=True) - 1))
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis)
 
@@ -69,7 +77,7 @@ def _register_softmax(name: str, function: Callable[..., Tensor]) -> None:
 
 
 _register_softmax("Softmax", nn.softmax)
-_register_softmax("LogSoftmax", nn.log_softmax)
+_register_softmax("LogSoftmax", _log_softmax)
 _register_softmax("Hardmax", _hardmax)
 
 

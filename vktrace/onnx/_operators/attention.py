@@ -1,6 +1,5 @@
 """Attention in its common forms, spelled so that the compiler recognises it."""
 
-import functools
 from typing import Any
 
 from vktrace import nn
@@ -47,17 +46,18 @@ def attention(
     if mask is not None and mask.shape[-1] != keys.shape[1]:
         return NotImplemented
 
-    bias = None if mask is None or mask.dtype == dtypes.BOOL else mask
-    visible = [] if mask is None else [mask if bias is None else bias != -jnp.inf]
-    if is_causal and (past or visible):
-        visible.append(jnp.arange(keys.shape[1]) <= jnp.arange(queries.shape[1])[:, None] + past)
-    seen = functools.reduce(jnp.logical_and, visible) if visible else None
-    mixed = nn.dot_product_attention(
-        queries, keys, values, bias, seen, scale=scale, is_causal=bool(is_causal) and seen is None
-    ).swapaxes(1, 2)
-    if mask is not None:
-        mixed = jnp.where(
-            jnp.any(seen, -1, keepdims=True), mixed, 0
-        )  # A query that sees nothing gives zeros.
+    if mask is None and not (is_causal and past):
+        mixed = nn.dot_product_attention(queries, keys, values, scale=scale, is_causal=bool(is_causal))
+        mixed = mixed.swapaxes(1, 2)
+    else:
+        bias = jnp.zeros((1, 1)) if mask is None else mask
+        bias = jnp.where(bias, 0, -jnp.inf) if bias.dtype == dtypes.BOOL else bias
+        if is_causal:
+            is_earlier = jnp.arange(keys.shape[1]) <= jnp.arange(queries.shape[1])[:, None] + past
+            bias = jnp.where(is_earlier, bias, -jnp.inf)
+        # A query that sees nothing gives zeros, and must not meet a NaN on the way.
+        sees = jnp.any(bias != -jnp.inf, -1, keepdims=True)
+        mixed = nn.dot_product_attention(queries, keys, values, jnp.where(sees, bias, 0), scale=scale)
+        mixed = jnp.where(sees, mixed.swapaxes(1, 2), 0)
     result = mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(*query.shape[:2], -1)
     return result, keys.swapaxes(1, 2), values.swapaxes(1, 2)

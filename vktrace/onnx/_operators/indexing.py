@@ -81,7 +81,7 @@ def _scatter(x: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction: s
         totals = x.astype(dtypes.FLOAT32).at[index].add(updates.astype(dtypes.FLOAT32))
         return (totals / counts).astype(x.dtype)
     wide = dtypes.INT64 if x.dtype in dtypes.SIGNED else dtypes.UINT64
-    return lax.div(x.astype(wide).at[index].add(updates.astype(wide)), counts.astype(wide)).astype(x.dtype)
+    return (x.astype(wide).at[index].add(updates.astype(wide)) // counts.astype(wide)).astype(x.dtype)
 
 
 @operator("Scatter", "ScatterElements")

@@ -9,6 +9,7 @@ import numpy as np
 from vktrace import lax
 from vktrace import numpy as jnp
 from vktrace.core import dtypes
+from vktrace.core.errors import UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._layout import channels_first, channels_last
 from vktrace.onnx._operators.windows import Window, read_window
@@ -60,6 +61,11 @@ def average_pool(
     lengths = x.shape[2:]
     given = read_window(lengths, kernel_shape, **attributes)
     window = _rounded(given, lengths, ceil_mode)
+    if count_include_pad and max(window.dilations) > 1 and window.counts(lengths) != given.counts(lengths):
+        raise UnsupportedError(
+            "A dilated window overhangs the padding, and runtimes disagree on whether that part counts.",
+            "set count_include_pad or ceil_mode to 0.",
+        )
     counts = []
     for places, length, ends in zip(_places(window, lengths), lengths, given.padding, strict=True):
         before, after = ends if count_include_pad else (0, 0)

@@ -19,12 +19,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ShapeError(f"It needs two matrices, not {a.type} and {b.type}.")
+    if not a.ndim or b.ndim != 2:
+        raise ShapeError(f"It multiplies rows by a matrix, not {a.type} by {b.type}.")
+    rows = a.mT if transA and a.ndim > 1 else a
     if a.dtype not in dtypes.FLOATS and alpha.is_integer() and beta.is_integer():
         alpha, beta = int(alpha), int(beta)  # Integers stay exact.
     dtype = dtypes.FLOAT32 if a.dtype in dtypes.FLOATS else a.dtype
-    result = jnp.matmul(a.T if transA else a, b.T if transB else b, preferred_element_type=dtype) * alpha
+    result = jnp.matmul(rows, b.T if transB else b, preferred_element_type=dtype) * alpha
     if c is not None and beta:
         result = result + jnp.broadcast_to(widened(c), result.shape) * beta
     return result.astype(a.dtype)

@@ -48,6 +48,8 @@ def _convert(x: Tensor, dtype: np.dtype, saturate: int) -> Value:
             _to_small_float(x.astype(dtypes.FLOAT32), dtype, saturate).astype(CARRIERS[dtype]), dtype
         )
     limits = ml_dtypes.iinfo(dtype)
+    if x.dtype in dtypes.FLOATS:  # The standard leaves a float out of range open, and its reference gives 0.
+        x = jnp.where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
     wrapped = ((x.astype(dtypes.INT32) - limits.min) & (2**limits.bits - 1)) + limits.min
     return Carried(wrapped.astype(CARRIERS[dtype]), dtype)
 
@@ -149,7 +151,7 @@ def dequantize(
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
-    scale = jnp.where(high == low, 1, high - low) / 255
+    scale = jnp.where(high == low, 1, (high - low) / 255)
     zero_point = _saturated(-low / scale, 0, dtypes.UINT8)
     return _saturated(x / scale, zero_point, dtypes.UINT8), scale, zero_point
 
