@@ -68,6 +68,13 @@ def test_hundreds_of_arguments_and_results():
     assert np.asarray(stacked)[:, 1].tolist() == [-x.item(2) for x in each] == list(range(400))
 
 
+def test_one_operation_that_draws_on_more_arrays_than_a_kernel_can_bind():
+    def f(*xs):
+        return jnp.concatenate([sum(xs[start + 1 : start + 12], xs[start]) for start in range(0, 72, 12)])
+
+    assert vktrace.jit(f)(*np.arange(72)[:, None]).tolist() == np.arange(72).reshape(6, 12).sum(1).tolist()
+
+
 CHAINS = {
     "arithmetic": (1000, lambda x: x * 0.999 + 1),
     "shuffles": (400, lambda x: x.reshape(10, 21).T.reshape(14, 15)[::-1].T),

@@ -36,6 +36,8 @@ _OTHER_FORMULAS = frozenset({views.concatenate_p, views.iota_p, indexing.gather}
 # Bounds on a formula, so that kernels stay small and compile time stays linear.
 MAX_NODES = 96
 MAX_SOURCES = 12
+# For all operands of one node together. A kernel has only so many bindings.
+MAX_JOINT_SOURCES = 40
 # A GPU does a few dozen additions in the time that it takes to store a number and load it again.
 MAX_COST_TO_REPEAT = 32
 MAX_COST_TO_STRETCH = 12
@@ -138,6 +140,9 @@ class Roots:
         return self._formulas[value]
 
     def _weigh(self, node: Node) -> None:
+        sources = [self._formula(operand).sources for operand in node.inputs]
+        if len(frozenset().union(*sources)) > MAX_JOINT_SOURCES:
+            self._roots.update(x for x, own in zip(node.inputs, sources, strict=True) if len(own) > 1)
         for number in overwritten(node):
             # A kernel cannot read the array that it overwrites.
             old = self._formula(self.producers[node.inputs[number]].inputs[0]).sources
