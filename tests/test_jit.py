@@ -13,6 +13,7 @@ import pytest
 
 import vktrace
 import vktrace.numpy as jnp
+from vktrace.core.errors import DeviceError, OutOfMemoryError
 from vktrace.jit import MAX_SIGNATURES
 from vktrace.runtime.devices import numpy_device
 
@@ -167,6 +168,20 @@ def test_two_results_that_are_one_value_can_be_donated_apart():
     first, second = vktrace.jit(lambda: (jnp.zeros(1000),) * 2)()
     update(first, 3)
     assert not np.asarray(second).any()
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_lost"), [(KeyboardInterrupt, True), (DeviceError, True), (OutOfMemoryError, False)]
+)
+def test_a_call_that_stops_midway_leaves_no_half_updated_array(fault, is_lost, monkeypatch):
+    def stop(*args):
+        raise fault("stopped")
+
+    x = jnp.zeros(1000)
+    monkeypatch.setattr("vktrace.runtime.vulkan.executable.VulkanExecutable.__call__", stop)
+    with pytest.raises(fault):
+        update(x, 3)
+    assert x.is_deleted() == is_lost
 
 
 def test_donating_a_host_array_leaves_it_alone():

@@ -20,7 +20,7 @@ from vktrace.captures import captured_places, with_captures_on
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.program import Program
 from vktrace.core import tracer, tree
-from vktrace.core.errors import ArgumentError
+from vktrace.core.errors import ArgumentError, DeviceError, OutOfMemoryError
 from vktrace.core.graph import Graph
 from vktrace.core.primitive import as_tensor
 from vktrace.core.source import attributed_to
@@ -152,8 +152,9 @@ class Jitted:
             _check_donation(leaves, plan.donated)
         try:
             buffers = plan.executable(data)
-        except KeyboardInterrupt:
-            _delete(leaves, plan.donated)  # They may be half overwritten.
+        except (KeyboardInterrupt, DeviceError) as error:
+            # Memory runs out before any work starts. Otherwise the arrays may be half overwritten.
+            _delete(leaves, () if isinstance(error, OutOfMemoryError) else plan.donated)
             raise
         if plan.donated:
             _delete(leaves, plan.donated)
@@ -306,12 +307,15 @@ def jit(  # type: ignore[misc]
     donate_argnames: Names = None,
     device: Device | None = None,
     tune: bool = False,
+    inline: bool = False,
+    keep_unused: bool = False,
 ) -> Any:
     """Compile `fun` into fused kernels, once for each combination of argument shapes and dtypes.
 
     Static arguments are ordinary Python values that the function may branch on; a new value traces it
     again. Donated arguments give up their memory, so that the function can update them in place.
     With `tune`, the first call times several kernels for each matrix product and keeps the best on disk.
+    JAX's hints `inline` and `keep_unused` change nothing: a nested call is always inlined.
 
     >>> @vktrace.jit
     ... def affine(x, w, b):

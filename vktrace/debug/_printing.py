@@ -23,8 +23,8 @@ class _Call:
 
     def __call__(self, *values: np.ndarray) -> None:
         remaining = iter(values)
-        args, kwargs = self.structure.unflatten(next(remaining) if x is None else x for x in self.leaves)
-        self.function(*args, **kwargs)
+        filled: Any = self.structure.unflatten(next(remaining) if x is None else x for x in self.leaves)
+        self.function(*filled[0], **filled[1])
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", "callback")
