@@ -1,6 +1,7 @@
-"""Reading and writing weights and data sets. Everything here works on NumPy arrays and needs no device."""
+"""Reading and writing checkpoints, weights and data sets."""
 
+from vktrace.io.checkpoints import load_checkpoint, save_checkpoint
 from vktrace.io.idx import load_idx
 from vktrace.io.mnist_weights import load_mnist_weights, save_mnist_weights
 
-__all__ = ["load_idx", "load_mnist_weights", "save_mnist_weights"]
+__all__ = ["load_checkpoint", "load_idx", "load_mnist_weights", "save_checkpoint", "save_mnist_weights"]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from vktrace.compiler.codegen.access import DryRun, is_contiguous
 from vktrace.compiler.codegen.product import Operand, Product
 from vktrace.compiler.index import variable
+from vktrace.compiler.tiling import dividing_width
 
 # Lines that one invocation multiplies by the same elements of the other operand, to share the loads of those.
 SHARING_LINES = 4
@@ -33,10 +34,12 @@ def packed_share(product: Product, operand: Operand, other_lines: int) -> Share 
     if is_contiguous(offset, "depth") or is_contiguous(offset, "line"):
         return None
     # The other operand's elements, and the totals, have to fit in registers too.
-    words = max(WORDS_PER_LOAD // other_lines, 1)
-    for per_word in (4, 8):
-        if is_contiguous(offset, "depth", per_word):
-            return Share(True, SHARING_LINES, words * per_word, STEPS_TOGETHER)
-        if is_contiguous(offset, "line", per_word):
-            return Share(False, words * per_word, SHARING_LINES, STEPS_TOGETHER)
+    most_words = max(WORDS_PER_LOAD // other_lines, 1)
+    for name, length in (("depth", product.problem.k), ("line", operand.lines)):
+        for per_word in (4, 8):
+            # A ragged end would make every element a load of its own.
+            if length % per_word == 0 and is_contiguous(offset, name, per_word):
+                run_length = dividing_width(length, most_words * per_word)
+                sides = (SHARING_LINES, run_length) if name == "depth" else (run_length, SHARING_LINES)
+                return Share(name == "depth", *sides, STEPS_TOGETHER)
     return None
