@@ -71,7 +71,8 @@ def main() -> int:
         times.append(median_seconds(lambda weights=weights: product(x, weights)))
         print(
             f"| {name} | {weights.nbytes / 2**20:.0f} | {1e3 * times[-1]:.3f} "
-            f"| {weights.nbytes / times[-1] / 1e9:.0f} | {times[0] / times[-1]:.2f} | {own:.0e} | {whole:.0e} |"
+            f"| {weights.nbytes / times[-1] / 1e9:.0f} | {times[0] / times[-1]:.2f} "
+            f"| {own:.0e} | {whole:.0e} |"
         )
     if not are_right:
         print("A result is wrong.", file=sys.stderr)

@@ -50,6 +50,6 @@ def _unpack(bits: int) -> Elementwise:
     return primitive
 
 
-# UNPACK[bits](word, slot, scale, offset, dtype=) is `field * scale + offset`, where slot 0 is the word's lowest
-# field. As one operation it rounds once, and a kernel that multiplies by the result need not round it at all.
+# UNPACK[bits](word, slot, scale, offset, dtype=) is `field * scale + offset`. Slot 0 is the lowest field.
+# As one operation it rounds once, and a kernel that multiplies by the result need not round it at all.
 UNPACK = {bits: _unpack(bits) for bits in (4, 8)}
