@@ -5,7 +5,8 @@
 //          operands pass through shared memory, and the next slice loads while this one is multiplied.
 //          A fragment's elements have unknown coordinates, so results also leave through shared memory.
 // Slots    load_a, load_b   eight neighbours in memory, with fused views; zeros past the depth
-//          store            finishes eight neighbours in a row, with the fused epilogue
+//          store            finishes WIDTH neighbours in a row, with the fused epilogue: eight, or one
+//                           where rows are not aligned, so that neighbouring invocations store together
 // Assumes  Full subgroups of SUBGROUP invocations. All tile and fragment sizes are multiples of 8.
 ${extensions}
 ${preamble}
@@ -86,7 +87,8 @@ void multiply(uint set) {
 }
 
 void finish() {
-    const uint STRIPS_N = PART_N / STRIP_N, PER_STRIP = STRIP_N / FRAGMENT_N, CHUNKS = FRAGMENT_M * STRIP_N / 8u;
+    const uint STRIPS_N = PART_N / STRIP_N, PER_STRIP = STRIP_N / FRAGMENT_N, WIDTH = ${width};
+    const uint PER_ROW = STRIP_N / WIDTH, CHUNKS = FRAGMENT_M * PER_ROW;
     uint own = gl_SubgroupID * STRIP_SIZE;
     // The loop stays rolled, so that the epilogue is compiled once; the tests keep `totals` in registers.
     [[dont_unroll]] for (uint strip = 0u; strip < FRAGMENTS_M * STRIPS_N; strip++) {
@@ -99,12 +101,13 @@ void finish() {
         }
         subgroupBarrier();
         uint top = first_row + part_row + strip / STRIPS_N * FRAGMENT_M;
-        uint left = (first_column + part_column + strip % STRIPS_N * STRIP_N) / 8u;
-        [[unroll]] for (uint first = 0u; first < CHUNKS; first += SUBGROUP) {
-            uint chunk = first + gl_SubgroupInvocationID, row = chunk / (STRIP_N / 8u), column = chunk % (STRIP_N / 8u);
+        uint left = (first_column + part_column + strip % STRIPS_N * STRIP_N) / WIDTH;
+        ${loop_hint} for (uint first = 0u; first < CHUNKS; first += SUBGROUP) {
+            uint chunk = first + gl_SubgroupInvocationID, row = chunk / PER_ROW, column = chunk % PER_ROW;
             if (CHUNKS % SUBGROUP != 0u && chunk >= CHUNKS) continue;
-            uint place = own + row * STRIP_RUN + column * 2u;
-            store(top + row, left + column, uintBitsToFloat(staging[place]), uintBitsToFloat(staging[place + 1u]));
+            uint place = own + row * STRIP_RUN + column * WIDTH / 4u;
+            uvec4 low = WIDTH == 1u ? uvec4(staging[place][column % 4u]) : staging[place];
+            store(top + row, left + column, uintBitsToFloat(low), uintBitsToFloat(staging[place + 1u]));
         }
         subgroupBarrier();
     }

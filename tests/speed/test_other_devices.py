@@ -1,6 +1,5 @@
 """Kernels for hardware that this machine may lack still have to compile to valid SPIR-V."""
 
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -34,21 +33,32 @@ def block(x, w, b):
     return nn.dot_product_attention(heads, heads, heads, is_causal=True).astype(np.float32).sum()
 
 
-@pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize(("dtype", "rows"), [(np.float16, 512), (ml_dtypes.bfloat16, 394)])
-def test_tensor_core_kernels_compile_and_validate(device, tmp_path, name, dtype, rows):
-    assert shutil.which("spirv-val"), "install spirv-tools"
+@pytest.fixture(params=TARGETS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(params=[(np.float16, 512), (ml_dtypes.bfloat16, 394)], ids=["float16", "ragged-bfloat16"])
+def modules(request, device, name):
+    """The SPIR-V of each tensor-core kernel in a block's gradient, by the kernel's name."""
+    dtype, rows = request.param
     types = [vktrace.ShapeDtypeStruct(shape, dtype) for shape in [(rows, 264), (264, 256), (256,)]]
     program = compile_graph(vktrace.make_graph(vktrace.grad(block, (0, 1)))(*types), TARGETS[name])
-    special = {d.kernel for d in program.dispatches if d.kernel.name.endswith(name[:3])}
-    assert {kernel.name for kernel in special} == {f"matmul_{name[:3]}", f"attention_{name[:3]}"}
-    for kernel in special:
-        (tmp_path / "kernel.spv").write_bytes(
-            device.capabilities.compiler.compile(kernel.source, allow_1_6=True)
-        )
+    special = {dispatch.kernel for dispatch in program.dispatches if dispatch.kernel.name.endswith(name[:3])}
+    return [
+        (kernel.name, device.capabilities.compiler.compile(kernel.source, allow_1_6=True))
+        for kernel in special
+    ]
+
+
+def test_tensor_core_kernels_compile(modules, name):
+    assert {kernel for kernel, _ in modules} == {f"matmul_{name[:3]}", f"attention_{name[:3]}"}
+
+
+@pytest.mark.spirv_val
+def test_tensor_core_kernels_are_valid(modules):
+    for kernel, spirv in modules:
         checked = subprocess.run(
-            ["spirv-val", "--target-env", "vulkan1.3", tmp_path / "kernel.spv"],
-            capture_output=True,
-            text=True,
+            ["spirv-val", "--target-env", "vulkan1.3", "-"], input=spirv, capture_output=True
         )
-        assert checked.returncode == 0, checked.stderr
+        assert checked.returncode == 0, (kernel, checked.stderr)

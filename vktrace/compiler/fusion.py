@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from vktrace.compiler.codegen.access import Access, accesses, is_strided
 from vktrace.compiler.codegen.tensors import result_block, store_unless_strided
 from vktrace.compiler.index import Index, undo_permutation, variable
 from vktrace.compiler.primitives import copy, empty, flash, overwritten
+from vktrace.compiler.program import MAX_BINDINGS
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import constant
 from vktrace.ops.indexing import update_slice
@@ -26,6 +27,8 @@ from vktrace.ops.reductions import Reduction
 
 MAX_NODES = 320
 MAX_BUFFERS = 32
+# A larger map takes longer than a dispatch does.
+MAX_SIBLING_SIZE = 1 << 18
 _TAKE_EPILOGUES = (matmul_p, flash)
 
 
@@ -222,6 +225,26 @@ class Fusion:
         ):
             return None
         return Member(node, role, position)
+
+
+def gather_siblings(level: Iterable[Group]) -> list[list[Group]]:
+    """The kernels for the groups of one level. Small maps, such as an optimiser's updates, share one."""
+    kernels: list[list[Group]] = []
+    small = []
+    for group in level:
+        if group.anchor is None and group.columns is None and 0 < group.size <= MAX_SIBLING_SIZE:
+            small.append(group)
+        else:
+            kernels.append([group])
+    buffers = nodes = MAX_BINDINGS + MAX_NODES
+    # In order of size, so that equal layers still give equal kernels.
+    for group in sorted(small, key=lambda group: (group.size, group.nodes)):
+        buffers, nodes = buffers + len(group.buffers), nodes + group.nodes
+        if buffers > MAX_BINDINGS or nodes > MAX_NODES:
+            kernels.append([])
+            buffers, nodes = len(group.buffers), group.nodes
+        kernels[-1].append(group)
+    return kernels
 
 
 def _first_role(node: Node) -> Role:

@@ -22,6 +22,8 @@ class Variable(NamedTuple):
 
     name: str
     size: int
+    # What it equals, except where that had to be moved into range.
+    origin: Index | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -115,8 +117,8 @@ class Index:
     __repr__ = __str__
 
 
-def variable(name: str, size: int) -> Index:
-    return _of(Variable(name, size))
+def variable(name: str, size: int, origin: Index | None = None) -> Index:
+    return _of(Variable(name, size, origin))
 
 
 def _of(atom: Atom) -> Index:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from vktrace.compiler import control, flash, tiles, tiling
-from vktrace.compiler.primitives import copy, merge_runs
-from vktrace.compiler.simplify import simplify
+from vktrace.compiler.primitives import copy, merge_runs, rearranged
+from vktrace.compiler.simplify import beneath, producer, simplify
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node
@@ -16,7 +16,7 @@ from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
 from vktrace.ops.checks import replaced
-from vktrace.ops.matmul import matmul, matmul_p
+from vktrace.ops.matmul import matmul, matmul_p, swap_last
 from vktrace.ops.reductions import Cumulative, Reduction, reduce_sum
 
 # A fused concatenation reads all of its pieces for every element.
@@ -95,15 +95,52 @@ def _cumulative(primitive: Cumulative, x: Tensor) -> Tensor:
 
 
 def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
-    """Every product has one batch axis. A deep one with few outputs is split along its depth."""
+    """Every product has one batch axis."""
     shape = (*a.shape[:-1], b.shape[-1])
     a, b = (views.reshape(x, (math.prod(shape[:-2]), *x.shape[-2:])) for x in (a, b))
     problem = tiles.Problem.of(a.type, b.type, precision)
     if tiles.splits_into_halves(problem, target):
         return views.reshape(_matmul(target, *bfloat16_triples(a, b), dtype, "highest"), shape)
+    if tiles.needs_aligned_rows(problem, target):
+        a, b = _with_aligned_rows(a), _with_aligned_rows(b)
+        if (a.shape[1:], b.shape[1:]) != ((problem.m, problem.k), (problem.k, problem.n)):
+            depth = max(a.shape[2], b.shape[1])
+            a, b = _split_axis(a, 2, 1, depth, 0), _split_axis(b, 1, 1, depth, 0)
+            a, b = views.reshape(a, (*a.shape[:2], depth)), views.reshape(b, (len(b), depth, b.shape[3]))
+            product = _split_matmul(target, a, b, dtype, precision)
+            return views.reshape(views.cut(product, (0, 0, 0), (problem.batch, problem.m, problem.n)), shape)
+    return views.reshape(_split_matmul(target, a, b, dtype, precision), shape)
+
+
+def _with_aligned_rows(x: Tensor) -> Tensor:
+    """`x`, or a zero-padded copy if its rows in memory are of a length that rules out vector loads."""
+    flipped = producer(beneath(x, views.reshape_p), views.transpose_p)
+    order = list(flipped[1]["order"]) if flipped else []
+    is_transposed = bool(flipped) and order[-2:] == [len(order) - 1, len(order) - 2]
+    rows, columns = x.shape[:0:-1] if is_transposed else x.shape[1:]
+    if columns % 8 == 0 or columns < 1024:
+        return x
+    stored = swap_last(x) if is_transposed else x
+    if (
+        flipped
+        and is_transposed
+        and order[:-2] == sorted(order[:-2])
+        and flipped[0][0].shape[-2:] == (rows, columns)
+    ):
+        stored = views.reshape(
+            flipped[0][0], stored.shape
+        )  # So that products of `y` and `y.T` share one copy.
+    padded = rearranged(views.pad(stored, [(0, 0, 0), (0, 0, 0), (0, -columns % 64, 0)]))
+    return swap_last(padded) if is_transposed else padded
+
+
+def _split_matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
+    """A deep product with few outputs is split along its depth."""
+    problem = tiles.Problem.of(a.type, b.type, precision)
+    shape = problem[:3]
     parts, length = tiles.matmul_parts(problem, target)
     if parts == 1:
-        return views.reshape(matmul(a, b, dtype, precision), shape)
+        return matmul(a, b, dtype, precision)
     a = views.reshape(
         views.move_axis(_split_axis(a, 2, parts, length, 0), 2, 0), (parts * problem.batch, problem.m, length)
     )

@@ -14,6 +14,9 @@ from vktrace.ops.indexing import scatter, update_slice
 # Its result always gets memory of its own, unless it can take over its operand's.
 copy = elementwise("copy", dtypes=dtypes.ALL, numpy=lambda x: x, glsl="{x}", cost=0)
 
+# A product reads this from memory, though it would have read the operand through its views.
+rearranged = elementwise("rearranged", dtypes=dtypes.ALL, numpy=lambda x: x, glsl="{x}", cost=0)
+
 # Memory whose contents do not matter.
 empty = Primitive("empty", infer=lambda type: type)
 

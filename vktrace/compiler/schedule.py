@@ -13,7 +13,7 @@ from typing import Any
 from vktrace.compiler.codegen import attention, maps, matmul, rows
 from vktrace.compiler.codegen.shader import Launch, Shader, assemble
 from vktrace.compiler.codegen.user import user_kernel
-from vktrace.compiler.fusion import Fusion, Group
+from vktrace.compiler.fusion import Fusion, Group, gather_siblings
 from vktrace.compiler.primitives import copy, flash, merge_runs, overwritten, repeat, repeat_while
 from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Region, Repeat, Space, Step, While
 from vktrace.compiler.target import Target
@@ -133,8 +133,9 @@ class Scheduler:
 
         steps: list[Step] = []
         for _, level in itertools.groupby(fusion.groups, key=lambda group: group.level):
-            for group in level:
-                for node in (member.node for member in group.members):
+            for siblings in gather_siblings(level):
+                group = siblings[0]
+                for node in (member.node for sibling in siblings for member in sibling.members):
                     regions.update(
                         zip(node.outputs, (region(node.inputs[n]) for n in overwritten(node)), strict=False)
                     )
@@ -144,12 +145,13 @@ class Scheduler:
                     regions.update(zip(anchor.outputs, results, strict=True))
                     steps += inner
                 elif group.size:
-                    launch = _generate(Shader(fusion, group, self.target))
+                    launch = _generate(Shader(fusion, siblings, self.target))
                     bindings = tuple(
                         Binding(region(value), reads, writes) for value, reads, writes in launch.uses
                     )
-                    dispatch = _dispatch(launch, bindings, group, gate)
-                    steps.append(replace(dispatch, operations=fusion.operations(group)))
+                    dispatch = _dispatch(launch, bindings, siblings, gate)
+                    operations = tuple(itertools.chain(*map(fusion.operations, siblings)))
+                    steps.append(replace(dispatch, operations=operations))
             steps.append(Barrier())
         return steps, list(map(region, graph.outputs))
 
@@ -257,8 +259,14 @@ def _generate(shader: Shader) -> Launch:
     return _ANCHOR_KERNELS[anchor.primitive](shader, anchor)
 
 
-def _dispatch(launch: Launch, bindings: tuple[Binding, ...], group: Group, gate: Gate | None) -> Dispatch:
-    lines = tuple(dict.fromkeys(member.node.source for member in group.members if member.node.source))
+def _dispatch(
+    launch: Launch, bindings: tuple[Binding, ...], groups: Sequence[Group], gate: Gate | None
+) -> Dispatch:
+    lines = tuple(
+        dict.fromkeys(
+            member.node.source for group in groups for member in group.members if member.node.source
+        )
+    )
     moved = sum(binding.region.size for binding in bindings)
     return Dispatch(
         launch.kernel,

@@ -56,6 +56,12 @@ def producer(x: Tensor, primitive: Primitive) -> tuple[list[Tensor], Mapping[str
     return [Tracer(x.recorder, value) for value in node.inputs], node.params
 
 
+def beneath(x: Tensor, view: Primitive) -> Tensor:
+    """What the traced `x` is a view of, if it is that kind of view, and otherwise `x`."""
+    found = producer(x, view)
+    return found[0][0] if found else x
+
+
 def uniform_value(x: Tensor) -> np.ndarray | None:
     """The number that every element of `x` is, where `x` is traced inside `simplify` and that is known."""
     assert isinstance(x, Tracer) and isinstance(x.recorder, _Simplifier)
@@ -231,10 +237,54 @@ def _update_slice(
     return update if update.shape == x.shape else None if update.size else x
 
 
+def _counted_axis(x: Tensor) -> int | None:
+    """The axis along which `x` counts from 0, if it is a stretched iota."""
+    narrow = beneath(x, views.broadcast_p)
+    is_iota = producer(beneath(narrow, views.reshape_p), views.iota_p) is not None
+    return narrow.shape.index(narrow.size) if is_iota and narrow.size in narrow.shape else None
+
+
+def _less(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
+    """Settles the range checks that indexing makes on an `arange`."""
+
+    def bounds(z: Tensor) -> tuple[int, int] | None:
+        if (axis := _counted_axis(z)) is not None:
+            return 0, z.shape[axis] - 1
+        return None if (known := uniform_value(z)) is None else (int(known), int(known))
+
+    if x.dtype != dtypes.INT32 or (left := bounds(x)) is None or (right := bounds(y)) is None:
+        return None
+    slack = primitive is ew.less_equal
+    is_always, is_never = left[1] < right[0] + slack, left[0] >= right[1] + slack
+    return views.full(result, is_always) if is_always or is_never else None
+
+
+def _scatter(
+    primitive: Primitive, result: ArrayType, x: Tensor, updates: Tensor, *indices: Tensor, mode: str
+) -> Tensor | None:
+    """One update in each row, as in the gradient of a cross-entropy, is a formula and needs no kernel."""
+    if not updates.size:
+        return x
+    *rows, column = indices
+    leading = x.shape[:-1]
+    if not rows or len(indices) != x.ndim or column.shape not in (leading, (*leading, 1)):
+        return None
+    if not all(
+        _counted_axis(row) == axis or (x.shape[axis] == 1 and _is(row, 0)) for axis, row in enumerate(rows)
+    ):
+        return None
+    column, updates = (views.restore_axes(y, [x.ndim - 1], x.shape) for y in (column, updates))
+    combine = indexing.SCATTER_MODES[mode]
+    return ew.select(
+        ew.equal(views.iota(x.shape, -1), column), combine(x, updates) if combine else updates, x
+    )
+
+
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     views.reshape_p: _reshape,
     views.transpose_p: _transpose,
     views.pad_p: _pad,
+    views.iota_p: lambda primitive, result, length: views.zeros(result) if length == 1 else None,
     views.concatenate_p: _concatenate,
     ew.stop_gradient: lambda primitive, result, x: x,
     ew.convert_p: lambda primitive, result, x, dtype, weak_type: x if x.dtype == dtype else None,
@@ -248,5 +298,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     matmul_p: _matmul,
     indexing.dynamic_slice: _dynamic_slice,
     indexing.update_slice: _update_slice,
-    indexing.scatter: lambda primitive, result, x, updates, *indices, mode: None if updates.size else x,
+    indexing.scatter: _scatter,
+    ew.less: _less,
+    ew.less_equal: _less,
 }

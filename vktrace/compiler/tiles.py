@@ -125,6 +125,11 @@ def splits_into_halves(problem: Problem, target: Target) -> bool:
     )
 
 
+def needs_aligned_rows(problem: Problem, target: Target) -> bool:
+    """Whether tensor cores read the operands so often that a copy into aligned rows pays."""
+    return min(problem[1:4]) >= 256 and matrix_shape(problem.dtype, target) is not None
+
+
 def _estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1) -> float:
     """Microseconds on a device like the H100: the busiest core's tiles, plus the passes over partial sums."""
     tiles, depth = tile.count(problem) * parts, ceil_div(problem.k, parts)

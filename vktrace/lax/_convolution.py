@@ -154,7 +154,7 @@ def conv_general_dilated(
     out = convolution(
         _groups_first(x, 0 if batch_group_count > 1 else x.ndim - 1, groups),
         _groups_first(filters, filters.ndim - 1, groups),
-        geometry=Geometry(strides, ends, spacing, dilations),
+        geometry=Geometry(strides, ends, spacing, dilations, channels_last=out_spec[1] == rank + 1),
         dtype=result_dtype(x, preferred_element_type),
         precision=canonical_precision(precision),
     )

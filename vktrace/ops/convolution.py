@@ -15,6 +15,7 @@ from vktrace.ops import views
 from vktrace.ops.checks import check_dtype, check_same_dtype
 from vktrace.ops.elementwise import convert
 from vktrace.ops.matmul import matmul, swap_last
+from vktrace.ops.reductions import reduce_sum
 from vktrace.ops.windows import window_count, windows
 
 
@@ -25,6 +26,8 @@ class Geometry(NamedTuple):
     padding: tuple[tuple[int, int], ...]
     input_dilation: Shape
     filter_dilation: Shape
+    # Whether the caller keeps channels last in memory. It changes no value, only a depthwise result's layout.
+    channels_last: bool = False
 
     def input_padding(self) -> list[tuple[int, int, int]]:
         spatial = [(*ends, step - 1) for ends, step in zip(self.padding, self.input_dilation, strict=True)]
@@ -36,7 +39,7 @@ def _convolution_type(
 ) -> ArrayType:
     check_same_dtype("convolution", [x, filters])
     check_dtype("convolution", x, dtypes.NUMBERS)
-    ranks = {x.ndim - 3, filters.ndim - 3, *map(len, geometry)}
+    ranks = {x.ndim - 3, filters.ndim - 3, *map(len, geometry[:4])}
     if len(ranks) > 1 or x.shape[0] != filters.shape[0] or x.shape[-1] != filters.shape[-2]:
         raise ShapeError(f"convolution cannot apply the filters {filters} to {x} with {geometry}.")
     padded = views.pad_p.infer(x, padding=geometry.input_padding(), fill=0).shape[2:-1]
@@ -56,7 +59,32 @@ def _as_matmul(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, 
     patches = _patches(x, filters.shape[1:-2], geometry)
     matrix = views.reshape(filters, (len(x), patches.shape[-1], filters.shape[-1]))
     shape = _convolution_type(x.type, filters.type, geometry, dtype, precision).shape
-    return views.reshape(matmul(patches, matrix, dtype, precision), shape)
+    if not _is_depthwise(filters):
+        return views.reshape(matmul(patches, matrix, dtype, precision), shape)
+    # [group, example, position, out, offset], computed in the order that the caller will read it.
+    groups, examples, outputs, offsets = *shape[:2], shape[-1], patches.shape[-1]
+    whole = (groups, examples, math.prod(shape[2:-1]), outputs, offsets)
+    order = (1, 2, 0, 3, 4) if geometry.channels_last else (1, 0, 3, 2, 4)
+    left = views.restore_axes(patches, [3], whole)
+    right = views.restore_axes(swap_last(matrix), [1, 2], whole)
+    summed = _dot_last(views.transpose(left, order), views.transpose(right, order), dtype)
+    return views.reshape(views.transpose(summed, views.inverse_order(order[:-1])), shape)
+
+
+def _is_depthwise(filters: Tensor) -> bool:
+    """With one channel in each group there is nothing for a matrix product to reuse."""
+    return (
+        len(filters) > 1
+        and filters.shape[-2] == 1
+        and filters.shape[-1] <= 4
+        and filters.dtype in dtypes.FLOATS
+    )
+
+
+def _dot_last(a: Tensor, b: Tensor, dtype: np.dtype) -> Tensor:
+    return convert(
+        reduce_sum.over(convert(a, dtypes.FLOAT32) * convert(b, dtypes.FLOAT32), [a.ndim - 1]), dtype
+    )
 
 
 def _input_transpose(
@@ -72,11 +100,13 @@ def _input_transpose(
     if not out.size or not x.size:
         return views.zeros(x.type)
     padding = []
-    for axis, (stride, (before, _), spacing, dilation) in enumerate(zip(*geometry, strict=True)):
+    for axis, (stride, (before, _), spacing, dilation) in enumerate(zip(*geometry[:4], strict=True)):
         reach = (filters.shape[axis + 1] - 1) * dilation
         gap = (x.shape[axis + 2] - 1) * spacing - (out.shape[axis + 2] - 1) * stride
         padding.append((reach - before, gap + before))
-    backwards = Geometry(geometry.input_dilation, tuple(padding), geometry.strides, geometry.filter_dilation)
+    backwards = geometry._replace(
+        strides=geometry.input_dilation, padding=tuple(padding), input_dilation=geometry.strides
+    )
     mirrored = convert(swap_last(views.reverse(filters, range(1, filters.ndim - 2))), cotangent.dtype)
     return convolution(cotangent, mirrored, geometry=backwards, dtype=x.dtype, precision=precision)
 
@@ -92,6 +122,11 @@ def _filter_transpose(
 ) -> Tensor:
     patches = _patches(convert(x, cotangent.dtype), filters.shape[1:-2], geometry)
     rows = views.reshape(cotangent, (*patches.shape[:2], filters.shape[-1]))
+    if _is_depthwise(filters):
+        whole = (patches.shape[-1], len(rows), rows.shape[-1], rows.shape[1])  # [offset, group, out, place]
+        left = views.restore_axes(views.move_axis(patches, 2, 0), [2], whole)
+        summed = _dot_last(left, views.restore_axes(swap_last(rows), [0], whole), filters.dtype)
+        return views.reshape(views.move_axis(summed, 0, 1), filters.shape)
     return views.reshape(matmul(swap_last(patches), rows, filters.dtype, precision), filters.shape)
 
 

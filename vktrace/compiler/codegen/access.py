@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vktrace.compiler.codegen.formulas import Formulas
-from vktrace.compiler.index import Digit, Index, variable
+from vktrace.compiler.index import Atom, Digit, Index, variable
 from vktrace.compiler.primitives import overwritten
 from vktrace.compiler.storage import Roots, is_formula
 from vktrace.core.graph import Node, Value
@@ -61,24 +61,23 @@ def accesses(roots: Roots, node: Node) -> Access:
 
 def is_contiguous(offset: Index, name: str, step: int = 1) -> bool:
     """Whether adding `step` to the variable `name` mostly leads to the next element in memory."""
-    for atom, weight in offset.terms:
-        if abs(weight) != 1:
-            continue
-        if isinstance(atom, Digit):
-            if (
-                is_contiguous(atom.base, name, step)
-                if atom.divisor == 1
-                else (atom.divisor == step and str(atom.base) == name)
-            ):
-                return True
-        elif atom.name == name and step == 1:
-            return True
-    return False
+
+    def follows(atom: Atom) -> bool:
+        if not isinstance(atom, Digit):
+            return is_contiguous(atom.origin, name, step) if atom.origin else atom.name == name and step == 1
+        if atom.divisor == 1:
+            return is_contiguous(atom.base, name, step)
+        return atom.divisor == step and str(atom.base) == name
+
+    return any(abs(weight) == 1 and follows(atom) for atom, weight in offset.terms)
 
 
 def is_strided(access: Access, columns: int) -> bool:
-    """Whether a reduction finds the next row, and not the next column, beside an element in memory."""
+    """Whether a reduction should give neighbouring invocations neighbouring rows, and not columns."""
     if not access.reads:
         return False
     _, offset = max(access.reads, key=lambda read: read[0].type.nbytes)
-    return not is_contiguous(offset, "element") and is_contiguous(offset, "element", columns)
+    # Sliding windows are contiguous both ways, but too short to share out.
+    return is_contiguous(offset, "element", columns) and (
+        columns <= 64 or not is_contiguous(offset, "element")
+    )

@@ -21,6 +21,8 @@ def subgroup_kernel(product: Product, tile: Tile) -> Launch:
     )
     fragment = tiles.matrix_shape(problem.dtype, shader.target)
     assert fragment is not None
+    width = 1 if problem.n % 8 else 8
+    totals = [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"]
 
     def load(operand: Operand, line_count: int) -> str:
         block = Block(shader)
@@ -42,9 +44,9 @@ def subgroup_kernel(product: Product, tile: Tile) -> Launch:
         fragment_k=fragment.k,
         load_a=load(product.a, rows),
         load_b=load(product.b, columns),
-        store=product.epilogue(
-            [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"], rows, columns
-        ),
+        width=width,
+        loop_hint="[[unroll]]" if width > 1 else "",
+        store=product.epilogue(totals[:width], rows, columns),
     )
 
 

@@ -124,10 +124,11 @@ class Formulas(ABC):
         # Testing whole chunks keeps neighbouring elements neighbours, so that they still load as a vector.
         chunk = math.gcd(position.step, length, 16)
         terms = frozenset((atom, weight // chunk) for atom, weight in position.terms)
-        coarse = self.let("uint", str(Index(position.constant // chunk, terms)))
+        origin = Index(position.constant // chunk, terms)
+        coarse = self.let("uint", str(origin))
         conditions.append(self.let("bool", f"{coarse} < {length // chunk}u"))
         inside = self.let("uint", f"{conditions[-1]} ? {coarse} : 0u")
-        return variable(inside, length // chunk) * chunk + position.constant % chunk
+        return variable(inside, length // chunk, origin) * chunk + position.constant % chunk
 
     def clamped(self, value: Value, index: Index, limit: int) -> Index:
         """An element of an int32 value as a position from 0 to `limit`."""

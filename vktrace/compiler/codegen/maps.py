@@ -1,5 +1,7 @@
 """Kernels in which invocations work alone: maps, short running totals, scatters and merges."""
 
+import contextlib
+
 from vktrace.compiler import tiling
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
@@ -20,12 +22,24 @@ def _launch(shader: Shader, template: str, items: int, **slots: object) -> Launc
 
 
 def map_kernel(shader: Shader) -> Launch:
-    size = shader.group.size
-    width = tiling.dividing_width(size, shader.vector_width()) if size >= MIN_VECTOR_SIZE else 1
-    block, item = Block(shader), variable("item", size // width)
-    for part in range(width):
-        block.run(shader.group.members, item * width + part)
-    return _launch(shader, "map", size // width, body=block.text())
+    """Sibling groups take consecutive ranges of the items, each of whole workgroups."""
+    block, start = Block(shader), 0
+    for group in shader.groups:
+        width = (
+            tiling.dividing_width(group.size, shader.vector_width(group))
+            if group.size >= MIN_VECTOR_SIZE
+            else 1
+        )
+        items, is_alone = group.size // width, len(shader.groups) == 1
+        start = tiling.round_up(start, tiling.workgroup_size(shader.target))
+        with contextlib.nullcontext() if is_alone else block.scope(f"if (item - {start}u < {items}u)"):
+            # Some drivers load from uniform addresses even in a branch that is not taken.
+            own = "item" if is_alone else block.let("uint", f"min(item - {start}u, {items - 1}u)")
+            for part in range(width):
+                block.run(group.members, variable(own, items) * width + part)
+            block.flush()
+        start += items
+    return _launch(shader, "map", start, body=block.text())
 
 
 def cumulative_kernel(shader: Shader, node: Node) -> Launch:

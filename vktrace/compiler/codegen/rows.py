@@ -32,7 +32,7 @@ def _layout(shader: Shader, rows: int, columns: int) -> Layout:
     enough_threads = target.cores * 1024
     if shader.group.is_strided:
         height = (
-            dividing_width(rows, min(shader.vector_width(), 4))
+            dividing_width(rows, min(shader.vector_width(shader.group), 4))
             if rows * columns >= 1 << 16 and rows >= 64
             else 1
         )
@@ -43,7 +43,7 @@ def _layout(shader: Shader, rows: int, columns: int) -> Layout:
             power_of_two_above(enough_threads * height // rows),
         )
         return Layout(lanes, height, 1, threads)
-    width = dividing_width(columns, shader.vector_width())
+    width = dividing_width(columns, shader.vector_width(shader.group))
     chunks = columns // width
     # A subgroup's worth of lanes reads whole cache lines and folds with no barrier.
     lanes = max(min(32, power_of_two_above(chunks)), power_of_two_above(ceil_div(columns, MAX_HELD // 2)))

@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vktrace.compiler.codegen.library import definitions_for, read_kernel_file
@@ -58,11 +59,13 @@ def grid(count: int, target: Target) -> tuple[int, int, int]:
 
 
 class Shader:
-    """Collects the buffers that the blocks of one group's kernel touch."""
+    """Collects the buffers that the blocks of one kernel touch. Only maps have more than one group."""
 
-    def __init__(self, fusion: Fusion, group: Group, target: Target) -> None:
-        self.fusion, self.group, self.target = fusion, group, target
-        self.computed = {value for member in group.members for value in member.node.outputs}
+    def __init__(self, fusion: Fusion, groups: Sequence[Group], target: Target) -> None:
+        self.fusion, self.groups, self.group, self.target = fusion, groups, groups[0], target
+        self.computed = {
+            value for group in groups for member in group.members for value in member.node.outputs
+        }
         self._uses: dict[Value, Use] = {}
         self._names: dict[Value, str] = {}
 
@@ -79,8 +82,8 @@ class Shader:
         kernel = Kernel(template, source, self.target.subgroup_size if subgroups else None)
         return Launch(kernel, grid(count, self.target), tuple(self._uses.values()), flops)
 
-    def vector_width(self) -> int:
+    def vector_width(self, group: Group) -> int:
         """How many elements of the widest large array fill 16 bytes, but no more than 8."""
-        large = [value for value in self.group.buffers if 4 * value.type.size > self.group.size]
+        large = [value for value in group.buffers if 4 * value.type.size > group.size]
         in_memory = [value for value in large if value in self.fusion.stored]
         return min(8, 16 // max((value.type.dtype.itemsize for value in in_memory), default=4))
