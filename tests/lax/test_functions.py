@@ -27,7 +27,33 @@ def larger_pair(m):
     return lambda a, b: m.tree.map(lambda x, y: m.numpy.where(a[0] >= b[0], x, y), a, b)
 
 
+# Windows of the cube: the second and the third stick out of it.
+STARTS = index([[1, 0], [4, 1], [0, -1], [2, 1]])
+SCATTERS = ["scatter", "scatter_add", "scatter_sub", "scatter_mul", "scatter_min", "scatter_max"]
+
+
+def gathering(*fields):
+    return lambda m: m.lax.GatherDimensionNumbers(*fields)
+
+
+def scattering(*fields):
+    return lambda m: m.lax.ScatterDimensionNumbers(*fields)
+
+
 ROWS = [
+    *(
+        row("gather", CUBE, STARTS, gathering((0, 2), (0,), (2, 0)), (1, 3, 2), **options)
+        for options in [
+            {},
+            {"mode": "fill", "fill_value": 7},
+            {"mode": lambda m: m.lax.GatherScatterMode.CLIP},
+        ]
+    ),
+    row("gather", CUBE, integers(0, 4, 2, 3, 1), gathering((2,), (1,), (1,), (0,), (1,)), (1, 1, 5)),
+    row("gather", WORDS, index([3], np.uint8), gathering((), (0,), (0,)), (1,)),
+    *(row(name, CUBE, STARTS, normal(3, 4, 2), scattering((0, 2), (0,), (2, 0))) for name in SCATTERS),
+    row("scatter_add", CUBE, STARTS, normal(3, 4, 2), scattering((0, 2), (0,), (2, 0)), mode="clip"),
+    row("scatter_add", CUBE, integers(0, 4, 3, 1), normal(3, 5), scattering((1,), (1,), (1,), (0,), (0,))),
     *(
         row(name, X)
         for name in [
@@ -229,6 +255,10 @@ def test_derivatives_at_ties_and_edges_match_jax():
         (lambda: lax.dynamic_slice(X, (0,), (1, 1)), "needs 2 integer scalars"),
         (lambda: lax.dynamic_slice(X, (0, 0), (9, 1)), "does not fit"),
         (lambda: lax.split(X, (1, 2)), "do not add up"),
+        (lambda: lax.gather(X, STARTS, gathering((1,), (0,), (0,))(vktrace), (1, 2)), "one entry for each"),
+        (lambda: lax.gather(X, STARTS, gathering((1,), (0,), (0, 0))(vktrace), (1, 2)), "named twice"),
+        (lambda: lax.gather(X, STARTS, gathering((1,), (0,), (0, 1))(vktrace), (2, 2)), "length 1"),
+        (lambda: lax.scatter(X, STARTS, X[:1], scattering((1,), (0,), (0, 1))(vktrace)), "need the shape"),
         (lambda: lax.top_k(X, 14), "cannot take 14"),
         (lambda: lax.conv(IMAGES, normal(3, 3, 4, 5), (1, 1), "SAME"), "channels first"),
         (lambda: lax.conv(IMAGES, normal(3, 7, 2, 2), (1,), "SAME"), "window_strides needs 2"),

@@ -109,7 +109,7 @@ def test_python_may_branch_on_values_outside_jit():
         (lambda: vktrace.vmap(jnp.sin, out_axes=None)(jnp.ones(2)), "differs between examples"),
         (lambda: vktrace.vmap(jnp.sin, (0, 0))(jnp.ones(2)), "does not fit"),
         (lambda: vktrace.vmap(jnp.sin, axis_name="batch"), "no named axes"),
-        (lambda: vktrace.checkpoint(jnp.sin, policy=print), "no policies"),
+        (lambda: vktrace.checkpoint(jnp.sin, policy=print), "no policies but"),
     ],
 )
 def test_bad_arguments_name_their_cause(call, message):

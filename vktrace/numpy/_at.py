@@ -31,7 +31,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _mode(mode: Any, default: str) -> str:
+def out_of_range_mode(mode: Any, default: str) -> str:
     """What happens out of range: "clip", "drop" (for reads, fill), or "promise_in_bounds"."""
     name = default if mode is None else getattr(mode, "name", mode)
     name = name.lower() if isinstance(name, str) else name
@@ -231,7 +231,7 @@ def _update(operation: str, summary: str) -> Callable[..., Tensor]:
         mode: Any = None,
         wrap_negative_indices: bool = True,
     ) -> Tensor:
-        x, index, chosen = self._array, self._index, _mode(mode, "drop")
+        x, index, chosen = self._array, self._index, out_of_range_mode(mode, "drop")
         values = asarray(values) if isinstance(values, list | tuple) else values
         covers = is_mask(index) and type_of(index).ndim and index.shape == x.shape[: index.ndim]
         if covers and not type_of(values).ndim:  # One value needs no count, so this works under jit too.
@@ -272,10 +272,15 @@ class Indexed:
         if fill_value is not None:
             check_rank("`fill_value`", fill_value, 0, 0)
         plan, data = parse(self._array.type, self._index)
-        if _mode(mode, "promise_in_bounds") == "promise_in_bounds":
+        if out_of_range_mode(mode, "promise_in_bounds") == "promise_in_bounds":
             check_bounds(self._array.type, plan, data, wrap_negative_indices)
         return _read(
-            self._array, plan, data, _mode(mode, "promise_in_bounds"), fill_value, wrap_negative_indices
+            self._array,
+            plan,
+            data,
+            out_of_range_mode(mode, "promise_in_bounds"),
+            fill_value,
+            wrap_negative_indices,
         )
 
     set = _update("set", "`x[index] = values`. Of several writes to one element, the last wins.")

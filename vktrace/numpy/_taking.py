@@ -22,6 +22,7 @@ from vktrace.numpy._options import (
 )
 from vktrace.numpy._promotion import ArrayLike, as_index, broadcast, cast, flat_or_axis, numeric, truth
 from vktrace.numpy._shapes import ravel, resize
+from vktrace.numpy._typed_keys import rearranges_keys
 from vktrace.ops import views
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@rearranges_keys
 @fused("a", "indices", "fill_value")
 def take(
     a: ArrayLike,

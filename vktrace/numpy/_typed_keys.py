@@ -1,9 +1,13 @@
-"""Lets the functions that only gather arrays together take typed random keys, which are not tensors."""
+"""Lets the functions that only move elements about take typed random keys, which are not tensors."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from vktrace.core import tree
+from vktrace.ops import views
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def holds_keys(nested: Any) -> bool:
@@ -26,3 +30,20 @@ def on_key_data(function: Callable[[Any], Any], nested: Any) -> Any:
 
     result = function(unwrapped(nested))
     return structures[0].unflatten([result])
+
+
+def rearranges_keys(function: F) -> F:
+    """Let a function that rearranges its first argument take keys, by rearranging each of their words."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not (args and tree.hidden_axes(args[0])):
+            return function(*args, **kwargs)
+
+        def word_by_word(data: Any) -> Any:
+            words = [function(data[..., n], *args[1:], **kwargs) for n in range(data.shape[-1])]
+            return views.concatenate([word[..., None] for word in words], words[0].ndim)
+
+        return on_key_data(word_by_word, args[0])
+
+    return cast(F, wrapper)

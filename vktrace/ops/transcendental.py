@@ -10,7 +10,7 @@ import numpy as np
 from vktrace.core.dtypes import FLOATS, NUMBERS
 from vktrace.core.primitive import Rule
 from vktrace.core.tensor import Tensor
-from vktrace.ops.elementwise import Elementwise, elementwise, select
+from vktrace.ops.elementwise import Elementwise, elementwise, round_even, select
 from vktrace.ops.views import full, zeros
 
 
@@ -94,8 +94,10 @@ def digamma(x: Tensor) -> Tensor:
         log(far) - 0.5 / far - inverse_square * (1 / 12 - inverse_square * (1 / 120 - inverse_square / 252))
     )
     value = series - sum(1 / (right + step) for step in range(6))
-    angle = math.pi * select(is_left, x, full(x.type, 0.25))
-    return select(is_left, value - math.pi * cos(angle) / sin(angle), value)
+    # The cotangent has the period 1, and taking that out first keeps its poles on the integers.
+    angle = math.pi * select(is_left, x - round_even(x), full(x.type, 0.25))
+    left = select(angle == 0, full(x.type, math.nan), value - math.pi * cos(angle) / sin(angle))
+    return select(is_left, left, value)
 
 
 lgamma = _function("lgamma", _each(_lgamma), lambda tangent, out, x: tangent * digamma(x))

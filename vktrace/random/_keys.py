@@ -15,6 +15,7 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import Shape
 from vktrace.eager import fused
 from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast
+from vktrace.numpy._shapes import squeeze, transpose
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.threefry import threefry_first, threefry_mixed
@@ -23,6 +24,26 @@ from vktrace.tree_util import register_pytree_node
 _GENERATOR = "threefry2x32"
 # A typed key, or a raw one: a uint32 array of shape (2,).
 Key = Any
+
+
+def _over_both_words(index: Any) -> tuple[Any, ...]:
+    return (*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))
+
+
+class _KeyIndexer:
+    """The value of `keys.at`, and of `keys.at[index]`."""
+
+    def __init__(self, data: Tensor, index: Any = ...) -> None:
+        self._data, self._index = data, index
+
+    def __getitem__(self, index: Any) -> _KeyIndexer:
+        return _KeyIndexer(self._data, _over_both_words(index))
+
+    def get(self, **options: Any) -> KeyArray:
+        return KeyArray(self._data.at[self._index].get(**options))
+
+    def set(self, values: Key, **options: Any) -> KeyArray:
+        return KeyArray(self._data.at[self._index].set(key_data(values), **options))
 
 
 class KeyArray:
@@ -57,9 +78,12 @@ class KeyArray:
         return (self[position] for position in range(len(self)))
 
     def __getitem__(self, index: Any) -> KeyArray:
-        return KeyArray(
-            as_tensor(self._data)[(*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))]
-        )
+        return KeyArray(as_tensor(self._data)[_over_both_words(index)])
+
+    @property
+    def at(self) -> _KeyIndexer:
+        """`keys.at[index].set(other_keys)` replaces some of the keys."""
+        return _KeyIndexer(as_tensor(self._data))
 
     def reshape(self, *shape: Any) -> KeyArray:
         return KeyArray(self._data.reshape(*as_shape(shape[0] if len(shape) == 1 else shape), 2))
@@ -68,6 +92,8 @@ class KeyArray:
         return self.reshape(self.size)
 
     flatten = ravel
+    squeeze = squeeze
+    T = property(transpose)
 
     def block_until_ready(self) -> KeyArray:
         self._data.block_until_ready()

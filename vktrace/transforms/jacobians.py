@@ -5,8 +5,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from vktrace.core import dtypes, tree
-from vktrace.core.errors import DTypeError, UnsupportedError
+from vktrace.core.errors import DTypeError
 from vktrace.core.graph import Graph, remove_dead_nodes
 from vktrace.core.primitive import trace
 from vktrace.core.tensor import Tensor
@@ -15,7 +17,7 @@ from vktrace.ops import views
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.forward import jvp, jvp_graph, split_aux
 from vktrace.transforms.linear_map import LinearMap, Signature
-from vktrace.transforms.reverse import partially_applied, vjp
+from vktrace.transforms.reverse import partially_applied, refuse_complex, vjp
 from vktrace.transforms.subgraphs import chosen, split, spread, types_of
 
 Function = Callable[..., Any]
@@ -25,11 +27,6 @@ def _check_floats(operation: str, role: str, leaves: Sequence[Tensor]) -> None:
     for leaf in leaves:
         if leaf.dtype not in dtypes.FLOATS:
             raise DTypeError(f"{operation} needs floating-point {role}, but got {leaf.type}.")
-
-
-def _refuse_complex(holomorphic: bool) -> None:
-    if holomorphic:
-        raise UnsupportedError("vktrace has no complex numbers, so nothing is holomorphic.")
 
 
 def _spans(leaves: Sequence[Tensor]) -> list[tuple[int, int]]:
@@ -57,7 +54,7 @@ def _blocks(stacked: Tensor, axis: int, leaves: Sequence[Tensor]) -> list[Tensor
 def _nested(
     rows: Sequence[Sequence[Tensor]], outer: tree.Structure, inner: tree.Structure, argnums: Any
 ) -> Any:
-    inner = inner.child(0) if isinstance(argnums, int) else inner
+    inner = inner.child(0) if isinstance(argnums, int | np.integer) else inner
     return outer.unflatten(inner.unflatten(row) for row in rows)
 
 
@@ -69,7 +66,7 @@ def jacfwd(
     >>> vktrace.jacfwd(jnp.sin)(jnp.zeros(3)).shape
     (3, 3)
     """
-    _refuse_complex(holomorphic)
+    refuse_complex(holomorphic)
 
     @functools.wraps(fun, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:
@@ -97,7 +94,7 @@ def jacrev(
     allow_int: bool = False,
 ) -> Function:
     """The Jacobian, row by row: the better choice for few outputs. Its shape is `(*out, *in)`."""
-    _refuse_complex(holomorphic)
+    refuse_complex(holomorphic)
 
     @functools.wraps(fun, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """`checkpoint`, which trades arithmetic for memory in reverse mode."""
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,37 +12,59 @@ from vktrace.transforms.calls import checkpoint_p
 from vktrace.transforms.subgraphs import over_shared_constants
 
 
+class Policy(enum.Enum):
+    """Which intermediate values a checkpoint is allowed to keep."""
+
+    NOTHING = enum.auto()
+    UNBATCHED_PRODUCTS = enum.auto()
+    PRODUCTS = enum.auto()
+    EVERYTHING = enum.auto()
+
+
 def checkpoint(
     fun: Callable[..., Any] | None = None,
     *,
     prevent_cse: bool = True,
-    policy: None = None,
+    policy: Policy | None = None,
     static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> Callable[..., Any]:
     """Make `grad` keep only the arguments of `fun`, and compute its intermediate values again when needed.
 
     Without `prevent_cse`, it is up to the compiler whether to keep them. A loop's body is always run again.
+    Of the `checkpoint_policies`, only `everything_saveable` keeps more than the arguments.
 
     >>> block = vktrace.checkpoint(lambda x: jnp.sin(jnp.sin(x)))
     >>> slope = vktrace.grad(block)(1.0)
     """
-    if policy is not None:
-        raise UnsupportedError("checkpoint has no policies.", "checkpoint smaller parts to keep more values.")
+    if not isinstance(policy, Policy | None):
+        raise UnsupportedError(
+            "checkpoint takes no policies but those in `vktrace.checkpoint_policies`.",
+            "checkpoint smaller parts to keep more values.",
+        )
     if fun is None:
-        return functools.partial(checkpoint, prevent_cse=prevent_cse, static_argnums=static_argnums)
+        return functools.partial(
+            checkpoint,
+            prevent_cse=prevent_cse,
+            policy=policy,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+        )
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+    keywords = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
 
     @functools.wraps(fun, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= number < len(args) for number in numbers):
             raise ArgumentError(f"static_argnums={static_argnums}, but there are {len(args)} arguments.")
-        if not (is_tracing() and prevent_cse):
+        if not (is_tracing() and prevent_cse) or policy is Policy.EVERYTHING:
             return fun(*args, **kwargs)
         static = {number % len(args): args[number] for number in numbers}
         dynamic = tuple(None if number in static else argument for number, argument in enumerate(args))
+        fixed = {name: kwargs.pop(name) for name in keywords if name in kwargs}
 
-        def with_static(*own: Any, **keywords: Any) -> Any:
-            return fun(*(static.get(number, argument) for number, argument in enumerate(own)), **keywords)
+        def with_static(*own: Any, **named: Any) -> Any:
+            return fun(*(static.get(n, argument) for n, argument in enumerate(own)), **named, **fixed)
 
         names = tree.leaf_names(fun, dynamic, kwargs)
         traced, structure = tree.trace_tree(with_static, dynamic, kwargs, known=True, names=names)

@@ -1,0 +1,39 @@
+"""Small parts of JAX's top level, and what to do instead of the parts that vktrace lacks."""
+
+import contextlib
+from collections.abc import Iterator
+
+from vktrace.core.errors import ArgumentError, UnsupportedError
+
+_ONE_DEVICE = "an array lives on one device; `vktrace.distributed` trains on several."
+_INSTEAD = {
+    **dict.fromkeys(["pmap", "shard_map", "sharding", "make_mesh", "NamedSharding"], _ONE_DEVICE),
+    "config": "there are no global options, and no float64; `VKTRACE_DEVICE` picks the device.",
+    "default_backend": "use `vktrace.devices()[0].platform`.",
+    "default_matmul_precision": "float32 products are float32 unless you pass `precision=` to them.",
+    **dict.fromkeys(["device_count", "local_device_count", "local_devices"], "use `vktrace.devices()`."),
+    "make_jaxpr": "use `vktrace.make_graph`.",
+    "pure_callback": "call the host between jitted functions, or write a `vktrace.kernel`.",
+}
+
+
+class _Lacking(UnsupportedError, AttributeError):
+    """Also an AttributeError, so that `hasattr` can ask."""
+
+
+def missing_attribute(name: str) -> AttributeError:
+    """The error for `vktrace.<name>`."""
+    if name in _INSTEAD:
+        return _Lacking(f"vktrace has no counterpart of jax.{name}.", _INSTEAD[name])
+    return AttributeError(f"module 'vktrace' has no attribute {name!r}")
+
+
+@contextlib.contextmanager
+def named_scope(name: str) -> Iterator[None]:
+    """A context or decorator that labels code for its readers only.
+
+    Graphs, errors and profiles name each operation by its source line instead.
+    """
+    if not isinstance(name, str):
+        raise ArgumentError(f"named_scope needs a string, not {name!r}.")
+    yield

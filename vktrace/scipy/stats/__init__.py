@@ -1,0 +1,5 @@
+"""Probability distributions, as in `jax.scipy.stats`."""
+
+from vktrace.scipy.stats import norm
+
+__all__ = ["norm"]
