@@ -108,6 +108,11 @@ def test_a_file_cut_off_anywhere_is_named_as_such():
             vktrace.onnx.load(whole[:length])
 
 
+def test_a_name_that_is_not_text_is_named_as_damage():
+    with pytest.raises(FileFormatError, match="damaged"):
+        vktrace.onnx.load(linear().SerializeToString().replace(b"MatMul", b"Mat\xfful"))
+
+
 @pytest.fixture
 def folder(tmp_path):
     (folder := tmp_path / "model").mkdir()

@@ -1,5 +1,6 @@
 """An imported model is an ordinary function, and a pytree of its weights."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -57,6 +58,7 @@ def test_the_weights_are_the_trainable_floats_as_the_file_has_them(network):
     model = vktrace.onnx.load(network)
     assert set(model.weights) == {"filters", "more_filters", "dense", "bias", "scale", "shift"}
     assert len(vktrace.tree.leaves(model)) == 6
+    assert vktrace.tree.structure(copy.deepcopy(model)) == vktrace.tree.structure(model)
     stored = network.graph.initializer[0]
     assert np.asarray(model.weights[stored.name]).tobytes() == stored.raw_data
     with pytest.raises(ShapeError, match=r"'bias' has the shape \(4,\), not \(5,\)"):

@@ -1,7 +1,8 @@
 """Models from the Hugging Face hub against onnxruntime."""
 
 import importlib
-import warnings
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -39,17 +40,21 @@ def test_quantised_minilm(rng):
     assert cosines.min() > 0.98
 
 
+_EXPORT = """
+import sys, torch, transformers
+
+name, exporter = sys.argv[1:]
+network = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+example = (torch.zeros(1, 3, 224, 224),)
+torch.onnx.export(network, example, "model.onnx", input_names=["images"], dynamo=exporter == "dynamo")
+"""
+
+
 @pytest.mark.parametrize(
-    ("name", "dynamo"),
-    [("microsoft/resnet-50", False), ("google/vit-base-patch16-224", True)],
-    ids=["resnet-torchscript", "vit-dynamo"],
+    ("name", "exporter"), [("microsoft/resnet-50", "torchscript"), ("google/vit-base-patch16-224", "dynamo")]
 )
-def test_image_models_exported_from_pytorch(name, dynamo, tmp_path, rng):
-    # Imported here, so that the other tests need neither.
-    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
-    network = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
-    images, path = rng.standard_normal((1, 3, 224, 224), np.float32), str(tmp_path / "model.onnx")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(network, (torch.from_numpy(images),), path, input_names=["images"], dynamo=dynamo)
-    assert_matches_onnxruntime(path, {"images": images}, tolerance=1e-3)
+def test_image_models_exported_from_pytorch(name, exporter, tmp_path, rng):
+    # Isolated, because transformers would take this checkout's `kernels` folder for a package of its own.
+    subprocess.run([sys.executable, "-I", "-c", _EXPORT, name, exporter], cwd=tmp_path, check=True)
+    images = rng.standard_normal((1, 3, 224, 224), np.float32)
+    assert_matches_onnxruntime(str(tmp_path / "model.onnx"), {"images": images}, tolerance=1e-3)

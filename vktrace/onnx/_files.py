@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from vktrace.core.errors import ArgumentError, FileFormatError
@@ -43,7 +43,7 @@ def _decode(data: bytes, label: str) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(data)
     except DecodeError:
         model = onnx.ModelProto()
-    if _is_whole(model):
+    if _is_whole(model) and _has_valid_text(model):
         return model
     if not data:
         raise FileFormatError(f"{label} is empty.")
@@ -59,6 +59,20 @@ def _decode(data: bytes, label: str) -> onnx.ModelProto:
 def _is_whole(model: onnx.ModelProto) -> bool:
     """A file that was cut between two fields still decodes, but lacks the operator sets, which come late."""
     return model.HasField("graph") and len(model.opset_import) > 0
+
+
+def _has_valid_text(message: Message) -> bool:
+    """Protobuf hands over a name that is not UTF-8 as bytes, without complaint."""
+    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
+        return isinstance(message.name, str) and all(map(_has_valid_text, message.external_data))
+    for field, value in message.ListFields():
+        items = [value] if isinstance(value, str | bytes | Message) else value
+        if field.type == field.TYPE_MESSAGE and not all(map(_has_valid_text, items)):
+            return False
+        is_name = field.type == field.TYPE_STRING and field.name != "doc_string"
+        if is_name and not all(isinstance(item, str) for item in items):
+            return False
+    return True
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:

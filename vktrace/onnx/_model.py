@@ -75,6 +75,9 @@ class _Definition:
         self.filters: set[str] = set()
         self.compiled = jit(self._trace, static_argnames=("static", "answers"))
 
+    def __deepcopy__(self, memo: object) -> _Definition:
+        return self
+
     def stored(self, name: str, weight: Any) -> Any:
         return weight.transpose((*range(2, weight.ndim), 1, 0)) if name in self.filters else weight
 
