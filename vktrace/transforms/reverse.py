@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from vktrace.core import dtypes, tree
-from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
+from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
 from vktrace.core.primitive import trace
 from vktrace.core.reference import expansion
@@ -136,7 +138,7 @@ def partially_applied(
     fun: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], list[Any]]:
     """`fun` as a function of the arguments in `argnums` alone, and those arguments."""
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    numbers = [int(argnums)] if isinstance(argnums, int | np.integer) else list(argnums)
     if not all(-len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(
         numbers
     ):
@@ -153,10 +155,20 @@ def partially_applied(
     return partial, [args[number] for number in numbers]
 
 
+def refuse_complex(holomorphic: bool) -> None:
+    if holomorphic:
+        raise UnsupportedError("vktrace has no complex numbers, so nothing is holomorphic.")
+
+
 def value_and_grad(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, allow_int: bool = False
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that returns both `fun`'s scalar result and its gradient. See `grad`."""
+    refuse_complex(holomorphic)
 
     @functools.wraps(fun, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -178,15 +190,18 @@ def value_and_grad(
                 "reduce it with `.sum()` or `.mean()`." if value.shape else None,
             )
         gradients = pull_back(full(value.type, 1))
-        return (value, aux[0]) if has_aux else value, gradients[0] if isinstance(argnums, int) else tuple(
-            gradients
-        )
+        gradient = gradients[0] if isinstance(argnums, int | np.integer) else tuple(gradients)
+        return (value, aux[0]) if has_aux else value, gradient
 
     return value_and_gradient
 
 
 def grad(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, allow_int: bool = False
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
 ) -> Callable[..., Any]:
     """A function that returns the gradient of `fun`'s scalar result for the arguments in `argnums`.
 
@@ -196,7 +211,7 @@ def grad(
     >>> vktrace.grad(lambda x: x * x)(3.0)
     Array(6., dtype=float32, weak_type=True)
     """
-    both = value_and_grad(fun, argnums, has_aux, allow_int)
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 
     @functools.wraps(fun, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
