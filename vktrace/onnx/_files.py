@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -66,7 +67,7 @@ def _has_valid_text(message: Message) -> bool:
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
         return isinstance(message.name, str) and all(map(_has_valid_text, message.external_data))
     for field, value in message.ListFields():
-        items = [value] if isinstance(value, str | bytes | Message) else value
+        items: Any = [value] if isinstance(value, str | bytes | Message) else value
         if field.type == field.TYPE_MESSAGE and not all(map(_has_valid_text, items)):
             return False
         is_name = field.type == field.TYPE_STRING and field.name != "doc_string"
