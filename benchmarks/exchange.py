@@ -1,7 +1,6 @@
 """The cost of `all_mean` by size, from device to device: mpiexec -n 2 python benchmarks/exchange.py"""
 
 import argparse
-import statistics
 import time
 
 import numpy as np
@@ -13,7 +12,7 @@ from vktrace import distributed
 LEAVES = 16
 
 
-def median_milliseconds(exchange, repeats):
+def best_milliseconds(exchange, repeats):
     exchange()  # The first call compiles.
     seconds = []
     for _ in range(repeats):
@@ -21,20 +20,20 @@ def median_milliseconds(exchange, repeats):
         start = time.perf_counter()
         exchange()
         seconds.append(time.perf_counter() - start)
-    return 1000 * statistics.median(seconds)
+    return 1000 * min(seconds)
 
 
 def measure(kibibytes, repeats):
     flat = np.ones(256 * kibibytes, np.float32)
     gradients, total = vktrace.device_put(np.split(flat, LEAVES)), np.empty_like(flat)
-    whole = median_milliseconds(lambda: vktrace.block_until_ready(distributed.all_mean(gradients)), repeats)
-    return whole, median_milliseconds(lambda: MPI.COMM_WORLD.Allreduce(flat, total), repeats)
+    whole = best_milliseconds(lambda: vktrace.block_until_ready(distributed.all_mean(gradients)), repeats)
+    return whole, best_milliseconds(lambda: MPI.COMM_WORLD.Allreduce(flat, total), repeats)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kibibytes", type=int, nargs="+", default=[4, 64, 1024, 16384, 65536])
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
     lines = [
         f"{distributed.size()} ranks, the first on {vktrace.numpy.zeros(()).device.name}; {LEAVES} leaves\n",

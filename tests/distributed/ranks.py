@@ -91,6 +91,12 @@ def raises(folder):
     distributed.all_sum(1.0)
 
 
+def raises_before_joining(folder):
+    if distributed.local_rank() == 1:
+        raise ValueError("no data on this host")
+    distributed.all_sum(1.0)
+
+
 def leaves_early(folder):
     if distributed.rank() == 0:
         distributed.all_sum(1.0)

@@ -65,6 +65,7 @@ def test_two_ranks_reach_the_weights_of_one_with_twice_the_batch(tmp_path):
     ("scenario", "message"),
     [
         ("raises", "(?s)Rank 1 of 2 failed.*the second rank's data is bad"),
+        ("raises_before_joining", "no data on this host"),
         ("leaves_early", "rank 1 has ended"),
     ],
 )

@@ -123,7 +123,7 @@ def test_shapes_are_checked_before_any_weight_is_made_or_data_moves():
         ([AppliedLoss("p", optim.squared_error, "head", "z")], "no 'z' among the targets"),
         ([Sampler("p", "head", 2)], "FeatureSet"),
         ([ModelNode("head", nn.relu, "left")], "Two nodes have the label"),
-        ([AppliedLoss("total", optim.l2_loss, "head")], "kept for the weighted sum"),
+        ([AppliedLoss("total", optim.l2_loss, "head")], "cannot be labelled"),
         ([ModelNode("p", layers.Dense(1), "head", optimizer=object())], "mix back ends"),
     ],
 )

@@ -67,3 +67,14 @@ def test_any_label_stays_text():
     assert readable(diagram).count(label) == 3
     assert diagram.count("-->") == 1 and not set("`%{") & set(diagram) and "<b>" not in diagram
     assert diagram._repr_markdown_() == f"```mermaid\n{diagram}\n```"
+
+
+@pytest.mark.parametrize("label", ["$$x$$", "fa:fa-user", "\\n", "ﬂ°lt¶ß"])
+def test_what_mermaid_reads_after_decoding_is_broken_up_invisibly(label):
+    text = readable(ModelGraph([FeatureSet(label, {"x": [1.0]})]).visualize())
+    assert label not in text and label in text.replace("\u2060", "")
+
+
+def test_a_label_cannot_set_the_direction():
+    diagram = ModelGraph([FeatureSet("direction LR", {"x": [1.0]})]).visualize()
+    assert "direction LR" not in diagram and "direction LR" in readable(diagram)

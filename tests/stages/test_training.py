@@ -157,6 +157,15 @@ def test_adam_starts_afresh_for_a_node_that_joins_late():
     np.testing.assert_allclose(abs(graph.weights("right")[0]["weight"] - before), 0.01, rtol=1e-3)
 
 
+def test_another_optimiser_starts_from_a_fresh_state():
+    graph = fusion(DATA, optim.adam(0.5))
+    graph.fit("batches", progress=False)
+    graph.set_optimizer(optim.adam(0.01))
+    before = params_of(graph, "right")["right"]["weight"]
+    graph.train_step(BATCH)
+    np.testing.assert_allclose(abs(graph.weights("right")[0]["weight"] - before), 0.01, rtol=1e-3)
+
+
 def test_evaluating_changes_no_state():
     graph, untouched = chain(DATA), chain(DATA)
     scores = [float(graph.eval_step(BATCH)["error"]) for _ in range(2)]

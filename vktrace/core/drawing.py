@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -45,7 +46,12 @@ def _boxes(graph: Graph) -> Iterator[tuple[str, str, list[tuple[str, str]]]]:
 
 def mermaid_string(text: str) -> str:
     """`text` quoted, with everything that Mermaid or HTML could read as markup written as an entity."""
-    return '"' + "".join(c if c.isalnum() or c in " ,.=" else f"#{ord(c)};" for c in text or " ") + '"'
+    # Mermaid looks for `$$`, `\n`, icons and its own stand-ins for entities after decoding. An invisible
+    # word joiner breaks those up.
+    text = re.sub(r"(\$(?=\$)|\\(?=n)|:(?=fa-)|ﬂ(?=°)|¶(?=ß))", "\\1\u2060", text or " ")
+    escaped = "".join(c if c.isalnum() or c in " ,.=" else f"#{ord(c)};" for c in text)
+    # It takes any line with `direction LR` in it for a command, even between quotes.
+    return '"' + escaped.replace("direction ", "direction#32;") + '"'
 
 
 def dot_string(text: str) -> str:

@@ -36,7 +36,7 @@ def _text(*lines: str) -> str:
 
 
 def _contents(node: FeatureSet, columns: bool, shapes: bool, splits: bool, overlaps: bool) -> Iterator[str]:
-    yield f"{node.rows:,} rows"
+    yield f"rows: {node.rows:,}"
     for role in ROLES if columns or shapes else ():
         listed = [
             f"{name} {list(x.shape[1:])}" if shapes and x.ndim > 1 else name

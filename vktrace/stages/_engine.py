@@ -67,7 +67,7 @@ class Engine:
                     require_fit(by_path(self.shapes.weights.get(node.id)), by_path(kept[:2]), hint)
         gone = old.weights.keys() - self.weights.keys()
         for owner, state in old.optimizer_states.items():
-            if owner == GRAPH or owner in self.weights:
+            if owner in self.weights or (owner == GRAPH and old.optimizer is self.optimizer):
                 self.optimizer_states[owner] = state.without(gone)
 
     def fill(self) -> None:

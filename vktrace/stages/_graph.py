@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -31,6 +31,14 @@ Views = FeatureSet | Iterable[FeatureSet] | None
 Callback = Callable[["ModelGraph", dict[str, float]], Any]
 
 
+def _check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not is_optimizer(optimizer):
+        raise GraphError(
+            f"A graph's optimiser must be vktrace's, not a {type(optimizer).__name__}.",
+            "give an optimiser of another back end to the node that it trains.",
+        )
+
+
 class ModelGraph:
     """Feature sets, models, merges, losses and samplers, wired by references, in any order.
 
@@ -45,11 +53,7 @@ class ModelGraph:
     """
 
     def __init__(self, nodes: Iterable[Node] = (), *, optimizer: Any = None, seed: int = 0) -> None:
-        if optimizer is not None and not is_optimizer(optimizer):
-            raise GraphError(
-                f"A graph's optimiser must be vktrace's, not a {type(optimizer).__name__}.",
-                "give an optimiser of another back end to the node that it trains.",
-            )
+        _check_optimizer(optimizer)
         require_natural("seed", seed, 0)
         self._topology, self._optimizer, self._seed = Topology(nodes), optimizer, int(seed)
         self._engine: Engine | None = None
@@ -204,6 +208,11 @@ class ModelGraph:
                     break
         return self.history[first:]
 
+    def set_optimizer(self, optimizer: Any) -> None:
+        """Go on with another graph optimiser, from a fresh state, or with None stage by stage."""
+        _check_optimizer(optimizer)
+        self._rebuild(self._topology, optimizer)
+
     def freeze(self, *nodes: Link) -> None:
         """Keep these models' weights and statistics as they are; with no argument, those of all models.
 
@@ -268,6 +277,7 @@ class ModelGraph:
         `supply` hands in, by label, the feature sets and whatever JSON could not describe: a model, a loss
         function or a whole node. A feature set that is left out has its columns, but no rows.
         """
+        _check_optimizer(optimizer)
         engine, progress = _checkpoint.load(Path(folder), supply or {}, optimizer)
         graph = cls(optimizer=engine.optimizer, seed=engine.seed)
         graph._topology, graph._engine, graph._progress = engine.topology, engine, progress
@@ -327,9 +337,12 @@ class ModelGraph:
 
     def _adopt(self, topology: Topology, reinitialize: Links = None) -> None:
         fresh = {topology.require(each, ModelNode).id for each in as_references(reinitialize)}
+        self._rebuild(topology, self._optimizer, fresh)
+
+    def _rebuild(self, topology: Topology, optimizer: Any, fresh: Collection[str] = ()) -> None:
         if self._engine is not None:
-            engine = Engine(topology, infer(topology, self._optimizer), self._optimizer, self._seed)
+            engine = Engine(topology, infer(topology, optimizer), optimizer, self._seed)
             engine.inherit(self._engine, fresh)
             engine.fill()
             self._engine = engine
-        self._topology = topology
+        self._topology, self._optimizer = topology, optimizer

@@ -30,8 +30,8 @@ class Topology:
                 raise GraphError(f"{node} is in the graph already.")
             if node.label in self._labelled:
                 raise GraphError(f"Two nodes have the label {node.label!r}.")
-            if isinstance(node, AppliedLoss) and node.label == TOTAL:
-                raise GraphError(f"The label {TOTAL!r} is kept for the weighted sum of all losses.")
+            if isinstance(node, AppliedLoss) and node.label in (TOTAL, "epoch"):
+                raise GraphError(f"A loss cannot be labelled {node.label!r}, which the history uses itself.")
             node._check_inputs(complete=True)
             self.nodes[node.id], self._labelled[node.label] = node, node.id
         self.nodes = {key: self._pinned(node) for key, node in self.nodes.items()}
