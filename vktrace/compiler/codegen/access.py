@@ -74,9 +74,11 @@ def is_contiguous(offset: Index, name: str, step: int = 1) -> bool:
 
 def is_strided(access: Access, columns: int) -> bool:
     """Whether a reduction should give neighbouring invocations neighbouring rows, and not columns."""
-    if not access.reads:
+    row = variable("element", access.size) // columns
+    reads = [read for read in access.reads if read[1] != row]
+    if not reads:
         return False
-    _, offset = max(access.reads, key=lambda read: read[0].type.nbytes)
+    _, offset = max(reads, key=lambda read: read[0].type.nbytes)
     # Sliding windows are contiguous both ways, but too short to share out.
     return is_contiguous(offset, "element", columns) and (
         columns <= 64 or not is_contiguous(offset, "element")
