@@ -6,12 +6,13 @@ The `Barrier`s here only mark where one level ends. The real ones are placed aft
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vktrace.compiler.codegen import attention, maps, matmul, rows
 from vktrace.compiler.codegen.shader import Launch, Shader, assemble
+from vktrace.compiler.codegen.signature import signature
 from vktrace.compiler.codegen.user import user_kernel
 from vktrace.compiler.fusion import Fusion, Group, gather_siblings
 from vktrace.compiler.primitives import copy, flash, merge_runs, overwritten, repeat, repeat_while
@@ -101,6 +102,7 @@ class Scheduler:
         self.gates: list[Gate] = []
         self.constants: dict[Literal, Region] = {}
         self.remarks: list[str] = []
+        self._launches: dict[Hashable, tuple[Launch, list[Value]]] = {}
 
     def allocate(self, type: ArrayType) -> Region:
         check_size(type, self.target)
@@ -145,7 +147,7 @@ class Scheduler:
                     regions.update(zip(anchor.outputs, results, strict=True))
                     steps += inner
                 elif group.size:
-                    launch = _generate(Shader(fusion, siblings, self.target))
+                    launch = self._launch(fusion, siblings)
                     bindings = tuple(
                         Binding(region(value), reads, writes) for value, reads, writes in launch.uses
                     )
@@ -154,6 +156,14 @@ class Scheduler:
                     steps.append(replace(dispatch, operations=operations))
             steps.append(Barrier())
         return steps, list(map(region, graph.outputs))
+
+    def _launch(self, fusion: Fusion, groups: Sequence[Group]) -> Launch:
+        key, values = signature(fusion, groups)
+        if key not in self._launches:
+            self._launches[key] = _generate(Shader(fusion, groups, self.target)), values
+        launch, originals = self._launches[key]
+        counterpart = dict(zip(originals, values, strict=True))
+        return launch._replace(uses=tuple(use._replace(value=counterpart[use.value]) for use in launch.uses))
 
     def copy(self, source: Region, type: ArrayType, gate: Gate | None) -> tuple[list[Step], Region]:
         """Steps that copy `source` to a new allocation, with no barrier after them, and that allocation."""

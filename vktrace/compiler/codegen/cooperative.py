@@ -56,10 +56,10 @@ def workgroup_kernel(product: Product, tile: Tile) -> Launch | None:
     rows, columns = Side("tile_row", tile.m, problem.m), Side("tile_column", tile.n, problem.n)
     depth = Side("slice", tile.k, problem.k)
     a = tensors.viewed_tile(
-        roots, product.a.value, lambda m, k: product.a.index(product.batch, m, k), rows, depth
+        roots, product.a.value, lambda m, k: product.a.offset(product.batch, m, k), rows, depth
     )
     b = tensors.viewed_tile(
-        roots, product.b.value, lambda k, n: product.b.index(product.batch, n, k), depth, columns
+        roots, product.b.value, lambda k, n: product.b.offset(product.batch, n, k), depth, columns
     )
 
     def result_tile(member: Member) -> tensors.StridedTile | None:

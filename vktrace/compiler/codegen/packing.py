@@ -27,7 +27,7 @@ def packed_share(product: Product, operand: Operand, other_lines: int) -> Share 
     """A share that uses whole words, or None if the operand is not packed. `other_lines` multiply it."""
     run = DryRun(product.shader.fusion.roots)
     line, depth = variable("line", operand.lines), variable("depth", product.problem.k)
-    run.element(operand.value, operand.index(product.batch, line, depth))
+    run.element(operand.value, operand.offset(product.batch, line, depth))
     if not run.reads:
         return None
     _, offset = max(run.reads, key=lambda read: read[0].type.nbytes)

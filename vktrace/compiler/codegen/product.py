@@ -24,7 +24,7 @@ class Operand(NamedTuple):
     def lines(self) -> int:
         return self.value.type.shape[1 if self.depth_is_last else 2]
 
-    def index(self, batch: Index, line: Index, depth: Index) -> Index:
+    def offset(self, batch: Index, line: Index, depth: Index) -> Index:
         return ravel(
             [batch, line, depth] if self.depth_is_last else [batch, depth, line], self.value.type.shape
         )
@@ -52,7 +52,7 @@ class Product:
     def _operand(self, value: Value, depth_is_last: bool, problem: Problem) -> Operand:
         operand, run = Operand(value, depth_is_last, True), DryRun(self.shader.fusion.roots)
         run.element(
-            value, operand.index(self.batch, variable("line", operand.lines), variable("depth", problem.k))
+            value, operand.offset(self.batch, variable("line", operand.lines), variable("depth", problem.k))
         )
         if not run.reads:
             return operand
@@ -65,7 +65,7 @@ class Product:
         """An index, and the conditions for it to be within the depth. Lines past the end are of no interest."""
         conditions: list[str] = []
         line, depth = block.confine(line, operand.lines, []), block.confine(depth, self.problem.k, conditions)
-        return operand.index(self.batch, line, depth), conditions
+        return operand.offset(self.batch, line, depth), conditions
 
     def element(self, block: Block, operand: Operand, line: Index, depth: Index) -> str:
         """An element of an operand, or zero past its depth."""
