@@ -32,8 +32,8 @@ def measure(kibibytes, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kibibytes", type=int, nargs="+", default=[4, 64, 1024, 16384, 65536])
-    parser.add_argument("--repeats", type=int, default=30)
+    parser.add_argument("--kibibytes", type=int, nargs="+", default=[4, 64, 1024, 16384])
+    parser.add_argument("--repeats", type=int, default=20)
     options = parser.parse_args()
     lines = [
         f"{distributed.size()} ranks, the first on {vktrace.numpy.zeros(()).device.name}; {LEAVES} leaves\n",
