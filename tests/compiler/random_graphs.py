@@ -412,7 +412,7 @@ def build_case(seed, steps, int64):
 def check_case(case, device):
     graph, arguments, donated, inexact = case
     inputs = [vktrace.device_put(x, device) for x in arguments]
-    results = vktrace.jit(lambda *inputs: graph.apply(inputs), donate_argnums=donated, device=device)(*inputs)
+    results = tree.flatten(vktrace.jit(graph, donate_argnums=donated, device=device)(*inputs))[0]
     for number, (got, wanted) in enumerate(zip(results, reference.evaluate(graph, arguments), strict=True)):
         got, label = np.asarray(got), f"output {number}"
         assert got.dtype == wanted.dtype

@@ -57,6 +57,8 @@ CASES = {
     "grad": (grad(noisy), 3.0, "3"),
     "second derivative": (grad(grad(noisy)), 3.0, "3"),
     "jvp": (lambda x: vktrace.jvp(in_scan, (x,), (x,)), 3.0, "3 9"),
+    "linearize": (lambda x: vktrace.linearize(noisy, x)[1](x), 3.0, "3"),
+    "hessian": (vktrace.hessian(noisy), 3.0, "3"),
     "vmap": (vmap(vmap(noisy)), np.arange(4.0).reshape(2, 2), "0 1 2 3"),
     "checkpoint": (grad(vktrace.checkpoint(noisy)), 3.0, "3"),
     "scan": (lambda x: lax.scan(lambda c, x: (noisy(x), noisy(-x)), x[0], x), np.arange(1.0, 3), "1 -1 2 -2"),

@@ -83,6 +83,14 @@ def test_random_graphs_survive_the_file(path):
         assert [(x.dtype, x.tobytes()) for x in got] == [(x.dtype, x.tobytes()) for x in wanted]
 
 
+def test_attention_and_its_gradient_survive_the_file(path, rng):
+    f = vktrace.value_and_grad(lambda q: nn.dot_product_attention(q, q, q, is_causal=True).sum())
+    q = rng.standard_normal((1, 64, 2, 32)).astype(np.float16)
+    vktrace.export(f, q).save(path)
+    got, wanted = (reference.evaluate(x, [q]) for x in (vktrace.load(path).graph, vktrace.make_graph(f)(q)))
+    assert [x.tobytes() for x in got] == [x.tobytes() for x in wanted]
+
+
 def test_a_loaded_function_composes_but_never_drops_a_custom_derivative(path):
     vktrace.export(lambda x: x * x, 1.0).save(path)
     assert vktrace.vmap(vktrace.grad(vktrace.load(path)))(np.arange(2.0)).tolist() == [0, 2]
@@ -137,6 +145,10 @@ def packed(text, constants, version=1):
         (lambda text, data: packed(text, data[:8]), "outside the file"),
         (lambda text, data: packed(b"[" * 100_000, data), "malformed"),
         (lambda text, data: packed(text.replace(b'"tanh"', b'"empty"'), data), "'empty' is not an operation"),
+        (lambda text, data: packed(text.replace(b'"tanh"', b'"add"'), data), "add takes 2 operands"),
+        (lambda text, data: packed(text.replace(b'"highest"', b'"low"'), data), "precision"),
+        (lambda text, data: packed(text.replace(b'"rank":2', b'"rank":7'), data), "distinct axes"),
+        (lambda text, data: packed(text.replace(b'"order":[1,', b'"order":[true,'), data), "wrong kind"),
         (lambda text, data: packed(text.replace(b'{"float":"-inf"}', b'"0); }"'), data), "wrong kind"),
     ],
 )

@@ -13,6 +13,7 @@ from vktrace.core.primitive import PRIMITIVES, Literal, Primitive
 from vktrace.core.source import SourceLine
 from vktrace.core.types import ArrayType
 from vktrace.ops.convolution import Geometry
+from vktrace.ops.matmul import canonical_precision
 from vktrace.transforms.calls import Derivative
 from vktrace.transforms.user_kernel import UserKernel, extent
 
@@ -155,9 +156,13 @@ class Decoder:
 
     def _attribute(self, name: str, encoded: Any, depth: int) -> Any:
         param, kind = self._param(encoded, depth), _KINDS.get(name, object)
-        is_right = isinstance(param, kind) and not (kind is int and param < 0)
-        if kind in (tuple, Geometry):
+        is_right = type(param) is int and param >= 0 if kind is int else isinstance(param, kind)
+        if is_right and kind is Geometry:
+            is_right = all(type(field) is bool or _holds_only(field, int) for field in param)
+        if kind is tuple:
             is_right = is_right and _holds_only(param, Graph if name == "branches" else int)
+        if name == "precision":
+            is_right = is_right and canonical_precision(param) == param
         require(is_right, f"the attribute {name!r:.40} is of the wrong kind")
         return param
 

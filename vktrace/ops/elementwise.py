@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, SIGNED
-from vktrace.core.errors import DTypeError
+from vktrace.core.errors import ArgumentError, DTypeError
 from vktrace.core.primitive import Primitive, Rule
 from vktrace.core.reference import widened
 from vktrace.core.tensor import Tensor
@@ -38,6 +38,8 @@ def elementwise(
     """A primitive over operands of one shape and dtype. `glsl` may map sets of dtypes to expressions."""
 
     def infer(*operands: ArrayType) -> ArrayType:
+        if len(operands) != arity:
+            raise ArgumentError(f"{name} takes {arity} operands, but got {len(operands)}.")
         check_same_shape(name, operands)
         check_same_dtype(name, operands)
         check_dtype(name, operands[0], dtypes)
@@ -45,6 +47,7 @@ def elementwise(
         return ArrayType(operands[0].shape, result or operands[0].dtype, weak)
 
     by_family = {frozenset(dtypes): glsl} if isinstance(glsl, str) else glsl
+    arity = sum(any(f"{{{letter}}}" in text for text in by_family.values()) for letter in "xyzw")
     primitive: Elementwise = Elementwise(
         name,
         infer,

@@ -20,7 +20,7 @@ def _pooling(name: str, reduction: Reduction) -> Primitive:
     """Folds the last `rank` axes."""
     primitive: Primitive = Primitive(
         name,
-        infer=lambda x, rank: x.with_shape(x.shape[: x.ndim - rank]),
+        infer=lambda x, rank: reduction.infer(x, axes=tuple(range(x.ndim - rank, x.ndim))),
         expand=lambda x, rank: reduction.over(x, range(x.ndim - rank, x.ndim)),
         jvp=(_first_wins,),
         batch=lambda x, rank: primitive(x, rank=rank),

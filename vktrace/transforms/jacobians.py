@@ -9,7 +9,7 @@ import numpy as np
 
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import DTypeError
-from vktrace.core.graph import Graph, remove_dead_nodes
+from vktrace.core.graph import Graph, remove_dead_nodes, without_effects
 from vktrace.core.primitive import trace
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
@@ -150,7 +150,9 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
 
     def slopes(*inputs: Tensor) -> list[Tensor]:
         point, tangents = split(inputs, len(operands))
-        outputs, found = jvp_graph(graph, point, spread(tangents, [False] * len(captured) + floats))
+        outputs, found = jvp_graph(
+            without_effects(graph), point, spread(tangents, [False] * len(captured) + floats)
+        )
         return views.or_zeros(found[:count], outputs[:count])
 
     linear = _specialize(trace(slopes, types_of([*operands, *chosen(leaves, floats)])).graph, operands)
