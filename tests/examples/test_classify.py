@@ -1,6 +1,5 @@
 """The ResNet example: its handling of images, and the real model against `transformers`."""
 
-import importlib
 import json
 import os
 import runpy
@@ -50,8 +49,7 @@ def test_another_architecture_is_refused_in_one_line(tmp_path):
 
 
 @pytest.mark.download
-def test_logits_equal_those_of_transformers():
-    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+def test_logits_equal_those_of_transformers(torch, transformers):
     folder, images = classify.find_model(classify.MODEL), classify.read_image(PHOTO)[None]
     with torch.no_grad():
         theirs = transformers.ResNetForImageClassification.from_pretrained(folder)
