@@ -189,6 +189,13 @@ def _and(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tenso
     return _multiply(primitive, result, x, y) if x.dtype == dtypes.BOOL else None
 
 
+def _subtract(primitive: Primitive, result: ArrayType, x: Tracer, y: Tracer) -> Tensor | None:
+    """A driver that need not preserve infinities would fold `x - x` to 0."""
+    if x.value is not y.value or x.dtype not in dtypes.FLOATS:
+        return None
+    return ew.select(ew.is_finite(x), views.zeros(result), views.full(result, np.nan))
+
+
 def _divide(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
     """Only a power of two has an exact reciprocal."""
     known = uniform_value(y)
@@ -290,6 +297,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     ew.convert_p: lambda primitive, result, x, dtype, weak_type: x if x.dtype == dtype else None,
     ew.multiply: _multiply,
     ew.add: _add,
+    ew.subtract: _subtract,
     ew.divide: _divide,
     ew.select: _select,
     ew.bitwise_and: _and,
