@@ -1,4 +1,4 @@
-"""Times what the main table leaves out: eager calls, `precision="high"`, matrix-vector products, compile time."""
+"""Times eager calls, `precision="high"`, matrix-vector products and the compiler itself."""
 
 import time
 

@@ -130,9 +130,8 @@ def main() -> int:
     if peer is not None:
         for label, names in [("all", list(rows)), ("without mlp_b1", [n for n in rows if n != "mlp_b1"])]:
             if names:
-                print(
-                    f"Geometric mean, {label}: {statistics.geometric_mean(rows[n]['speed'] for n in names):.2f}"
-                )
+                mean = statistics.geometric_mean(rows[name]["speed"] for name in names)
+                print(f"Geometric mean, {label}: {mean:.2f}")
     if options.json:
         with open(options.json, "w") as file:
             json.dump(rows, file, indent=1)

@@ -42,7 +42,8 @@ class Profile:
             rate = f"{kernel.flops * len(times) / total / 1e12:.1f}" if kernel.flops else ""
             rows.append(
                 f"{total * 1e6:9.1f} {total / max(self.seconds, total):6.1%} {len(times):5} "
-                f"{kernel.bytes_moved * len(times) / total / 1e9:6.0f} {rate:>7}  {kernel.name}  {' '.join(kernel.lines)}"
+                f"{kernel.bytes_moved * len(times) / total / 1e9:6.0f} {rate:>7}  "
+                f"{kernel.name}  {' '.join(kernel.lines)}"
             )
         rows.append(f"{self.seconds * 1e6:9.1f} us in {len(self.kernels)} dispatches on {self.device}")
         return "\n".join(rows)

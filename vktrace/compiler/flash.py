@@ -193,7 +193,7 @@ def forward(target: Target, *given: Tensor, dtype: np.dtype, may_split: bool = T
 def _in_parts(
     target: Target, operands: Sequence[Tensor], parts: int, length: int, dtype: np.dtype
 ) -> list[Tensor]:
-    """Few queries cannot occupy the device, so parts of the keys become a batch axis, and are merged after."""
+    """Few queries cannot occupy the device, so parts of the keys become a batch axis, and merge after."""
     q, k, v, scale, mask, bias = operands
 
     def split(x: Tensor, axis: int, fill: float) -> Tensor:

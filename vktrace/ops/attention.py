@@ -1,7 +1,7 @@
 """Attention and its derivative as primitives, so that their kernels need never store the scores.
 
 The operands are queries [..., q, d], keys [..., k, d], values [..., k, e], a float32 scale [...], and a
-mask and a float32 bias [..., q, k]. A score is `product * scale + bias` where the mask holds, and else `bias`.
+mask and a float32 bias [..., q, k]. A score is `bias`, plus `product * scale` where the mask holds.
 """
 
 import math

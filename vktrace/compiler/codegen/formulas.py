@@ -158,7 +158,7 @@ class Formulas(ABC):
         return ravel(found, node.inputs[0].type.shape), conditions
 
     def locate_root(self, value: Value, index: Index) -> tuple[Value, Index, list[str]] | None:
-        """Like `locate`, through all views down to a root. None if more than views and zeros is in the way."""
+        """Like `locate`, all the way down to a root. None if more than views and zeros is in the way."""
         conditions: list[str] = []
         while value not in self.roots:
             node = self.roots.producers[value]

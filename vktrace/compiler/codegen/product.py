@@ -62,7 +62,7 @@ class Product:
         )
 
     def place(self, block: Block, operand: Operand, line: Index, depth: Index) -> tuple[Index, list[str]]:
-        """An index, and the conditions for it to be within the depth. Lines past the end are of no interest."""
+        """An index, and the conditions for it to be within the depth. Lines past the end do not matter."""
         conditions: list[str] = []
         line, depth = block.confine(line, operand.lines, []), block.confine(depth, self.problem.k, conditions)
         return operand.offset(self.batch, line, depth), conditions
@@ -108,7 +108,7 @@ class Product:
         )
 
     def epilogue(self, totals: list[str], row_count: int, column_count: int) -> str:
-        """Finishes and stores neighbouring results of the row `row`. The variable `column` counts such chunks."""
+        """Finishes and stores neighbouring results in `row`. The variable `column` counts such chunks."""
         block, problem = Block(self.shader), self.problem
         width = len(totals)
         outside: list[str] = []

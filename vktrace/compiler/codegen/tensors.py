@@ -70,7 +70,7 @@ class StridedTile(NamedTuple):
 def strided_tile(
     root: Value, offset: Callable[[Index, Index], Index], rows: Side, columns: Side
 ) -> StridedTile | None:
-    """The tile whose elements lie at `offset(row, column)`, if that is a constant stride from an aligned start."""
+    """The tile at `offset(row, column)`, if that is a constant stride from an aligned start."""
     whole = offset(rows.position("$row"), columns.position("$column"))
     strides = {atom.name: weight for atom, weight in whole.terms if isinstance(atom, Variable)}
     start = Index(
@@ -125,7 +125,7 @@ def result_block(node: Node, root: Value, position: Index) -> StridedTile | None
 
 
 def store_unless_strided(roots: Roots, node: Node) -> None:
-    """Attention on workgroup matrices has no other way to load, so it gets copies where views are in the way."""
+    """Attention on workgroup matrices loads only strided arrays, so it gets copies of any others."""
     if node.primitive is flash and (plan := node.params["plan"]).template == "attention_nv2":
         for number, value in enumerate(node.inputs[: plan.array_count]):
             is_own = (number in (1, 2)) == (plan.mode == "keys")
