@@ -46,7 +46,7 @@ class QuantizedArray:
     # The axis that lines run along, -1 or -2, and its length.
     axis: int = tree.static()
     length: int = tree.static()
-    dtype: np.dtype = tree.static()
+    dtype: np.dtype = tree.static()  # noqa: RUF009
 
     # NumPy then leaves `ndarray @ self` to us.
     __array_ufunc__ = None

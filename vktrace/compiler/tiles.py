@@ -60,8 +60,8 @@ class Tile(NamedTuple):
         return problem.batch * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
 
 
-# Each tile with its speed relative to the others, on a device that is full. These are rounded H100
-# measurements. Larger tiles load less for each multiplication, but there are fewer to go round.
+# Each tile with its speed relative to the others, on a device that is full. These are estimates, in
+# TFLOP/s of an H100. Larger tiles load less for each multiplication, but there are fewer to go round.
 SPEEDS = {
     Tile(NV2, 128, 256, 32, 64, 64, 16): 270,
     Tile(NV2, 128, 128, 32, 64, 32, 8): 200,
