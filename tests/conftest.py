@@ -1,6 +1,7 @@
 """Tests run on Vulkan and never fall back: without a device, they fail."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Every program that a test compiles goes through the independent hazard checker.
 os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from vktrace.runtime.devices import current_device
 

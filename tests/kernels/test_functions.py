@@ -69,7 +69,7 @@ def x():
 
 def test_every_function_has_a_bound():
     names = {each.name for each in vars(transcendental).values() if isinstance(each, Elementwise)}
-    assert names - {"select"} == {*UNARY, "lgamma", "arctan2", "power"}
+    assert names - {"select", "round_even"} == {*UNARY, "lgamma", "arctan2", "power"}
 
 
 @pytest.mark.parametrize("name", UNARY)

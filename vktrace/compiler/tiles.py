@@ -13,6 +13,8 @@ from vktrace.core import dtypes
 from vktrace.core.types import ArrayType
 
 REGISTERS, KHR, NV2 = "matmul_registers", "matmul_khr", "matmul_nv2"
+# A shallower product is over before a second dispatch could add up its parts.
+MIN_SPLIT_DEPTH = 1024
 
 
 class Problem(NamedTuple):
@@ -172,7 +174,7 @@ def matmul_parts(problem: Problem, target: Target) -> tuple[int, int]:
         choices = [
             parts
             for parts in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-            if parts == 1 or problem.k >= 256 * parts
+            if parts == 1 or problem.k >= max(256 * parts, MIN_SPLIT_DEPTH)
         ]
         wanted = min(
             choices, key=lambda parts: min(_estimate(problem, tile, target, parts) for tile in tiles)
