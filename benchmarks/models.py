@@ -37,50 +37,52 @@ def causal_attention(lib: Any, q: Any, k: Any, v: Any) -> Any:
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
 
 
-class _Random:
-    def __init__(self) -> None:
-        self.rng = np.random.default_rng(0)
+class Random:
+    def __init__(self, dtype: Any) -> None:
+        self.rng, self.dtype = np.random.default_rng(0), dtype
 
     def __call__(self, scale: float, *shape: int, mean: float = 0.0) -> np.ndarray:
-        return (self.rng.standard_normal(shape, dtype=np.float32) * scale + mean).astype(np.float16)
+        return (self.rng.standard_normal(shape, dtype=np.float32) * scale + mean).astype(self.dtype)
+
+
+def norm_weights(random: Random) -> Any:
+    return random(0.02, WIDTH, mean=1.0), random(0.02, WIDTH)
+
+
+def block_weights(random: Random) -> dict[str, Any]:
+    sizes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
+    layers = {
+        name: (random(0.02, inputs * WIDTH, outputs * WIDTH), random(0.02, outputs * WIDTH))
+        for name, (inputs, outputs) in sizes.items()
+    }
+    return {**layers, "norm1": norm_weights(random), "norm2": norm_weights(random)}
 
 
 @functools.cache
 def gpt2_weights() -> dict[str, Any]:
-    random = _Random()
-
-    def dense(inputs: int, outputs: int) -> Any:
-        return random(0.02, inputs, outputs), random(0.02, outputs)
-
-    def norm() -> Any:
-        return random(0.02, WIDTH, mean=1.0), random(0.02, WIDTH)
-
-    def block() -> Any:
-        attend = {"norm1": norm(), "qkv": dense(WIDTH, 3 * WIDTH), "out": dense(WIDTH, WIDTH)}
-        return {**attend, "norm2": norm(), "up": dense(WIDTH, 4 * WIDTH), "down": dense(4 * WIDTH, WIDTH)}
-
+    random = Random(np.float16)
     tables = {"words": random(0.02, VOCABULARY, WIDTH), "positions": random(0.02, CONTEXT, WIDTH)}
-    return {**tables, "blocks": [block() for _ in range(LAYERS)], "norm": norm()}
+    return {**tables, "blocks": [block_weights(random) for _ in range(LAYERS)], "norm": norm_weights(random)}
 
 
-def _dense(x: Any, weights: Any) -> Any:
+def dense(x: Any, weights: Any) -> Any:
     return x @ weights[0] + weights[1]
 
 
-def _heads(lib: Any, block: Any, x: Any) -> list[Any]:
-    qkv = _dense(layer_norm(lib, x, block["norm1"]), block["qkv"])
+def heads(lib: Any, block: Any, x: Any) -> list[Any]:
+    qkv = dense(layer_norm(lib, x, block["norm1"]), block["qkv"])
     return [part.reshape(*x.shape[:-1], HEADS, -1) for part in lib.numpy.split(qkv, 3, axis=-1)]
 
 
-def _finish_block(lib: Any, block: Any, x: Any, attended: Any) -> Any:
-    x = x + _dense(attended.reshape(x.shape), block["out"])
-    return x + _dense(lib.nn.gelu(_dense(layer_norm(lib, x, block["norm2"]), block["up"])), block["down"])
+def finish_block(lib: Any, block: Any, x: Any, attended: Any) -> Any:
+    x = x + dense(attended.reshape(x.shape), block["out"])
+    return x + dense(lib.nn.gelu(dense(layer_norm(lib, x, block["norm2"]), block["up"])), block["down"])
 
 
 def gpt2(lib: Any, weights: Any, tokens: Any) -> Any:
     x = weights["words"][tokens] + weights["positions"][: tokens.shape[1]]
     for block in weights["blocks"]:
-        x = _finish_block(lib, block, x, causal_attention(lib, *_heads(lib, block, x)))
+        x = finish_block(lib, block, x, causal_attention(lib, *heads(lib, block, x)))
     return layer_norm(lib, x, weights["norm"]) @ weights["words"].T
 
 
@@ -89,21 +91,21 @@ def gpt2_step(lib: Any, weights: Any, cache: Any, token: Any, position: Any) -> 
     jnp, updated = lib.numpy, []
     x = weights["words"][token] + weights["positions"][position]
     for block, (keys, values) in zip(weights["blocks"], cache, strict=True):
-        q, k, v = _heads(lib, block, x)
+        q, k, v = heads(lib, block, x)
         keys = lib.lax.dynamic_update_slice(keys, k[:, None], (0, position, 0))
         values = lib.lax.dynamic_update_slice(values, v[:, None], (0, position, 0))
         updated.append((keys, values))
         scores = jnp.einsum("hd,hkd->hk", q, keys) / math.sqrt(q.shape[-1])
         scores = jnp.where(jnp.arange(CONTEXT) <= position, scores, -jnp.inf)
         attended = jnp.einsum("hk,hkd->hd", lib.nn.softmax(scores.astype(np.float32)).astype(q.dtype), values)
-        x = _finish_block(lib, block, x, attended)
+        x = finish_block(lib, block, x, attended)
     logits = layer_norm(lib, x, weights["norm"]) @ weights["words"].T
     return jnp.argmax(logits), logits, updated
 
 
 @functools.cache
 def resnet50_weights() -> dict[str, Any]:
-    random = _Random()
+    random = Random(np.float16)
 
     def conv(size: int, inputs: int, outputs: int, gain: float = 2.0) -> Any:
         return random(math.sqrt(gain / (size * size * inputs)), size, size, inputs, outputs), random(
@@ -144,4 +146,4 @@ def resnet50(lib: Any, weights: Any, x: Any) -> Any:
             step = 1 if shortcut is None else stride
             y = conv(relu(conv(relu(conv(x, narrow)), middle, step)), widen)
             x = relu(y + (x if shortcut is None else conv(x, shortcut, step)))
-    return _dense(x.mean((1, 2)), weights["head"])
+    return dense(x.mean((1, 2)), weights["head"])

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import models
+import more_models
 import numpy as np
 
 
@@ -109,11 +110,10 @@ def gpt2_grad(lib: Any) -> Case:
     )
 
 
-def gpt2_token(lib: Any) -> Case:
-    step = lib.jit(functools.partial(models.gpt2_step, lib), donate_argnums=1)
-    weights = lib.device_put(models.gpt2_weights())
-    host_cache = [tuple(normal(2 * n + i, 12, 1024, 64, dtype=np.float16) for i in (0, 1)) for n in range(12)]
-    cache, token, position = lib.device_put(host_cache), 17, np.int32(1023)
+def decoding(lib: Any, model: Any, weights: Any, host_cache: Any, tolerance: float) -> Case:
+    """One step at the end of a full cache, which is donated. The host reads the token."""
+    step, weights = lib.jit(functools.partial(model, lib), donate_argnums=1), lib.device_put(weights)
+    cache, token, position = lib.device_put(host_cache), 17, np.int32(host_cache[0][0].shape[1] - 1)
 
     def call() -> Any:
         nonlocal cache, token
@@ -121,7 +121,16 @@ def gpt2_token(lib: Any) -> Case:
         token = int(chosen)
         return logits
 
-    return Case(step, (weights, lib.device_put(host_cache), np.int32(token), position), 1e-2, call)
+    return Case(step, (weights, lib.device_put(host_cache), np.int32(token), position), tolerance, call)
+
+
+def key_value_cache(layers: int, *shape: int, dtype: Any) -> list[tuple[np.ndarray, ...]]:
+    return [tuple(normal(2 * n + i, *shape, dtype=dtype) for i in (0, 1)) for n in range(layers)]
+
+
+def gpt2_token(lib: Any) -> Case:
+    cache = key_value_cache(models.LAYERS, models.HEADS, models.CONTEXT, 64, dtype=np.float16)
+    return decoding(lib, models.gpt2_step, models.gpt2_weights(), cache, 1e-2)
 
 
 def resnet50(lib: Any, batch: int) -> Case:
@@ -149,8 +158,37 @@ def rnn_scan(lib: Any) -> Case:
     )
 
 
-# Each with its target on an H100, in milliseconds.
-WORKLOADS: dict[str, tuple[Callable[[Any], Case], float]] = {
+def vit_train(lib: Any) -> Case:
+    def step(weights: Any, velocity: Any, images: Any, labels: Any) -> Any:
+        gradients = lib.grad(lambda w: models.cross_entropy(lib, more_models.vit(lib, w, images), labels))(weights)
+        velocity = lib.tree.map(lambda old, gradient: 0.9 * old + gradient, velocity, gradients)
+        return lib.tree.map(lambda weight, change: weight - 0.01 * change, weights, velocity), velocity
+
+    weights, images = more_models.vit_weights(), normal(0, 64, 224, 224, 3, dtype=more_models.BFLOAT16)
+    labels = np.random.default_rng(1).integers(0, more_models.CLASSES, len(images), dtype=np.int32)
+    return on_device(lib, step, weights, lib.tree.map(np.zeros_like, weights), images, labels, tolerance=6e-2)
+
+
+def llama_token(lib: Any) -> Case:
+    shape = more_models.LLAMA_KEY_HEADS, more_models.LLAMA_CONTEXT, more_models.LLAMA_HEAD_SIZE
+    cache = key_value_cache(more_models.LLAMA_LAYERS, *shape, dtype=more_models.BFLOAT16)
+    return decoding(lib, more_models.llama_step, more_models.llama_weights(), cache, 6e-2)
+
+
+def mobilenet_b32(lib: Any) -> Case:
+    network, images = functools.partial(more_models.mobilenet, lib), normal(0, 32, 3, 224, 224, dtype=np.float16)
+    return on_device(lib, network, more_models.mobilenet_weights(), images, tolerance=1e-2)
+
+
+def stencil(lib: Any) -> Case:
+    def relax(_: Any, u: Any) -> Any:
+        return u.at[1:-1, 1:-1].set(0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]))
+
+    return on_device(lib, lambda u: lib.lax.fori_loop(0, 200, relax, u), normal(0, 2048, 2048))
+
+
+# Each with its target on an H100, in milliseconds. Those with none are left out of the geometric means.
+WORKLOADS: dict[str, tuple[Callable[[Any], Case], float | None]] = {
     "mlp_b1": (mlp_b1, 0.050),
     "mlp_train_b128": (mlp_train_b128, 0.080),
     "gelu": (gelu, 0.200),
@@ -165,4 +203,8 @@ WORKLOADS: dict[str, tuple[Callable[[Any], Case], float]] = {
     "resnet50_b1": (functools.partial(resnet50, batch=1), 0.90),
     "resnet50_b64": (functools.partial(resnet50, batch=64), 4.5),
     "rnn_scan": (rnn_scan, 6.0),
+    "vit_train": (vit_train, None),
+    "llama_token": (llama_token, None),
+    "mobilenet_b32": (mobilenet_b32, None),
+    "stencil": (stencil, None),
 }
