@@ -2,7 +2,8 @@
 // Flash attention and its gradients on VK_NV_cooperative_matrix2. The scores never leave the registers.
 //
 // Work     One workgroup per block, held as matrices; see attention.glsl.
-// Slots    tensors   the arguments that load or store each array's block
+// Slots    tensors     the arguments that load or store each array's block
+//          nearest_*   prepares `x` for a conversion that might otherwise truncate it
 ${extensions}
 ${preamble}
 
@@ -18,6 +19,19 @@ ${tensors}
 const int EACH_ROW = gl_CooperativeMatrixReduceRowNV;
 
 float modified(AT, const in float product, const in uint turn) { return modified_score(turn, i, j, product); }
+
+float nearest_half(AT, const in float x) { return ${nearest_half}; }
+float nearest_result(AT, const in float x) { return ${nearest_result}; }
+
+Left(OTHER) as_operand(Scores numbers) {
+    coopMatPerElementNV(numbers, numbers, nearest_half);
+    return Left(OTHER)(numbers);
+}
+
+Totals(${result}, WIDTH) as_result(Rows numbers) {
+    coopMatPerElementNV(numbers, numbers, nearest_result);
+    return Totals(${result}, WIDTH)(numbers);
+}
 
 Scores scores_of(Left(WIDTH) own0, uint turn) {
     Right(WIDTH, OTHER) other0;
@@ -58,10 +72,10 @@ void main() {
         coopMatReduceNV(factors, shrink, EACH_ROW, either);
         Right(OTHER, WIDTH) values;
         coopMatLoadTensorNV(values, OTHER1);
-        mixed = coopMatMulAdd(Left(OTHER)(scores), values, mixed * factors);
+        mixed = coopMatMulAdd(as_operand(scores), values, mixed * factors);
     }
     coopMatReduceNV(factors, totals, EACH_ROW, either);
-    STORE0(Totals(${result}, WIDTH)(mixed / factors))
+    STORE0(as_result(mixed / factors))
     coopMatPerElementNV(peaks, peaks, each_save, totals);
 }
 #else
@@ -86,7 +100,7 @@ void main() {
         Right(OTHER, WIDTH) other;
 #if MODE == KEYS
         coopMatLoadTensorNV(other, OTHER1);
-        result1 = coopMatMulAdd(Left(OTHER)(weights), other, result1);
+        result1 = coopMatMulAdd(as_operand(weights), other, result1);
 #endif
         Right(WIDTH, OTHER) other1;
         coopMatLoadTensorNV(other1, OTHER1_TRANSPOSED);
@@ -94,10 +108,11 @@ void main() {
         coopMatPerElementNV(slopes, slopes, each_slope, weights, turn);
         if (!IS_PLAIN(turn)) coopMatPerElementNV(slopes, slopes, each_kept, turn);
         coopMatLoadTensorNV(other, OTHER0);
-        result0 = coopMatMulAdd(Left(OTHER)(slopes), other, result0);
+        result0 = coopMatMulAdd(as_operand(slopes), other, result0);
     }
-    STORE0(Totals(${result}, WIDTH)(result0 * SLOPE_SCALE))
+    STORE0(as_result(result0 * SLOPE_SCALE))
 #if MODE == KEYS
+    coopMatPerElementNV(result1, result1, nearest_half);
     STORE1(Totals(${half}, WIDTH)(result1))
 #endif
 }

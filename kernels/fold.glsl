@@ -10,8 +10,8 @@ ${type} ${name}(${type} total) {
     }
 #endif
     // Each round through shared memory merges up to eight totals that cover `merged` lanes each.
-    [[unroll]] for (uint merged = SHUFFLED; merged < LANES; merged *= 8u) {
-        uint count = min(8u, LANES / merged), step = merged * LANE_STEP;
+    [[unroll]] for (uint merged = SHUFFLED; merged < ROW_LANES; merged *= 8u) {
+        uint count = min(8u, ROW_LANES / merged), step = merged * LANE_STEP;
         uint first = THREAD - THREAD / step % count * step;
         barrier();
         partial_${type}[THREAD] = total;

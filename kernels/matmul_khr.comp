@@ -12,6 +12,8 @@ ${extensions}
 ${preamble}
 
 ${tiles}
+#define ORDER 1
+#define STRIP 64u
 const uint FRAGMENT_M = ${fragment_m}, FRAGMENT_N = ${fragment_n}, FRAGMENT_K = ${fragment_k};
 const uint FRAGMENTS_M = PART_M / FRAGMENT_M, FRAGMENTS_N = PART_N / FRAGMENT_N;
 const uint SUBGROUP = ${subgroup}, SUBGROUPS = TILE_M / PART_M * (TILE_N / PART_N), THREADS = SUBGROUPS * SUBGROUP;
@@ -28,7 +30,7 @@ const uint RUN_A = (A_ALONG_DEPTH == 1 ? TILE_K : TILE_M) / 8u, VECTORS_A = TILE
 const uint RUN_B = (B_ALONG_DEPTH == 1 ? TILE_K : TILE_N) / 8u, VECTORS_B = TILE_N * TILE_K / 8u;
 const uint START_B = VECTORS_A + VECTORS_A / RUN_A, SET_SIZE = START_B + VECTORS_B + VECTORS_B / RUN_B;
 // Results leave in strips of one fragment's height.
-const uint STRIP_N = min(PART_N, 32u), STRIP_RUN = STRIP_N / 4u + 1u, STRIP_SIZE = FRAGMENT_M * STRIP_RUN;
+const uint STRIP_N = min(PART_N, STRIP), STRIP_RUN = STRIP_N / 4u + 1u, STRIP_SIZE = FRAGMENT_M * STRIP_RUN;
 shared uvec4 staging[max(STAGES * SET_SIZE, SUBGROUPS * STRIP_SIZE)];
 
 // The argument along the eight neighbours counts in eights.
@@ -48,9 +50,12 @@ void store(uint row, uint column, vec4 low, vec4 high) {
     [[unroll]] for (uint turn = 0u; turn < (VECTORS + THREADS - 1u) / THREADS; turn++) \
         if (VECTORS % THREADS == 0u || VECTOR < VECTORS)
 #define VECTOR (turn * THREADS + THREAD)
+// Eight invocations store at once. If they fill two runs, then runs four apart lie in different banks.
+#define STAGGERED(run) ((run) / 8u * 8u + (run) % 8u / 2u + (run) % 2u * 4u)
+#define RUN_OF(RUN) (turn * THREADS / RUN + (RUN == 4u && THREADS % 32u == 0u ? STAGGERED(THREAD / RUN) : THREAD / RUN))
 #define LOAD(load, first_line, RUN, ALONG_DEPTH) (ALONG_DEPTH == 1 \
-    ? load(first_line + VECTOR / RUN, slice * RUN + VECTOR % RUN) \
-    : load(first_line / 8u + VECTOR % RUN, slice * TILE_K + VECTOR / RUN))
+    ? load(first_line + RUN_OF(RUN), slice * RUN + THREAD % RUN) \
+    : load(first_line / 8u + THREAD % RUN, slice * TILE_K + RUN_OF(RUN)))
 
 uvec4 fetched_a[(VECTORS_A + THREADS - 1u) / THREADS], fetched_b[(VECTORS_B + THREADS - 1u) / THREADS];
 
@@ -60,8 +65,8 @@ void fetch(uint slice) {
 }
 
 void share(uint set) {
-    EACH_VECTOR(VECTORS_A) staging[set + VECTOR + VECTOR / RUN_A] = fetched_a[turn];
-    EACH_VECTOR(VECTORS_B) staging[set + START_B + VECTOR + VECTOR / RUN_B] = fetched_b[turn];
+    EACH_VECTOR(VECTORS_A) staging[set + RUN_OF(RUN_A) * (RUN_A + 1u) + THREAD % RUN_A] = fetched_a[turn];
+    EACH_VECTOR(VECTORS_B) staging[set + START_B + RUN_OF(RUN_B) * (RUN_B + 1u) + THREAD % RUN_B] = fetched_b[turn];
 }
 
 #define PLACE(line, depth, RUN, ALONG_DEPTH) \
@@ -89,6 +94,7 @@ void multiply(uint set) {
 void finish() {
     const uint STRIPS_N = PART_N / STRIP_N, PER_STRIP = STRIP_N / FRAGMENT_N, WIDTH = ${width};
     const uint PER_ROW = STRIP_N / WIDTH, CHUNKS = FRAGMENT_M * PER_ROW;
+    const uint TOGETHER = clamp(CHUNKS / SUBGROUP, 1u, WIDTH == 1u ? 8u : 4u);
     uint own = gl_SubgroupID * STRIP_SIZE;
     // The loop stays rolled, so that the epilogue is compiled once; the tests keep `totals` in registers.
     [[dont_unroll]] for (uint strip = 0u; strip < FRAGMENTS_M * STRIPS_N; strip++) {
@@ -102,8 +108,9 @@ void finish() {
         subgroupBarrier();
         uint top = first_row + part_row + strip / STRIPS_N * FRAGMENT_M;
         uint left = (first_column + part_column + strip % STRIPS_N * STRIP_N) / WIDTH;
-        ${loop_hint} for (uint first = 0u; first < CHUNKS; first += SUBGROUP) {
-            uint chunk = first + gl_SubgroupInvocationID, row = chunk / PER_ROW, column = chunk % PER_ROW;
+        [[dont_unroll]] for (uint first = 0u; first < CHUNKS; first += TOGETHER * SUBGROUP)
+        [[unroll]] for (uint turn = 0u; turn < TOGETHER; turn++) {
+            uint chunk = first + turn * SUBGROUP + gl_SubgroupInvocationID, row = chunk / PER_ROW, column = chunk % PER_ROW;
             if (CHUNKS % SUBGROUP != 0u && chunk >= CHUNKS) continue;
             uint place = own + row * STRIP_RUN + column * WIDTH / 4u;
             uvec4 low = WIDTH == 1u ? uvec4(staging[place][column % 4u]) : staging[place];
@@ -122,15 +129,32 @@ void main() {
     }
 
     fetch(0u);
+#if ORDER == 1
+    share(0u);
+    if (TILES_K > 1u) fetch(1u);
+    barrier();
+    [[dont_unroll]] for (uint next = 1u; next < TILES_K; next++) {
+        if (STAGES == 1u) {
+            multiply(0u);
+            barrier();
+        }
+        share(next % STAGES * SET_SIZE);
+        if (TILES_K > 2u) fetch(min(next + 1u, TILES_K - 1u));
+        if (STAGES == 2u) multiply((next - 1u) % 2u * SET_SIZE);
+        barrier();
+    }
+    multiply((TILES_K - 1u) % STAGES * SET_SIZE);
+#else
     [[dont_unroll]] for (uint slice = 0u; slice < TILES_K; slice++) {
         // With two sets, the one being filled is not the one that slower subgroups are still reading.
         uint set = slice % STAGES * SET_SIZE;
         if (STAGES == 1u) barrier();
         share(set);
         barrier();
-        if (slice + 1u < TILES_K) fetch(slice + 1u);
+        if (TILES_K > 1u) fetch(min(slice + 1u, TILES_K - 1u));
         multiply(set);
     }
+#endif
     barrier();
     finish();
 }

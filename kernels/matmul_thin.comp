@@ -6,7 +6,11 @@
 //          Neighbouring invocations are lanes of one block if the larger operand runs along the depth.
 // Slots    accumulate   adds one step's products to `totals`, with fused views; nothing past the depth
 //          store        finishes one result, with the fused epilogue
-// Assumes  LANES divides THREADS, and TOGETHER divides TURNS.
+//          lead         rows.glsl, if a small reduction makes an operand; it goes to shared memory first
+// Assumes  LANES is a power of two that divides THREADS, and TOGETHER divides TURNS.
+#if ${shuffles}
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
 ${preamble}
 
 const uint THREADS = ${threads}, LANES = ${lanes}, TURNS = ${turns}, TOGETHER = ${together};
@@ -15,6 +19,7 @@ const uint BLOCKS = ${blocks}, BLOCKS_M = ${blocks_m}, BLOCKS_N = ${blocks_n}, B
 const bool LANES_ADJACENT = ${lanes_adjacent} == 1, COLUMNS_ADJACENT = ${columns_adjacent} == 1;
 layout(local_size_x = THREADS) in;
 
+${lead}
 // The spare column staggers the banks.
 shared ${type} partial[AREA][THREADS + 1u];
 ${type} totals[AREA];
@@ -39,6 +44,10 @@ void main() {
     uint lane = LANES_ADJACENT ? thread % LANES : thread / BLOCKS_PER_GROUP;
     find_block(min(first_block + (LANES_ADJACENT ? thread / LANES : thread % BLOCKS_PER_GROUP), BLOCKS - 1u));
 
+#if ${has_lead}
+    process_bands(0u);
+    barrier();
+#endif
     [[unroll]] for (uint i = 0u; i < AREA; i++) totals[i] = ${zero};
     [[dont_unroll]] for (uint turn = 0u; turn < TURNS; turn += TOGETHER) {
         [[unroll]] for (uint i = 0u; i < TOGETHER; i++) accumulate((turn + i) * LANES + lane);
@@ -49,10 +58,13 @@ void main() {
     for (uint result = thread; result < BLOCKS_PER_GROUP * AREA; result += THREADS) {
         uint block = result / WIDTH % BLOCKS_PER_GROUP, row = result / (WIDTH * BLOCKS_PER_GROUP), column = result % WIDTH;
         if (first_block + block >= BLOCKS) continue;
-        ${type} total = ${zero};
+        // Four sums, so that each addition need not wait for the one before.
+        ${type} sums[4] = {${zero}, ${zero}, ${zero}, ${zero}};
         [[unroll]] for (uint i = 0u; i < LANES; i++) {
-            total += partial[row * WIDTH + column][LANES_ADJACENT ? block * LANES + i : i * BLOCKS_PER_GROUP + block];
+            uint owner = LANES_ADJACENT ? block * LANES + i : i * BLOCKS_PER_GROUP + block;
+            sums[i % 4u] += partial[row * WIDTH + column][owner];
         }
+        ${type} total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
         find_block(first_block + block);
         store(block_row * HEIGHT + row, block_column * WIDTH + column, total);
     }

@@ -1,43 +1,16 @@
 #version 450
-// Row reductions, with the work before, between and after them: softmax and layer norm are one of these.
+// A kernel of nothing but the row reductions in rows.glsl.
 //
-// Work     LANES invocations share a band, which is one row or a few neighbouring ones. Each folds its own
-//          columns, which stay in registers if they fit, and then the lanes merge in a fixed order, so
-//          results are repeatable. If rows are STRIDED in memory, neighbouring invocations take
-//          neighbouring bands; otherwise they are lanes of one band.
-// Slots    folds   a function from fold.glsl for each kind of reduction
-//          body    the passes over the band
-// Assumes  LANES and THREADS are powers of two. Every invocation reaches every barrier().
-#if ${shuffled} > 1
+// Work     Each workgroup takes BANDS_PER_GROUP bands.
+#if ${shuffles}
 #extension GL_KHR_shader_subgroup_shuffle : require
 #endif
 ${preamble}
 
 const uint THREADS = ${threads};
-const uint LANES = ${lanes};
-const uint BANDS = ${bands};
-const uint BANDS_PER_GROUP = THREADS / LANES;
-const bool STRIDED = ${strided} == 1;
-// How far apart the lanes of a band are, and how many of them can merge within a subgroup.
-const uint LANE_STEP = STRIDED ? BANDS_PER_GROUP : 1u;
-#define SHUFFLED ${shuffled}
 layout(local_size_x = THREADS) in;
 
-#if SHUFFLED > 1
-#define THREAD (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
-#else
-#define THREAD gl_LocalInvocationID.x
-#endif
-
-${partials}
-
-${folds}
-// A band past the end repeats the last one and stores nothing, so that it still meets the barriers.
-void process(uint band, uint lane, bool is_real) {
-    ${body}
-}
-
+${rows}
 void main() {
-    uint band = GROUP * BANDS_PER_GROUP + (STRIDED ? THREAD % BANDS_PER_GROUP : THREAD / LANES);
-    process(min(band, BANDS - 1u), THREAD / LANE_STEP % LANES, band < BANDS);
+    process_bands(GROUP * BANDS_PER_GROUP);
 }

@@ -13,7 +13,7 @@ os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-from vktrace.runtime.devices import current_device
+from vktrace.runtime.devices import current_device  # noqa: E402
 
 
 @pytest.fixture

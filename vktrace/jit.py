@@ -33,6 +33,8 @@ from vktrace.transforms.reports import with_reports_as_outputs
 # Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
 MAX_SIGNATURES = 256
 
+_NUMPY_TYPES = frozenset({np.ndarray, np.int32, np.float32})
+
 T = TypeVar("T")
 
 
@@ -132,8 +134,8 @@ class Jitted:
                 placed.append(leaf.placed)
                 data.append(leaf.storage)
             else:
-                place = _host_placement(leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else None
-                place = place or self._place_other(leaf, call)
+                is_numpy = type(leaf) in _NUMPY_TYPES
+                place = _host_placement(leaf.shape, leaf.dtype) if is_numpy else self._place_other(leaf, call)
                 placed.append(place)
                 data.append(host_data(leaf, place.type))
 

@@ -1,19 +1,30 @@
 // Conversions between float32 and the 16-bit floats, and from floats to integers.
 
-// packHalf2x16 may round either way, so values are rounded first and it only moves their bits.
+// Drivers may skip a conversion there and back. `gl_WorkGroupID.z` is a zero that they cannot foresee.
 float np_round_f16(float x) {
+#ifdef ROUNDS_FLOAT16
+    return unpackHalf2x16(packFloat2x16(f16vec2(x, 0.0)) | gl_WorkGroupID.z).x;
+#else
     float a = np_absolute(x);
     // A float32 2^13 times as large has float16's spacing. Below 2^-14 that spacing shrinks no further.
     float rounder = uintBitsToFloat(max(floatBitsToUint(x) & 0x7f800000u, 0x38800000u) + (13u << 23));
     precise float rounded = (a + rounder) - rounder;
     return np_flip_sign(a >= 65520.0 ? NP_INFINITY : rounded, x);
+#endif
 }
 
-uint np_to_f16(float x) { return packHalf2x16(vec2(np_round_f16(x), 0.0)); }
+// packHalf2x16 may round either way, so values are rounded first and it only moves their bits.
+uint np_pack_f16(vec2 pair) {
+#ifdef ROUNDS_FLOAT16
+    return packFloat2x16(f16vec2(pair));
+#else
+    return packHalf2x16(vec2(np_round_f16(pair.x), np_round_f16(pair.y)));
+#endif
+}
+
+uint np_to_f16(float x) { return np_pack_f16(vec2(x, 0.0)); }
 
 float np_from_f16(uint bits) { return unpackHalf2x16(bits).x; }
-
-uint np_pack_f16(vec2 pair) { return packHalf2x16(vec2(np_round_f16(pair.x), np_round_f16(pair.y))); }
 
 vec2 np_unpack_f16(uint bits) { return unpackHalf2x16(bits); }
 

@@ -9,8 +9,8 @@ float np_divide(float x, float y) {
     precise float rough = dividend * reciprocal;
     precise float refined = fma(np_residual(dividend, rough, divisor), reciprocal, rough);
     // The residual is NaN if an infinity took part, and underflows for a tiny dividend or quotient.
-    bool is_number = !np_isnan(refined);
-    return min(abs(dividend), abs(rough)) > 1e-30 && is_number ? refined : rough;
+    bool is_large = abs(dividend) > 1e-30;
+    return abs(refined) > 1e-30 && is_large ? refined : rough;
 }
 
 // a * b % m, for a, b < m < 2^24. The estimated quotient is off by less than 32, so the difference fits.

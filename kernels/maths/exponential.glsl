@@ -81,7 +81,8 @@ float np_logistic(float x) {
     float decay = np_exp(-abs(x));
     precise float upper = 1.0 / (1.0 + decay);
     precise float lower = decay * upper;
-    return x < 0.0 ? lower : upper;
+    // NVIDIA's compiler loses a NaN on the way here.
+    return np_isnan(x) ? x : (x < 0.0 ? lower : upper);
 }
 
 // exp(a) / 2 for a >= 0, which stays finite a little longer than exp(a).

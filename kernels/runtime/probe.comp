@@ -28,6 +28,12 @@
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 #endif
 
+#ifdef ROUNDS_FLOAT16
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_EXT_spirv_intrinsics : require
+spirv_execution_mode(capabilities = [4467], 4462, 16);
+#endif
+
 #if defined(MATRICES) || defined(BFLOAT16_MATRICES) || defined(WORKGROUP_MATRICES)
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_cooperative_matrix : require

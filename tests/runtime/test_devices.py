@@ -114,7 +114,8 @@ def test_a_matmul_tier_can_be_forced_only_where_it_exists(open_device):
     plain = replace(full, matrix_shapes=(), workgroup_matrices=False)
     assert open_device(minimal=False, matmul="registers").target == plain
     if full.matrix_shapes:
-        assert open_device(minimal=False, matmul="khr").target == replace(full, workgroup_matrices=False)
+        forced = replace(full, workgroup_matrices=False, preferred_matmul="khr")
+        assert open_device(minimal=False, matmul="khr").target == forced
     for tier in ("khr", "nv2"):
         with pytest.raises(DeviceError, match=f"VKTRACE_MATMUL={tier} needs"):
             open_device(minimal=True, matmul=tier).describe()

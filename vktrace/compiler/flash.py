@@ -7,9 +7,9 @@ import numpy as np
 
 from vktrace.compiler import tiles
 from vktrace.compiler.primitives import FlashPlan, copy, flash
-from vktrace.compiler.simplify import producer, simplify, uniform_value
+from vktrace.compiler.simplify import precomputed, producer, simplify, uniform_value
 from vktrace.compiler.target import Target
-from vktrace.compiler.tiling import ceil_div, power_of_two_above, round_up, split_length
+from vktrace.compiler.tiling import SMALL_SIZE, ceil_div, power_of_two_above, round_up, split_length
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.tensor import Tensor
@@ -23,11 +23,15 @@ from vktrace.ops.ordering import unstored
 from vktrace.ops.reductions import reduce_max, reduce_sum
 from vktrace.ops.transcendental import exp2
 
-PORTABLE, KHR, NV2 = "attention_portable", "attention_khr", "attention_nv2"
+PORTABLE, DECODE, KHR, NV2 = "attention_portable", "attention_decode", "attention_khr", "attention_nv2"
 # A key whose bias is this far below the best in its row has no weight, whatever its product.
 NEGLIGIBLE = 5000
 MAX_KEYS = 1 << 14
 MAX_FOLLOWED = 200
+# In decoding: the keys that a lane has in flight, and the multiplications past which a split pays for its merge.
+DECODE_STEPS = 4
+DECODE_THREADS = 1024
+MAX_UNSPLIT_WORK = 1 << 16
 
 
 def lower_attention(graph: Graph, target: Target) -> Graph:
@@ -60,12 +64,31 @@ def choose_plan(mode: str, q: Tensor, k: Tensor, v: Tensor, target: Target) -> F
             fits = held % 8 == 0 and held * sets <= 32 and block >= 2 * max(fragment.n, fragment.k // 2)
             if fits and shared <= target.shared_bytes and subgroups * subgroup <= target.max_invocations:
                 return FlashPlan(KHR, mode, subgroups * fragment.m, block, width, subgroups * subgroup)
+    if (
+        mode == "forward"
+        and own <= 8
+        and q.dtype == v.dtype
+        and (plan := _decoding_plan(q, k, features, target))
+    ):
+        return plan
     width, rows = round_up(features, 8), min(power_of_two_above(own), 16 // sets)
-    # With one row, as in decoding, a wide workgroup reads many keys at once.
+    # With one row, a wide workgroup reads many keys at once.
     threads = min(max(power_of_two_above(other), 64), 1024 if rows == 1 else 128, target.max_invocations)
     while 4 * sets * rows * (width + threads) + 20 * threads + 512 > target.shared_bytes:
         rows, threads = (rows // 2, threads) if rows > 1 else (1, threads // 2)
     return FlashPlan(PORTABLE, mode, rows, threads, width, threads)
+
+
+def _decoding_plan(q: Tensor, k: Tensor, features: int, target: Target) -> FlashPlan | None:
+    subgroup, width = target.subgroup_size or 0, max(power_of_two_above(features), 8)
+    chunks, rows = width * q.itemsize // 16, min(power_of_two_above(q.shape[-2]), 4)
+    if chunks > subgroup:
+        return None
+    wanted = power_of_two_above(ceil_div(k.shape[-2], DECODE_STEPS)) * chunks
+    threads = max(min(wanted, DECODE_THREADS // rows, 1 << target.max_invocations.bit_length() - 1), subgroup)
+    while threads // subgroup * rows * (4 * width + 8) > target.shared_bytes:
+        threads //= 2
+    return FlashPlan(DECODE, "forward", rows, threads // chunks * DECODE_STEPS, width, threads)
 
 
 def _grown(x: Tensor, *lengths: int, fill: float = 0) -> Tensor:
@@ -112,12 +135,14 @@ def _follow(node: Node, operands: Sequence[Tensor], seen: dict[Value, set[int]])
     }
 
 
-def _spans(mask: Tensor, bias: Tensor, block: int) -> list[Tensor]:
+def _spans(mask: Tensor, bias: Tensor, block: int, key_block: int) -> list[Tensor]:
     """For each block of queries: the first key that matters, the first that is modified, and the end."""
     *batch, queries, keys = mask.shape
     shape = (*batch, ceil_div(queries, block))
     if uniform_value(mask) == 1 and uniform_value(bias) == 0:
         return [views.full(ArrayType(shape, dtypes.INT32), key) for key in (0, keys, keys)]
+    if keys <= 2 * key_block and queries <= 8:  # Looking would take longer than skipping saves.
+        return [views.full(ArrayType(shape, dtypes.INT32), key) for key in (0, 0, keys)]
     varying, last = _varying_axes(mask, {}) | _varying_axes(bias, {}) | {mask.ndim - 1}, [mask.ndim - 1]
     compact = [length if axis in varying else 1 for axis, length in enumerate(mask.shape)]
     mask, bias = (views.cut(x, [0] * x.ndim, compact) for x in (mask, bias))
@@ -134,7 +159,7 @@ def _spans(mask: Tensor, bias: Tensor, block: int) -> list[Tensor]:
             views.reshape(_grown(rows, count * size), (*compact[:-2], count, size)), last
         )
         found.append(blocks)
-    return [views.broadcast_to(x, shape) for x in (keys - found[0], keys - found[1], found[2])]
+    return [views.broadcast_to(precomputed(x), shape) for x in (keys - found[0], keys - found[1], found[2])]
 
 
 def _launch(
@@ -151,7 +176,7 @@ def _launch(
         scale * LOG2_E,
         _grown(mask, queries, keys, fill=False),
         _grown(_grown(in_powers_of_two(bias), queries, k.shape[-2]), keys, fill=-math.inf),
-        *_spans(mask, bias, query_block),
+        *_spans(mask, bias, query_block, key_block),
         *(_grown(x, queries) for x in extra[1:]),
     ]
     flat = [
@@ -179,7 +204,11 @@ def forward(target: Target, *given: Tensor, dtype: np.dtype, may_split: bool = T
     q, k, v, *_ = operands = _narrowed(given)
     plan, keys = choose_plan("forward", q, k, v, target), k.shape[-2]
     groups = math.prod(q.shape[:-2]) * ceil_div(q.shape[-2], plan.own)
-    wanted = min(2 * target.cores // groups, keys // 1024) if keys >= 2048 else 1
+    if plan.template == DECODE:
+        most = keys // 128 if plan.own * keys * plan.width > MAX_UNSPLIT_WORK else 1
+    else:
+        most = keys // 1024
+    wanted = min(2 * target.cores // groups, most)
     parts, length = split_length(keys, max(wanted, ceil_div(keys, MAX_KEYS)), 128)
     if parts > 1 and may_split:
         return _in_parts(target, operands, parts, length, dtype)
@@ -211,12 +240,20 @@ def _in_parts(
         split(bias, last, -math.inf),
     )
     outs, peaks, totals = forward(target, *pieces, dtype=dtypes.FLOAT32, may_split=False)
-    peak = reduce_max.over(peaks, [0])
-    shares = exp2(peaks - peak) * totals
-    total, stretched = reduce_sum.over(shares, [0]), views.restore_axes(shares, [shares.ndim], outs.shape)
+    # Repeating the weights for every feature makes the three reductions one kernel, which suits few outputs.
+    shape = outs.shape if outs.size <= SMALL_SIZE else (*peaks.shape, 1)
+    peaks, totals = (views.restore_axes(x, [x.ndim], shape) for x in (peaks, totals))
+    outs, peaks, totals = (views.move_axis(x, 0, -1) for x in (outs, peaks, totals))
+    across = [outs.ndim - 1]
+    peak = reduce_max.over(peaks, across)
+    shares = exp2(peaks - views.restore_axes(peak, across, peaks.shape)) * totals
+    total, stretched = reduce_sum.over(shares, across), views.broadcast_to(shares, outs.shape)
     # A part with no visible key has the share 0 and the result NaN.
-    mixed = reduce_sum.over(ew.select(stretched == 0, stretched, stretched * outs), [0])
-    return [ew.convert(mixed / views.restore_axes(total, [total.ndim], mixed.shape), dtype), peak, total]
+    mixed = reduce_sum.over(ew.select(stretched == 0, stretched, stretched * outs), across)
+    return [
+        ew.convert(mixed / views.broadcast_to(total, mixed.shape), dtype),
+        *(views.reshape(views.cut_axis(x, -1, 0, 1), x.shape[:-1]) for x in (peak, total)),
+    ]
 
 
 def gradients(target: Target, *given: Tensor) -> list[Tensor]:

@@ -16,9 +16,10 @@ from typing import NamedTuple
 from vktrace.compiler import storage
 from vktrace.compiler.codegen.access import Access, accesses, is_strided
 from vktrace.compiler.codegen.tensors import result_block, store_unless_strided
-from vktrace.compiler.index import Index, undo_permutation, variable
+from vktrace.compiler.index import Index, Stripe, undo_permutation, variable
 from vktrace.compiler.primitives import copy, empty, flash, overwritten
 from vktrace.compiler.program import MAX_BINDINGS
+from vktrace.compiler.tiling import SMALL_SIZE
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import constant
 from vktrace.ops.indexing import update_slice
@@ -45,6 +46,8 @@ class Member(NamedTuple):
     role: Role
     # The member's own flat index in terms of the group's, which is the variable `element`.
     position: Index
+    # Set if it covers only some of the group's elements, and then it stands in for `position`.
+    stripe: Stripe | None = None
 
 
 @dataclass(eq=False)
@@ -58,6 +61,12 @@ class Group:
     nodes: int = 0
     buffers: set[Value] = field(default_factory=set)
     has_dependants: bool = False
+    # A small group that this one's kernel computes first; see leads.py.
+    lead: Group | None = None
+
+    @property
+    def writes_whole_arrays(self) -> bool:
+        return all(member.role is not Role.WINDOW for member in self.members)
 
     @property
     def anchor(self) -> Node | None:
@@ -80,9 +89,10 @@ class Fusion:
         # Copies that need no kernel, and the value whose memory each takes over.
         self.aliases: dict[Value, Value] = {}
         self._group_of: dict[Value, Group] = {}
-        self._readers: dict[Value, list[Group]] = defaultdict(list)
+        self.readers: dict[Value, list[Group]] = defaultdict(list)
+        self.outputs = set(map(self.roots.unreshaped, graph.outputs))
         # The roots that something outside their own group reads.
-        self.stored = set(map(self.roots.unreshaped, graph.outputs))
+        self.stored = set(self.outputs)
 
         work = {
             node: accesses(self.roots, node)
@@ -96,6 +106,10 @@ class Fusion:
                 self._place(node, access)
         self.groups.sort(key=lambda group: group.level)
 
+    def results(self, group: Group) -> list[Value]:
+        """The values that the group hands on to others."""
+        return [value for member in group.members for value in member.node.outputs if value in self.stored]
+
     def operations(self, group: Group) -> tuple[str, ...]:
         """The kinds of operation that the group's kernel evaluates, roughly in order."""
         seen: dict[Node, str] = {}
@@ -106,13 +120,13 @@ class Fusion:
                     visit(self.roots.producers[value])
             seen[node] = node.primitive.name
 
-        for member in group.members:
+        for member in (*(group.lead.members if group.lead else ()), *group.members):
             visit(member.node)
         return tuple(name for name in dict.fromkeys(seen.values()) if name != constant.name)
 
     def _find_aliases(self, work: dict[Node, Access], borrowed: set[Value]) -> None:
         """A copy that is made to be overwritten is needless if nothing reads the original afterwards."""
-        outputs, order = set(self.stored), {node: number for number, node in enumerate(work)}
+        outputs, order = self.outputs, {node: number for number, node in enumerate(work)}
         last_reader = {source: node for node, access in work.items() for source in access.sources}
         for node in work:
             for number in overwritten(node):
@@ -137,7 +151,7 @@ class Fusion:
         # These must have finished: the makers of what the node needs whole, and readers of what it destroys.
         whole = [*targets, *(self.aliases.get(source, source) for source in access.whole)]
         earlier = {self._group_of[x] for x in whole if x in self._group_of}
-        earlier.update(group for target in targets for group in self._readers[target])
+        earlier.update(group for target in targets for group in self.readers[target])
         earlier.update(group for target in targets if (group := self._group_of.get(target)))
         feeding = dict.fromkeys(self._group_of[x] for x, _ in access.reads if x in self._group_of)
         level = 1 + max((group.level for group in (*earlier, *feeding)), default=0)
@@ -146,7 +160,7 @@ class Fusion:
         # Siblings that read the same large array can share that read.
         for source, offset in access.reads:
             if source.type.size == access.size > 1 and offset == element(access.size):
-                candidates += [g for g in self._readers[source][-4:] if g.level == level and g.anchor is None]
+                candidates += [g for g in self.readers[source][-4:] if g.level == level and g.anchor is None]
         for group in candidates:
             others = [other for other in (*earlier, *feeding) if other is not group]
             needed = 1 + max((other.level for other in others), default=0)
@@ -164,7 +178,7 @@ class Fusion:
         for other in (*earlier, *feeding):
             other.has_dependants |= other is not group
         for source in whole:
-            self._readers[source].append(group)
+            self.readers[source].append(group)
 
     def _join(self, group: Group, member: Member, access: Access) -> None:
         node = member.node
@@ -177,7 +191,7 @@ class Fusion:
         for source, _ in access.reads:
             if self._group_of.get(source) is not group:
                 self.stored.add(source)
-                self._readers[source].append(group)
+                self.readers[source].append(group)
         self._group_of.update(dict.fromkeys(node.outputs, group))
         if member.role in (Role.WINDOW, Role.ANCHOR):
             self.stored.update(node.outputs[node.primitive in _TAKE_EPILOGUES :])
@@ -198,11 +212,18 @@ class Fusion:
         if group.columns and role is Role.ELEMENT and access.size == group.size // group.columns:
             fits = all(member.role is not Role.ELEMENT and offset == own for member, offset in inside)
             return Member(node, Role.ROW, own) if fits else None
+        if anchor and anchor.primitive is matmul_p and role is Role.WINDOW and access.size < group.size:
+            # Keys and values go into their caches from the product that makes them with the queries.
+            (source, offset), *others = inside
+            stripe = Stripe.of(offset, own, group.size) if source.position == element(group.size) else None
+            return Member(node, role, own, stripe) if stripe and not others else None
         if access.size != group.size or group.is_strided:
             return None
         if role is Role.FOLD:
             columns = node.inputs[0].type.shape[1]
-            if group.columns not in (None, columns) or is_strided(access, columns):
+            if group.columns not in (None, columns) or (
+                group.size > SMALL_SIZE and is_strided(access, columns)
+            ):
                 return None
         # A product's tiles can be stored in any order, so its epilogue may see them transposed.
         if anchor and len(inside) < sum(self._group_of.get(source) is group for source, _ in access.reads):

@@ -237,3 +237,24 @@ def undo_permutation(forward: Index, source: Index, result: Index) -> Index | No
         if expected != source.high + 1 or forward.constant:
             return None
     return sum((result // weight % size * divisor for weight, divisor, size in digits), Index())
+
+
+class Stripe(NamedTuple):
+    """The columns from `start` to `start + width` of rows that are `period` long."""
+
+    period: int
+    start: int
+    width: int
+
+    @staticmethod
+    def of(offset: Index, source: Index, whole: int) -> Stripe | None:
+        """The stripe of an array of `whole` elements that `offset` runs through as `source` counts, if any."""
+        size = source.high + 1
+        width = next(
+            (atom.divisor for atom, _ in offset.terms if isinstance(atom, Digit) and atom.divisor > 1), size
+        )
+        period, start = whole * width // size, offset.constant
+        is_stripe = (
+            offset == source // width * period + source % width + start and 0 <= start <= period - width
+        )
+        return Stripe(period, start, width) if is_stripe and whole * width == period * size else None

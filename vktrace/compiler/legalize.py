@@ -7,7 +7,7 @@ from typing import Any
 
 from vktrace.compiler import control, flash, tiles, tiling
 from vktrace.compiler.primitives import copy, merge_runs, rearranged
-from vktrace.compiler.simplify import beneath, producer, simplify
+from vktrace.compiler.simplify import beneath, producer, simplify, uniform_value
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node
@@ -38,7 +38,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
         if primitive is views.concatenate_p:
             return _concatenate(operands, params["axis"])
         if primitive is indexing.update_slice:
-            return primitive(copy(operands[0]), *operands[1:])
+            return _update_slice(*operands)
         if primitive is indexing.scatter:
             return _scatter(target, *operands, **params)
         if primitive is indexing.argsort:
@@ -165,6 +165,18 @@ def bfloat16_triples(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
     (a_low, a_high, a_any), (b_low, b_high, b_any) = split(a), split(b)
     return views.concatenate([a_low, a_high, a_any], 2), views.concatenate([b_high, b_low, b_any], 1)
+
+
+def _update_slice(x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+    """An update of most of an array, at a known place, is a formula: one pass, and not a copy and a write."""
+    known = [start for start in map(uniform_value, starts) if start is not None]
+    if len(known) < len(starts) or 4 * update.size < 3 * x.size:
+        return indexing.update_slice(copy(x), update, *starts)
+    rooms = [whole - part for whole, part in zip(x.shape, update.shape, strict=True)]
+    befores = [min(max(int(start), 0), room) for start, room in zip(known, rooms, strict=True)]
+    padding = [(before, room - before, 0) for before, room in zip(befores, rooms, strict=True)]
+    is_inside = views.pad(views.full(update.type.with_dtype(dtypes.BOOL), True), padding, False)
+    return ew.select(is_inside, views.pad(update, padding), x)
 
 
 def _concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:

@@ -15,6 +15,7 @@ from vktrace.compiler.codegen.shader import Launch, Shader, assemble
 from vktrace.compiler.codegen.signature import signature
 from vktrace.compiler.codegen.user import user_kernel
 from vktrace.compiler.fusion import Fusion, Group, gather_siblings
+from vktrace.compiler.leads import attach_leads
 from vktrace.compiler.primitives import copy, flash, merge_runs, overwritten, repeat, repeat_while
 from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Region, Repeat, Space, Step, While
 from vktrace.compiler.target import Target
@@ -117,6 +118,7 @@ class Scheduler:
     ) -> tuple[list[Step], list[Region]]:
         """The graph's steps, and where its outputs end up. It may overwrite the `owned` inputs."""
         fusion = Fusion(graph, [graph.inputs[number] for number in owned])
+        attach_leads(fusion, self.target)
         self.remarks += fusion.remarks
         regions = dict(zip(graph.inputs, inputs, strict=True))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vktrace.compiler.precompute import Precomputer
 from vktrace.compiler.primitives import copy, empty
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
@@ -68,12 +69,19 @@ def uniform_value(x: Tensor) -> np.ndarray | None:
     return x.recorder.uniform.get(x.value)
 
 
+def precomputed(x: Tensor) -> Tensor:
+    """`x`, traced inside `simplify`, as a constant if it depends on no argument and is cheap enough."""
+    assert isinstance(x, Tracer) and isinstance(x.recorder, _Simplifier)
+    return x.recorder.precompute(x)
+
+
 class _Simplifier(Trace):
     """A trace that looks for something better before it records a node."""
 
     def __init__(self) -> None:
         super().__init__()
         self.uniform: dict[Value, np.ndarray] = {}
+        self.precompute = Precomputer()
         self._data: dict[Value, np.ndarray] = {}
         self._seen: dict[tuple[Any, ...], list[Tensor]] = {}
 

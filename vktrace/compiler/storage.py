@@ -165,7 +165,9 @@ class Roots:
         for operand in node.inputs:
             formula = self._formula(operand)
             is_stretched = value.type.size > operand.type.size and node.primitive is not views.concatenate_p
-            if is_stretched and formula.sources and formula.cost > MAX_COST_TO_STRETCH:
+            # A product's epilogue computes a formula for nothing, and stores it in the formula's own order.
+            most = 0 if self._follows_product(operand, formula) else MAX_COST_TO_STRETCH
+            if is_stretched and formula.sources and formula.cost > most:
                 self._store(operand, "each element is read many times")
         if value in self._roots:
             return
@@ -176,6 +178,10 @@ class Roots:
             read = sum(min(source.type.size, value.type.size) for source in formula.sources)
             if formula.cost > MAX_COST_TO_REPEAT or (formula.cost and read > 1.5 * value.type.size):
                 self._store(value, "it has several readers")
+
+    def _follows_product(self, value: Value, formula: Formula) -> bool:
+        makers = (self.producers.get(x) for x in formula.sources if 2 * x.type.size > value.type.size)
+        return any(maker and maker.primitive is matmul_p for maker in makers)
 
     def _store(self, value: Value, reason: str) -> None:
         self.remarks.append(f"{value} is not inlined, because {reason}.")

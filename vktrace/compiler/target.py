@@ -33,6 +33,8 @@ class Target:
     float_atomics: bool = False
     # Whether the SignedZeroInfNanPreserve execution mode may be requested for float32.
     preserves_nan: bool = False
+    # Whether conversion to float16 can be told to round to nearest even, and keep NaN and subnormal numbers.
+    rounds_float16: bool = False
     # VK_KHR_cooperative_matrix at subgroup scope.
     matrix_shapes: tuple[MatrixShape, ...] = ()
     # VK_NV_cooperative_matrix2, with all of its feature bits.

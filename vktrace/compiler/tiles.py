@@ -104,8 +104,9 @@ def fits(tile: Tile, dtype: np.dtype, target: Target) -> bool:
     if tile.template == NV2:
         return target.workgroup_matrices
     slices = sum(2 * (lines * tile.k + 8 * max(lines, tile.k)) for lines in (tile.m, tile.n))
-    strips = tile.parts * shape.m * (min(tile.part_n, 32) + 4) * 4
+    strips = tile.parts * shape.m * (min(tile.part_n, 64) + 4) * 4
     divides = not (tile.part_m % shape.m or tile.part_n % shape.n or tile.k % shape.k)
+    divides &= tile.parts * subgroup * 8 % max(tile.m, tile.n, tile.k) == 0
     # An invocation has registers for about 128 totals.
     return (
         divides

@@ -6,6 +6,8 @@ from vktrace.compiler.target import Target
 MAX_ROW_LENGTH = 1 << 19
 MAX_STRIDED_ROW_LENGTH = 1 << 14
 MAX_DEPTH = 1 << 16
+# Work on this many elements takes less time than the barrier after it, however it reads them.
+SMALL_SIZE = 1 << 16
 
 
 def ceil_div(count: int, size: int) -> int:

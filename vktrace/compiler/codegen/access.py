@@ -1,5 +1,6 @@
 """Which elements of which roots an operation reads, found by a dry run of writing its GLSL."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vktrace.compiler.codegen.formulas import Formulas
@@ -72,6 +73,19 @@ def is_contiguous(offset: Index, name: str, step: int = 1) -> bool:
     return any(abs(weight) == 1 and follows(atom) for atom, weight in offset.terms)
 
 
+def run_of_rows(access: Access, columns: int) -> int | None:
+    """How many rows of a strided reduction are neighbours in memory, such as those of one line of an image."""
+
+    def moduli(offset: Index) -> Iterator[int]:
+        for atom, _ in offset.terms:
+            if not isinstance(atom, Digit):
+                yield from moduli(atom.origin) if atom.origin else ()
+            elif atom.divisor == columns and atom.modulus and str(atom.base) == "element":
+                yield atom.modulus
+
+    return next(moduli(max(access.reads, key=lambda read: read[0].type.nbytes)[1]), None)
+
+
 def is_strided(access: Access, columns: int) -> bool:
     """Whether a reduction should give neighbouring invocations neighbouring rows, and not columns."""
     row = variable("element", access.size) // columns
@@ -80,6 +94,7 @@ def is_strided(access: Access, columns: int) -> bool:
         return False
     _, offset = max(reads, key=lambda read: read[0].type.nbytes)
     # Sliding windows are contiguous both ways, but too short to share out.
-    return is_contiguous(offset, "element", columns) and (
-        columns <= 64 or not is_contiguous(offset, "element")
-    )
+    if columns <= 64:
+        is_window = offset != variable("element", access.size) and run_of_rows(access, columns) is not None
+        return is_contiguous(offset, "element", columns) or (is_window and columns <= 32 and columns % 8 > 0)
+    return is_contiguous(offset, "element", columns) and not is_contiguous(offset, "element")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from vktrace.compiler import flash, tiles
 from vktrace.compiler.codegen import tensors
 from vktrace.compiler.codegen.block import Block
@@ -120,6 +122,17 @@ class _Attention:
         return "\n".join(f"#define {name} {text}" for name, text in macros.items())
 
 
+def _chunk_slots(dtype: np.dtype) -> dict[str, Any]:
+    if dtype not in HALF_NAMES:
+        return {"chunk": "vec4", "parts": 1, "unpack": "x"}
+    unpack = f"np_unpack_{HALF_NAMES[dtype]}"
+    return {
+        "chunk": "uvec4",
+        "parts": 2,
+        "unpack": f"vec4({unpack}(x[2u * part]), {unpack}(x[2u * part + 1u]))",
+    }
+
+
 def attention_kernel(shader: Shader, node: Node) -> Launch:
     kernel = _Attention(shader, node)
     plan, dtype, result = kernel.plan, node.inputs[0].type.dtype, node.outputs[0].type.dtype
@@ -127,6 +140,11 @@ def attention_kernel(shader: Shader, node: Node) -> Launch:
     if plan.template == flash.NV2:
         slots["tensors"] = tensors.declarations({dtype, result}) + kernel.tensors()
         slots["extensions"] = tensors.extensions({dtype, result}, workgroup=True)
+        slots |= {"nearest_half": tensors.before_conversion("x", dtype)}
+        slots |= {"nearest_result": tensors.before_conversion("x", result)}
+    elif plan.template == flash.DECODE:
+        slots["functions"] = kernel.functions(is_packed=dtype in HALF_NAMES)
+        slots |= _chunk_slots(dtype)
     else:
         slots["functions"] = kernel.functions(is_packed=plan.template == flash.KHR)
     if plan.template == flash.KHR:
@@ -143,7 +161,7 @@ def attention_kernel(shader: Shader, node: Node) -> Launch:
         plan.template,
         batches * rows // plan.own,
         flops=2 * products * rows * kernel.other[0].type.size,
-        subgroups=plan.template == flash.KHR,
+        subgroups=plan.template in (flash.KHR, flash.DECODE),
         subgroup=shader.target.subgroup_size,
         # With few rows there is little to do for each load, so all loads must be in flight at once.
         loop_hint="[[unroll]]" if plan.own <= 2 else "[[dont_unroll]]",

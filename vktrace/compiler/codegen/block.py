@@ -39,6 +39,8 @@ class _Chunk:
     start: Index
     # By position in the run: the name that a load defines, or that a store writes.
     parts: dict[int, str] = field(default_factory=dict)
+    # A store happens only if these hold.
+    conditions: Sequence[str] = ()
 
     def address(self, access: str, first: int, count: int) -> str:
         view = access + _UNITS[count * self.dtype.itemsize][0]
@@ -78,6 +80,7 @@ class Block(Formulas):
         self.unrounded_roots: dict[Value, str] = {}
         self._loads: dict[tuple[Value, Index], _Chunk] = {}
         self._stores: dict[tuple[Value, Index], _Chunk] = {}
+        self._shared_stores: list[str] = []
 
     def _chunk(
         self, chunks: dict[tuple[Value, Index], _Chunk], root: Value, index: Index
@@ -95,6 +98,8 @@ class Block(Formulas):
         # Fusion has proved that a read within the group is of the element in hand.
         if root in self.shader.computed:
             return self.current[root]
+        if root in self.shader.in_shared:
+            return self.let("float", f"{self.shader.in_shared[root]}[{index}]")
         chunk, part = self._chunk(self._loads, root, index)
         return chunk.parts.setdefault(part, f"{chunk.name}_{part}")
 
@@ -116,19 +121,22 @@ class Block(Formulas):
         ]
         return f"uvec4({', '.join(scalars.to_bits(names[n : n + 2], dtype) for n in range(0, 8, 2))})"
 
-    def write(self, root: Value, index: Index, name: str) -> None:
-        """Note a store, which `flush` writes out."""
+    def write(self, root: Value, index: Index, name: str, conditions: Sequence[str] = ()) -> None:
+        """Note a store, which `flush` writes out. Neighbours in a vector must have the same conditions."""
+        if root in self.shader.in_shared:
+            self._shared_stores.append(
+                f"{self.shader.in_shared[root]}[{index}] = {self.exact(name, root.type.dtype)};"
+            )
+            return
         chunk, part = self._chunk(self._stores, root, index)
-        chunk.parts[part] = name
+        chunk.parts[part], chunk.conditions = name, conditions
 
     def flush(self, conditions: Sequence[str] = ()) -> None:
-        stores = [
-            line for chunk in self._stores.values() for line in chunk.store(0, 16 // chunk.dtype.itemsize)
-        ]
+        stores, self._shared_stores = self._shared_stores, []
+        for chunk in self._stores.values():
+            stores += _guarded(list(chunk.store(0, 16 // chunk.dtype.itemsize)), chunk.conditions)
         self._stores.clear()
-        if conditions and stores:
-            stores = [f"if ({' && '.join(conditions)}) {{", *(f"    {line}" for line in stores), "}"]
-        self.lines += stores
+        self.lines += _guarded(stores, conditions)
 
     def define(self, root: Value, index: Index, name: str, store: bool = True) -> None:
         """Make `name` the root's element in hand, and store it if anything outside the group reads it."""
@@ -141,14 +149,24 @@ class Block(Formulas):
 
     def run(self, members: Sequence[Member], index: Index, store: bool = True) -> None:
         """Compute members, other than reductions, for one index of the group."""
-        for node, role, position in members:
-            own = index if position == element(position.high + 1) else position.substitute({"element": index})
+        for node, role, position, stripe in members:
+            conditions: list[str] = []
+            if stripe:
+                column = self.confine(index % stripe.period + -stripe.start, stripe.width, conditions)
+                own = index // stripe.period * stripe.width + column
+            else:
+                own = (
+                    index
+                    if position == element(position.high + 1)
+                    else position.substitute({"element": index})
+                )
             if role is not Role.WINDOW:
                 self.define(node.outputs[0], own, self.evaluate(node, own), store)
-            elif store:
+            elif store and conditions != ["false"]:
                 whole, update, *starts = node.inputs
                 positions = self.window(whole, starts, update.type.shape, unravel(own, update.type.shape))
-                self.write(node.outputs[0], ravel(positions, whole.type.shape), self.element(update, own))
+                place = ravel(positions, whole.type.shape)
+                self.write(node.outputs[0], place, self.element(update, own), conditions)
 
     @contextlib.contextmanager
     def scope(self, opening: str) -> Iterator[None]:
@@ -163,6 +181,12 @@ class Block(Formulas):
     def text(self) -> str:
         self.flush()
         return "\n".join(_render(self.lines, "    ")).lstrip()
+
+
+def _guarded(lines: list[str], conditions: Sequence[str]) -> list[str]:
+    if not conditions or not lines:
+        return lines
+    return [f"if ({' && '.join(conditions)}) {{", *(f"    {line}" for line in lines), "}"]
 
 
 def _render(lines: Sequence[object], indent: str) -> Iterator[str]:

@@ -45,7 +45,6 @@ def subgroup_kernel(product: Product, tile: Tile) -> Launch:
         load_a=load(product.a, rows),
         load_b=load(product.b, columns),
         width=width,
-        loop_hint="[[unroll]]" if width > 1 else "",
         store=product.epilogue(totals[:width], rows, columns),
     )
 
@@ -93,7 +92,7 @@ def workgroup_kernel(product: Product, tile: Tile) -> Launch | None:
         epilogues.append(
             f"float finish{number}(const in uint i, const in uint j, const in float total) {{\n"
             f"    uint row = first_row + i, column = first_column + j;\n    {block.text()}\n"
-            f"    return {block.unrounded_roots[result.root]};\n}}"
+            f"    return {tensors.before_conversion(block.unrounded_roots[result.root], result.root.type.dtype)};\n}}"
         )
         destination = result.arguments(shader.buffer(result.root, writes=True), "Write")
         stores.append(f"coopMatPerElementNV(finished, totals, finish{number});")

@@ -1,7 +1,7 @@
 """Picks the kernel for a matrix product, and fills in those that need no special hardware."""
 
 from vktrace.compiler import tiles, tiling
-from vktrace.compiler.codegen import cooperative, scalars
+from vktrace.compiler.codegen import cooperative, rows, scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.packing import packed_share
 from vktrace.compiler.codegen.product import Operand, Product
@@ -31,7 +31,7 @@ def matmul_kernel(shader: Shader, node: Node) -> Launch:
 
 def _registers(product: Product, tile: Tile) -> Launch:
     problem, vector = product.problem, _VECTORS[product.type]
-    rows, columns, depth = (
+    height, width, depth = (
         round_up(problem.m, tile.m),
         round_up(problem.n, tile.n),
         round_up(problem.k, tile.k),
@@ -50,9 +50,9 @@ def _registers(product: Product, tile: Tile) -> Launch:
         vector=vector,
         is_float=int(product.type == "float"),
         tiles=product.tiles(tile),
-        load_a=load(product.a, rows),
-        load_b=load(product.b, columns),
-        store=product.epilogue([f"totals.{part}" for part in "xyzw"], rows, columns),
+        load_a=load(product.a, height),
+        load_b=load(product.b, width),
+        store=product.epilogue([f"totals.{part}" for part in "xyzw"], height, width),
     )
 
 
@@ -82,7 +82,8 @@ def _thin(product: Product) -> Launch:
     )
     blocks = problem.batch * blocks_m * blocks_n
     threads = tiling.workgroup_size(shader.target)
-    while threads * (height * width + 1) * max(problem.dtype.itemsize, 4) > shader.target.shared_bytes:
+    room = shader.target.shared_bytes - sum(4 * value.type.size + 16 * threads for value in shader.in_shared)
+    while threads * (height * width + 1) * max(problem.dtype.itemsize, 4) > room:
         threads //= 2
     # As many lanes as occupy the device, but enough neighbours in either direction to fill a memory sector.
     lanes = max(
@@ -93,7 +94,10 @@ def _thin(product: Product) -> Launch:
     threads = min(threads, max(power_of_two_above(blocks) * lanes, 32))
     while threads > max(64, 2 * lanes) and blocks * lanes < threads * shader.target.cores:
         threads //= 2
-    turns = ceil_div(steps, lanes)
+    turns, lead, shuffles = ceil_div(steps, lanes), "", False
+    if shader.group.lead:
+        threads = max(threads, shader.target.subgroup_size or 32)
+        lead, shuffles = rows.lead_text(shader, shader.group.lead, threads)
 
     block = Block(shader)
     row, column = variable("block_row", blocks_m) * height, variable("block_column", blocks_n) * width
@@ -108,6 +112,10 @@ def _thin(product: Product) -> Launch:
         "matmul_thin",
         ceil_div(blocks, threads // lanes),
         flops=problem.flops,
+        subgroups=shuffles,
+        shuffles=int(shuffles),
+        lead=lead,
+        has_lead=int(bool(lead)),
         type=product.type,
         zero=scalars.constant(0, problem.dtype),
         threads=threads,

@@ -1,13 +1,15 @@
 """The kernel for a group with reductions: softmax, norms, sums and pooling."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vktrace.compiler import tiling
 from vktrace.compiler.codegen import scalars
+from vktrace.compiler.codegen.access import accesses, run_of_rows
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, fill
-from vktrace.compiler.fusion import Member, Role
+from vktrace.compiler.fusion import Group, Member, Role
 from vktrace.compiler.index import Index, variable
 from vktrace.compiler.tiling import ceil_div, dividing_width, power_of_two_above
 from vktrace.core.graph import Value
@@ -15,6 +17,7 @@ from vktrace.ops.reductions import Reduction
 
 # An invocation keeps up to this many elements of its row in registers. Longer rows are read once a pass.
 MAX_HELD = 32
+USUAL_HELD = 16
 MAX_UNROLLED_NODES = 2400
 
 
@@ -27,15 +30,30 @@ class Layout(NamedTuple):
     threads: int
 
 
-def _layout(shader: Shader, rows: int, columns: int) -> Layout:
-    target, threads = shader.target, tiling.workgroup_size(shader.target)
+def _height(shader: Shader, rows: int, columns: int) -> int:
+    """Rows that are neighbours in memory share vector loads, and sliding windows share their elements."""
+    group = shader.group
+    if columns > 9:
+        return dividing_width(rows, min(shader.vector_width(group), 4))
+    run = math.gcd(run_of_rows(accesses(shader.fusion.roots, group.members[0].node), columns) or rows, rows)
+    even = dividing_width(run, shader.vector_width(group))
+    return even if even >= 4 else max(height for height in range(1, 8) if run % height == 0)
+
+
+def _shape(group: Group) -> tuple[int, int]:
+    assert group.columns is not None
+    return group.size // group.columns, group.columns
+
+
+def _layout(shader: Shader) -> Layout:
+    (rows, columns), target, threads = (
+        _shape(shader.group),
+        shader.target,
+        tiling.workgroup_size(shader.target),
+    )
     enough_threads = target.cores * 1024
     if shader.group.is_strided:
-        height = (
-            dividing_width(rows, min(shader.vector_width(shader.group), 4))
-            if rows * columns >= 1 << 16 and rows >= 64
-            else 1
-        )
+        height = _height(shader, rows, columns) if rows * columns >= tiling.SMALL_SIZE and rows >= 64 else 1
         most = threads // min(power_of_two_above(rows // height), 8)
         lanes = min(
             most,
@@ -46,7 +64,9 @@ def _layout(shader: Shader, rows: int, columns: int) -> Layout:
     width = dividing_width(columns, shader.vector_width(shader.group))
     chunks = columns // width
     # A subgroup's worth of lanes reads whole cache lines and folds with no barrier.
-    lanes = max(min(32, power_of_two_above(chunks)), power_of_two_above(ceil_div(columns, MAX_HELD // 2)))
+    lanes = max(min(32, power_of_two_above(chunks)), power_of_two_above(ceil_div(columns, USUAL_HELD)))
+    if lanes == 64 and chunks % 64 and ceil_div(chunks, 32) * width <= MAX_HELD:
+        lanes = 32  # Fewer of them idle.
     while rows * lanes < enough_threads and lanes * 4 <= chunks:
         lanes *= 2
     most = min(1024, target.max_invocations) if columns > threads * MAX_HELD else threads
@@ -56,12 +76,10 @@ def _layout(shader: Shader, rows: int, columns: int) -> Layout:
 class _Rows:
     """Writes the passes over a row: one for each reduction, and one that stores the elements."""
 
-    def __init__(self, shader: Shader) -> None:
-        group = shader.group
-        assert group.columns is not None
-        self.shader, self.block, self.columns = shader, Block(shader), group.columns
-        self.rows = group.size // group.columns
-        self.layout = lanes, height, width, _ = _layout(shader, self.rows, self.columns)
+    def __init__(self, shader: Shader, layout: Layout) -> None:
+        self.shader, self.block, group = shader, Block(shader), shader.group
+        self.rows, self.columns = _shape(group)
+        self.layout = lanes, height, width, _ = layout
         self.lane, self.chunks = variable("lane", lanes), self.columns // width
         self.turns = ceil_div(self.chunks, lanes)
         held = self.turns * width * height
@@ -74,7 +92,25 @@ class _Rows:
         has_wide = any(value.type.dtype.itemsize == 8 for value in shader.computed)
         self.shuffled = min(lanes, subgroup) if subgroup and not group.is_strided and not has_wide else 1
 
-    def write(self) -> str:
+    def text(self) -> str:
+        """rows.glsl, filled in."""
+        body = self._passes()
+        kinds = sorted({kind for kind, _ in self.folds})
+        folds = (
+            fill("fold.glsl", name=name, type=key[0], combine=key[1]) for key, name in self.folds.items()
+        )
+        return fill(
+            "rows.glsl",
+            lanes=self.layout.lanes,
+            bands=self.rows // self.layout.height,
+            strided=int(self.shader.group.is_strided),
+            shuffled=self.shuffled,
+            partials="\n".join(f"shared {kind} partial_{kind}[THREADS];" for kind in kinds),
+            folds="\n".join(folds),
+            body=body,
+        )
+
+    def _passes(self) -> str:
         elements: list[Member] = []
         for member in self.shader.group.members:
             if member.role is Role.FOLD:
@@ -144,26 +180,23 @@ class _Rows:
 
 
 def rows_kernel(shader: Shader) -> Launch:
-    rows = _Rows(shader)
-    body, (lanes, height, _, threads) = rows.write(), rows.layout
-    bands = rows.rows // height
+    lanes, height, _, threads = layout = _layout(shader)
+    rows = _Rows(shader, layout)
+    bands, shuffles = rows.rows // height, rows.shuffled > 1
     threads = min(threads, max(power_of_two_above(bands) * lanes, shader.target.subgroup_size or 1))
-    folds = [
-        fill("fold.glsl", name=name, type=kind, combine=combine)
-        for (kind, combine), name in rows.folds.items()
-    ]
+    count = ceil_div(bands, threads // lanes)
     return shader.launch(
-        "rows",
-        ceil_div(bands, threads // lanes),
-        subgroups=rows.shuffled > 1,
-        threads=threads,
-        lanes=lanes,
-        bands=bands,
-        strided=int(shader.group.is_strided),
-        shuffled=rows.shuffled,
-        partials="\n".join(
-            f"shared {kind} partial_{kind}[THREADS];" for kind in sorted({kind for kind, _ in rows.folds})
-        ),
-        folds="\n".join(folds),
-        body=body,
+        "rows", count, subgroups=shuffles, shuffles=int(shuffles), threads=threads, rows=rows.text()
     )
+
+
+def lead_text(shader: Shader, lead: Group, threads: int) -> tuple[str, bool]:
+    """GLSL with which one workgroup computes all of a lead, and whether that shuffles within subgroups."""
+    view, (count, columns) = shader.for_lead(lead), _shape(lead)
+    width = dividing_width(columns, view.vector_width(lead))
+    lanes = threads // power_of_two_above(count)
+    while width > 2 and 2 * columns <= width * lanes:
+        width //= 2  # Waiting is what costs here, so as many invocations as possible take part.
+    rows = _Rows(view, Layout(lanes, 1, width, threads))
+    arrays = [f"shared float {name}[{value.type.size}];\n" for value, name in shader.in_shared.items()]
+    return "".join(arrays) + rows.text(), rows.shuffled > 1

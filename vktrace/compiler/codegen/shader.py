@@ -14,6 +14,7 @@ from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Value
 
 _USES_INT64 = re.compile(r"int64_t|np_to_u?int64")
+_USES_FLOAT16 = re.compile(r"np_\w+_f16|float16_t")
 
 
 class Use(NamedTuple):
@@ -47,6 +48,8 @@ def assemble(template: str, target: Target, buffer_count: int, **slots: Any) -> 
         parts.append("#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require")
     if target.preserves_nan:
         parts.append(read_kernel_file("preserve_nan.glsl"))
+    if target.rounds_float16 and _USES_FLOAT16.search(body):
+        parts.append(read_kernel_file("round_float16.glsl"))
     parts += [read_kernel_file("prelude.glsl"), read_kernel_file("buffers.glsl")]
     parts += [f"uvec2 buffer{number} = ADDRESS({number});" for number in range(buffer_count)]
     return body.replace(marker, "\n".join([*parts, "", definitions_for(body)]), 1)
@@ -68,6 +71,15 @@ class Shader:
         }
         self._uses: dict[Value, Use] = {}
         self._names: dict[Value, str] = {}
+        # The lead's results, each with the name of its array in shared memory.
+        held = fusion.results(self.group.lead) if self.group.lead else []
+        self.in_shared = {value: f"led{number}" for number, value in enumerate(held)}
+
+    def for_lead(self, lead: Group) -> "Shader":
+        """The same kernel, as the code of its lead sees it."""
+        view = Shader(self.fusion, [lead], self.target)
+        view._uses, view._names, view.in_shared = self._uses, self._names, self.in_shared
+        return view
 
     def buffer(self, root: Value, writes: bool = False, reads: bool | None = None) -> str:
         """The GLSL name of a root's address."""

@@ -28,9 +28,9 @@ def signature(fusion: Fusion, groups: Sequence[Group]) -> tuple[Hashable, list[V
         for value in node.outputs:
             numbers[value] = len(numbers)
 
-    for group in groups:
+    for group in (*(each.lead for each in groups if each.lead), *groups):
         parts.append((group.size, group.columns, group.is_strided))
-        for node, role, position in group.members:
+        for node, *place in group.members:
             visit(node)
-            parts.append((role, position))
+            parts.append(tuple(place))
     return tuple(parts), list(numbers)

@@ -30,6 +30,11 @@ def declarations(dtypes: set[np.dtype]) -> str:
     )
 
 
+def before_conversion(number: str, dtype: np.dtype) -> str:
+    """GLSL for a float that a matrix's conversion turns into the nearest `dtype`. That to bfloat16 truncates."""
+    return f"np_round_bf16({number})" if dtype == BFLOAT16 else number
+
+
 class Side(NamedTuple):
     """One axis of a tile: the variable `name` picks `size` of the axis's `length` elements."""
 

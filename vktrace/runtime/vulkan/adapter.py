@@ -84,10 +84,22 @@ class Adapter:
         computing = [i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
         if not computing:
             return "it has no compute queue"
-        self.queue_family = computing[0]
+        # On NVIDIA, a queue without graphics gets twice the shared memory, and submissions cost it less.
+        self.queue_family = min(computing, key=lambda i: families[i].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
         self.timestamp_bits: int = families[self.queue_family].timestampValidBits
         missing = [feature[1] for feature in BASELINE if not self.has(feature)]
         return f"it lacks {', '.join(missing)}" if missing else None
+
+    @property
+    def rounds_float16(self) -> bool:
+        """Whether a kernel may ask for IEEE conversions to float16, and leave float32 as it is."""
+        controls, tied = self.properties_12, lib.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        return bool(
+            controls.shaderRoundingModeRTEFloat16
+            and controls.shaderDenormPreserveFloat16
+            and controls.shaderSignedZeroInfNanPreserveFloat16
+            and tied not in (controls.roundingModeIndependence, controls.denormBehaviorIndependence)
+        )
 
     def _query(self, name: str, extension: str | None = None) -> Handle:
         """A struct of properties, all zero if the device lacks its extension."""

@@ -24,6 +24,7 @@ _USAGE = (
 FOR_DEVICE = (_LOCAL,)
 # The host writes mapped device memory quickly, but reads it a thousand times more slowly.
 FOR_HOST_WRITES = (_VISIBLE | _LOCAL | _COHERENT, _VISIBLE | _COHERENT)
+FOR_BOTH = (_VISIBLE | _LOCAL | _COHERENT,)
 FOR_HOST_READS = (_VISIBLE | _CACHED | _COHERENT, _VISIBLE | _CACHED, _VISIBLE | _COHERENT)
 
 

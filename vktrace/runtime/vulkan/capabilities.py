@@ -57,6 +57,7 @@ ABILITIES: dict[str, tuple[Feature, ...]] = {
     "int64": ((CORE, "shaderInt64"),),
     "float_atomics": ((FLOAT_ATOMICS, "shaderBufferFloat32AtomicAdd"),),
     "preserves_nan": (),
+    "rounds_float16": ((VULKAN_12, "shaderFloat16"),),
     "matrices": _MATRICES,
     "bfloat16_matrices": (*_MATRICES, (BFLOAT16, "type"), (BFLOAT16, "cooperativeMatrix")),
     "workgroup_matrices": (*_MATRICES, *((MATRICES_2, field) for field in _MATRICES_2)),
@@ -107,6 +108,7 @@ def _offered(adapter: Adapter) -> frozenset[str]:
     conditions = {
         "subgroups": adapter.subgroup_size is not None,
         "preserves_nan": adapter.properties_12.shaderSignedZeroInfNanPreserveFloat32,
+        "rounds_float16": adapter.rounds_float16,
         "matrices": "float16" in dtypes,
         "bfloat16_matrices": "bfloat16" in dtypes,
         "workgroup_matrices": "float16" in dtypes and adapter.runs_spirv_1_6,
@@ -166,6 +168,7 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         int64="int64" in usable,
         float_atomics="float_atomics" in usable,
         preserves_nan="preserves_nan" in usable,
+        rounds_float16="rounds_float16" in usable,
         matrix_shapes=tuple(shape for shape in adapter.matrix_shapes if abilities[shape.dtype] in usable),
         workgroup_matrices="workgroup_matrices" in usable,
     )

@@ -16,10 +16,7 @@ from vktrace.runtime.vulkan.pipelines import Pipelines
 from vktrace.runtime.vulkan.profiling import Timer
 from vktrace.runtime.vulkan.recording import Recording
 from vktrace.runtime.vulkan.stream import INBOX_BYTES
-from vktrace.runtime.vulkan.table import HEADER_BYTES, Table
-
-# A header that tells the prologue to copy nothing.
-_EMPTY_TABLE = bytes(HEADER_BYTES)
+from vktrace.runtime.vulkan.table import Table
 
 
 class VulkanExecutable(Executable):
@@ -119,7 +116,7 @@ class VulkanExecutable(Executable):
         contents = table.pack(addresses, inline)
         if len(contents) > INBOX_BYTES:
             memory.staging.write(memory.stream.table.place(), np.frombuffer(contents, np.uint8))
-            contents = _EMPTY_TABLE
+            contents = b""
         serial = recording.replay(contents, bool(table.mirror_list.entries))
         for slot, mirror in self._written:
             array = arrays[slot]

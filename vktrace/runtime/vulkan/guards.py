@@ -45,7 +45,7 @@ class GuardedMemory(Memory):
         if words := size // 4:
             commands.barrier(EVERYTHING)
             commands.fill(self.place(buffer), 4 * words, _POISON)
-        self.stream.submit([commands.end()])
+        self.stream.submit_transfer(commands)
         if rest := size % 4:
             self.staging.write(self.place(buffer, size - rest), np.full(rest, 0xFF, np.uint8))
         return buffer

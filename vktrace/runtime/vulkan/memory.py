@@ -152,7 +152,7 @@ class Memory:
         if source.size:
             commands = self.stream.begin_transfer()
             commands.copy(self.place(source), self.place(buffer), source.size)
-            buffer.serial = self.stream.submit([commands.end()])
+            buffer.serial = self.stream.submit_transfer(commands)
         return buffer
 
 

@@ -45,7 +45,7 @@ class Timer:
     def reset(self) -> None:
         commands = self._stream.begin_transfer()
         lib.vkCmdResetQueryPool(commands.handle, self._queries, 0, self._count)
-        self._stream.submit([commands.end()])
+        self._stream.submit_transfer(commands)
 
     def read(self) -> np.ndarray:
         """Seconds for each of the program's dispatches."""

@@ -108,6 +108,7 @@ class _Recorder:
         self.plan: _Plan = []
         if control is not None:
             commands = self._commands()
+            commands.barrier(EVERYTHING)
             # A loop in a branch that is not taken never writes its flag, which must then read as zero.
             commands.fill(memory.place(control), align(control.size, 4), 0)
             commands.barrier(EVERYTHING)

@@ -39,6 +39,7 @@ def describe(
         "int64": status("int64", target.int64),
         "Float atomics": status("float_atomics", target.float_atomics),
         "NaN preservation": status("preserves_nan", target.preserves_nan),
+        "float16 rounding": status("rounds_float16", target.rounds_float16),
         "float16 matrices": matrices("matrices", "float16"),
         "bfloat16 matrices": matrices("bfloat16_matrices", "bfloat16"),
         "Workgroup matrices": status("workgroup_matrices", target.workgroup_matrices),

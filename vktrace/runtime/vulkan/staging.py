@@ -50,7 +50,7 @@ class Staging:
             commands = self._stream.begin_transfer()
             target = Place(destination.buffer, destination.offset + start)
             commands.copy(self._block.place(offset), target, piece.size)
-            serial = self._stream.submit([commands.end()])
+            serial = self._stream.submit_transfer(commands)
         return serial
 
     def read(self, source: Place, data: np.ndarray) -> None:
@@ -64,7 +64,7 @@ class Staging:
             commands = self._stream.begin_transfer()
             commands.copy(Place(source.buffer, source.offset + start), self._block.place(offset), piece.size)
             commands.barrier(HOST_READS)
-            pending.append((self._stream.submit([commands.end()]), offset, piece))
+            pending.append((self._stream.submit_transfer(commands), offset, piece))
         for entry in pending:
             self._receive(*entry)
 

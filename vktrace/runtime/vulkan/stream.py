@@ -10,10 +10,10 @@ from time import perf_counter
 
 from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.program import Kernel
-from vktrace.core.errors import DeviceError
+from vktrace.core.errors import DeviceError, OutOfMemoryError
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, vk
-from vktrace.runtime.vulkan.blocks import FOR_HOST_READS, FOR_HOST_WRITES, Block, MappedBlock
+from vktrace.runtime.vulkan.blocks import FOR_BOTH, FOR_HOST_READS, FOR_HOST_WRITES, Block, MappedBlock
 from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, KERNELS, ONCE, REPEATEDLY, Commands
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.pipelines import Pipelines
@@ -53,7 +53,11 @@ class Stream:
 
     def __init__(self, context: Context, pipelines: Pipelines) -> None:
         self.context = context
-        self.table = Block(context, TABLE_BYTES)
+        try:
+            self._mapped_table: MappedBlock | None = MappedBlock(context, TABLE_BYTES, FOR_BOTH)
+        except OutOfMemoryError:  # Not every device lets the host see its memory.
+            self._mapped_table = None
+        self.table = self._mapped_table or Block(context, TABLE_BYTES)
         self._inboxes = MappedBlock(context, SLOTS * INBOX_BYTES, FOR_HOST_WRITES)
         self.outboxes = MappedBlock(context, SLOTS * OUTBOX_BYTES, FOR_HOST_READS)
         # A driver that runs on the CPU needs the core that polling would take.
@@ -68,7 +72,7 @@ class Stream:
 
     def _record(self, slot: _Slot) -> None:
         commands = slot.prologue.begin(REPEATEDLY)
-        commands.barrier(EVERYTHING)
+        commands.barrier(KERNELS)
         constants = struct.pack("QQ", self._inboxes.address + slot.inbox, self.table.address)
         commands.dispatch(self._prologue, constants, _PROLOGUE_GROUPS)
         commands.barrier(KERNELS)
@@ -92,10 +96,15 @@ class Stream:
         return slot
 
     def begin_transfer(self) -> Commands:
-        """Commands to fill, end and pass to the very next `submit`. They run after all earlier work."""
+        """Commands to fill and pass to `submit_transfer` at once. They run after all earlier work."""
         commands = self._next_slot().transfer.begin(ONCE)
         commands.barrier(EVERYTHING)
         return commands
+
+    def submit_transfer(self, commands: Commands) -> int:
+        """The wide barrier stands here, so that calls can start with a narrow one, which is quicker."""
+        commands.barrier(EVERYTHING)
+        return self.submit([commands.end()])
 
     def submit(self, command_buffers: Sequence[Handle], table: bytes = b"", mirror: bool = False) -> int:
         """Queue work and return its serial number.
@@ -105,11 +114,14 @@ class Stream:
         """
         context, slot = self.context, self._next_slot()
         if table:
-            inboxes = self._inboxes
-            inboxes.view[slot.inbox : slot.inbox + len(table)] = table
-            if not inboxes.coherent:
-                inboxes.flush(slot.inbox, len(table))
-            command_buffers = [slot.prologue.handle, *command_buffers]
+            # While the device is idle nothing reads the table, so the host may write it and save the prologue.
+            block, start = self._mapped_table, 0
+            if block is None or context.completed < context.submitted:
+                block, start = self._inboxes, slot.inbox
+                command_buffers = [slot.prologue.handle, *command_buffers]
+            block.view[start : start + len(table)] = table
+            if not block.coherent:
+                block.flush(start, len(table))
         if mirror:
             command_buffers = [*command_buffers, slot.epilogue.handle]
         slot.info.commandBufferCount = count = len(command_buffers)
