@@ -27,7 +27,7 @@ def encode(array):
 
 
 def zipped(data):
-    return gzip.compress(data, mtime=0)
+    return gzip.compress(data, compresslevel=1, mtime=0)
 
 
 @pytest.mark.parametrize("wrap", [bytes, zipped])
