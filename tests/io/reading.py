@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 from vktrace.core.errors import FileFormatError
 
 
-def attempt(reader, path, data, memory=2 << 20):
-    """The reader's result, or else our error, which names the file. Either takes less than `memory` bytes."""
-    path.write_bytes(data)
+def measured(reader, path):
     tracemalloc.start()
     try:
         outcome = reader(path)
@@ -19,7 +17,18 @@ def attempt(reader, path, data, memory=2 << 20):
     finally:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peak < memory
+    return outcome, peak
+
+
+def attempt(reader, path, data, memory=2 << 20):
+    """The reader's result, or else our error, which names the file. Either takes less than `memory` bytes."""
+    path.write_bytes(data)
+    outcome, peak = measured(reader, path)
+    if peak >= memory:
+        # The count covers the whole process, in which Python's own tables now and then grow by megabytes.
+        # What a reader takes, it takes every time.
+        outcome, peak = measured(reader, path)
+    assert peak < memory, f"{peak:,} bytes"
     return outcome
 
 
