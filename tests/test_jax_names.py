@@ -187,6 +187,9 @@ def test_bad_arguments_name_their_cause(call, message):
 
 def test_the_guide_gives_the_true_count_of_names(capsys):
     numpy_coverage.main()
-    pattern = r"covers (\d+) of the (\d+) public names"
+    report = capsys.readouterr().out
     guide = (Path(__file__).parents[1] / "docs" / "coming-from-jax.md").read_text(encoding="utf-8")
-    assert re.findall(pattern, guide) == re.findall(pattern, capsys.readouterr().out) != []
+    pattern = r"covers (\d+) of the (\d+) public names of `?jax.numpy`? (\d+\.\d+)"
+    (claimed,), (counted,) = re.findall(pattern, guide), re.findall(pattern, report)
+    # Each release of JAX adds names, so the total holds only for the release that the guide names.
+    assert claimed == counted if claimed[2] == counted[2] else claimed[0] == counted[0]
