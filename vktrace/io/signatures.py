@@ -1,10 +1,11 @@
 """Says what a file is from its first bytes, for the error when it is not what was asked for."""
 
 SIGNATURE_BYTES = 32
+LFS_POINTER = b"version https://git-lfs"
 
 # (offset, signature, what the file is)
 _SIGNATURES = (
-    (0, b"version https://git-lfs", "a Git LFS pointer, and `git lfs pull` fetches the real file"),
+    (0, LFS_POINTER, "a Git LFS pointer, and `git lfs pull` fetches the real file"),
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or an .npz file"),
     (0, b"\x93NUMPY", "a NumPy array"),
     (0, b"\x89VKTRACE", "an exported function, which `vktrace.load` reads"),

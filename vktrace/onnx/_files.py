@@ -11,32 +11,12 @@ from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from vktrace.core.errors import ArgumentError, FileFormatError
+from vktrace.io.signatures import LFS_POINTER, recognized_format
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-# (offset, signature, what the file is)
-_OTHER_FORMATS = (
-    (0, b"version https://git-lfs", "a Git LFS pointer, and `git lfs pull` fetches the real file"),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or an .npz file"),
-    (0, b"\x93NUMPY", "a NumPy array"),
-    (0, b"GGUF", "a GGUF file"),
-    (0, b"\x89HDF", "an HDF5 file"),
-    (0, b"\x1f\x8b", "a gzip archive"),
-    (0, b"\x89PNG", "a PNG image"),
-    (0, b"\xff\xd8\xff", "a JPEG image"),
-    (4, b"TFL3", "a TensorFlow Lite model"),
-    (4, b"ORTM", "a model in ONNX Runtime's own format"),
-    (5, b"\0\0\0{", "a safetensors checkpoint, which holds weights but no graph"),
-    (0, b"\x80", "a Python pickle"),
-    (0, b"<", "a web page or other markup"),
-    (0, b"{", "JSON"),
-)
 # Writers put the format's version first, as field 1.
 _FIRST_BYTE = b"\x08"
-
-
-def _other_format(head: bytes) -> str | None:
-    return next((what for at, signature, what in _OTHER_FORMATS if head.startswith(signature, at)), None)
 
 
 def _decode(data: bytes, label: str) -> onnx.ModelProto:
@@ -48,7 +28,7 @@ def _decode(data: bytes, label: str) -> onnx.ModelProto:
         return model
     if not data:
         raise FileFormatError(f"{label} is empty.")
-    if what := _other_format(data):
+    if what := recognized_format(data):
         raise FileFormatError(f"{label} is not an ONNX model. It is {what}.")
     if data.startswith(_FIRST_BYTE):
         raise FileFormatError(
@@ -113,9 +93,8 @@ def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
     offset = int(entries.get("offset", 0))
     length = int(entries.get("length", max(size - offset, 0)))
     with open(path, "rb") as file:
-        _, signature, what = _OTHER_FORMATS[0]
-        if file.read(len(signature)) == signature:
-            raise FileFormatError(f"{path} holds no weights. It is {what}.")
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise FileFormatError(f"{path} holds no weights. It is {recognized_format(LFS_POINTER)}.")
         if min(offset, length) < 0 or offset + length > size:
             raise FileFormatError(
                 f"{path} is cut off at {size:,} bytes: {proto.name!r} needs {length:,} from {offset:,}."
