@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -35,6 +36,14 @@ def test_a_checkpoint_is_versioned_json_and_safetensors(tmp_path):
     }
     saved = load_file(tmp_path / index["arrays"])[f"weights/{graph['head'].id}/[0]['bias']"]
     assert saved.tolist() == graph.weights("head")[0]["bias"].tolist()
+
+
+def test_a_checkpoint_needs_no_other_package(tmp_path, monkeypatch):
+    for name in ("safetensors", "safetensors.numpy"):
+        monkeypatch.setitem(sys.modules, name, None)
+    graph = fusion(DATA)
+    graph.save(tmp_path)
+    assert snapshot(ModelGraph.load(tmp_path)) == snapshot(graph)
 
 
 def test_resumed_training_continues_exactly(tmp_path):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import importlib
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -20,6 +20,7 @@ import numpy as np
 import vktrace.numpy as jnp
 from vktrace import tree
 from vktrace.core.errors import ArgumentError, FileFormatError, GraphError, ShapeError, VktraceError
+from vktrace.io import descriptions, load_checkpoint, safetensors_format
 from vktrace.io.files import replacing
 from vktrace.stages import _description as description
 from vktrace.stages._data import FeatureSet
@@ -36,13 +37,6 @@ from vktrace.tree_util import keystr
 FORMAT, VERSION = "vktrace.ModelGraph", 1
 _INDEX = "graph.json"
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{32})\.safetensors")
-
-
-def _safetensors() -> Any:
-    try:
-        return importlib.import_module("safetensors.numpy")
-    except ImportError:
-        raise VktraceError("Checkpoints need safetensors: pip install 'vktrace[safetensors]'") from None
 
 
 def _collect(engine: Engine) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -62,7 +56,8 @@ def save(folder: Path, engine: Engine, progress: Progress) -> None:
         for prefix, group in _collect(engine)
         for name, x in group.items()
     }
-    data = _safetensors().save(arrays)
+    safetensors_format.write(buffer := io.BytesIO(), descriptions.describe(arrays))
+    data = buffer.getvalue()
     name = f"arrays-{hashlib.sha256(data).hexdigest()[:32]}.safetensors"
     index = {
         "format": FORMAT,
@@ -113,7 +108,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     with path.open("rb") as file:
         if not hashlib.file_digest(file, "sha256").hexdigest().startswith(match[1]):
             raise FileFormatError(f"{path.name} is damaged: its checksum has changed.")
-    return index, _safetensors().load_file(path)
+    return index, load_checkpoint(path, transform=lambda name, array: array)
 
 
 def _under(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
