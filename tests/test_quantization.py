@@ -275,3 +275,11 @@ def test_it_prints_whatever_its_leaves_are():
     assert "shape=(64, 4)" in repr(q)
     assert isinstance(vktrace.tree.map(lambda _: 0, q), QuantizedArray)
     assert "bits=8" in repr(vktrace.tree.map(lambda _: 0, q))
+
+
+@pytest.mark.parametrize("wrap", [vktrace.jit, lambda function: function], ids=["jit", "eager"])
+def test_a_dense_layer_takes_quantised_weights(rng, wrap):
+    q, weights = on_host(rng, (70, 9), 4, axis=-2)
+    x, bias = rng.standard_normal((3, 70), np.float32), rng.standard_normal(9, np.float32)
+    y, _ = wrap(vktrace.layers.Dense(9).apply)({"weight": q, "bias": bias}, {}, x)
+    np.testing.assert_allclose(y, x @ weights + bias, rtol=1e-4, atol=1e-4)

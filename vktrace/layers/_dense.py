@@ -37,7 +37,7 @@ class Dense(Layer):
         self, params: Tree, state: Tree, x: Any, *, training: bool = False, key: Key = None
     ) -> tuple[Any, Tree]:
         require_width(self, x, params["weight"].shape[0])
-        y = jnp.matmul(x, params["weight"])
+        y = jnp.asarray(x) @ params["weight"]
         return y + params["bias"] if self.use_bias else y, state
 
 
