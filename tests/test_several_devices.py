@@ -82,6 +82,46 @@ def test_a_gradient_stays_with_its_committed_argument(other):
     assert_on(other, vktrace.grad(lambda x: (x * x).sum())(vktrace.device_put(X, other)), 2 * X)
 
 
+DOUBLINGS = {
+    "jit": lambda where: vktrace.jit(lambda x: 2 * x, device=where),
+    "device_put": lambda where: lambda x: 2 * vktrace.device_put(x, where),
+    "creation": lambda where: lambda x: x * jnp.full_like(x, 2, device=where),
+    "loop": lambda where: lambda x: lax.fori_loop(0, 1, lambda _, x: 2 * vktrace.device_put(x, where), x),
+}
+
+
+@pytest.mark.parametrize("way", DOUBLINGS)
+def test_a_device_that_is_named_in_a_trace_gets_the_work(other, way):
+    double = DOUBLINGS[way](other)
+    gradient = vktrace.grad(lambda x: (double(x) * x).sum())
+    for wrap in (vktrace.jit, lambda function: function):
+        assert_on(other, wrap(vktrace.vmap(double))(X), 2 * X)
+        assert_on(other, wrap(gradient)(X), 4 * X)
+    assert_on(other, vktrace.jit(double)(X) + 1, 2 * X + 1)
+
+
+@pytest.mark.parametrize("way", DOUBLINGS)
+def test_a_trace_cannot_span_two_devices(device, other, way):
+    here, there = DOUBLINGS[way](device), DOUBLINGS[way](other)
+    for mistake in (
+        lambda: vktrace.jit(there, device=device)(X),
+        lambda: vktrace.jit(there)(vktrace.device_put(X, device)),
+        lambda: vktrace.jit(lambda x: there(here(x)))(X),
+    ):
+        with pytest.raises(ValueError, match=r"(?s)cannot mix devices.*outside any traced function"):
+            mistake()
+
+
+def test_naming_a_device_in_a_trace_costs_no_dispatch(device):
+    function = vktrace.jit(lambda x: vktrace.device_put(jnp.exp(x), device) + 1)
+    assert function.lower(X).dispatch_count == 1
+
+
+def test_an_exported_file_names_no_device(device, other, tmp_path):
+    vktrace.export(DOUBLINGS["jit"](other), X).save(tmp_path / "double")
+    assert_on(device, vktrace.load(tmp_path / "double")(X), 2 * X)
+
+
 def test_a_donated_array_may_come_from_another_device(other):
     step = vktrace.jit(lambda x, y: x + y, donate_argnums=0)
     assert_on(other, step(jnp.asarray(X), vktrace.device_put(X, other)), 2 * X)

@@ -11,6 +11,7 @@ from vktrace.core.errors import ArgumentError, DeletedArrayError
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.tracer import Tracer, is_tracing
 from vktrace.core.types import ArrayType
+from vktrace.ops.ordering import placed
 from vktrace.runtime.device import Buffer, Device
 from vktrace.runtime.devices import current_device
 
@@ -131,7 +132,7 @@ def device_put(x: Any, device: Device | None = None) -> Any:
         if isinstance(leaf, Tracer):
             if not is_tracing():
                 raise leaf.leaked()
-            return leaf
+            return leaf if device is None else placed(leaf, device=device)
         if not isinstance(leaf, DeviceArray):
             return from_host(host_data(leaf, type_of(leaf)), type_of(leaf), device)
         storage = leaf.live_storage()

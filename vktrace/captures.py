@@ -1,30 +1,35 @@
-"""The device arrays that a traced function closes over, which its graph holds as constants."""
+"""What ties a graph to devices: the arrays that it holds as constants, and the devices that it names."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vktrace.array import DeviceArray, Placed, from_host
+from vktrace.array import DeviceArray, from_host
 from vktrace.core.graph import Graph
 from vktrace.core.primitive import Literal
 from vktrace.runtime.device import Device
 
 
-def _arrays(param: Any) -> Iterator[DeviceArray]:
-    if isinstance(param, Literal) and isinstance(param.data, DeviceArray):
-        yield param.data
-    elif isinstance(param, Graph):
+def _attributes(param: Any) -> Iterator[Any]:
+    if isinstance(param, Graph):
         for node in param.nodes:
             for inner in node.params.values():
-                yield from _arrays(inner)
+                yield from _attributes(inner)
     elif type(param) is tuple:
         for inner in param:
-            yield from _arrays(inner)
+            yield from _attributes(inner)
+    else:
+        yield param
 
 
-def captured_places(graph: Graph) -> set[Placed]:
-    """Where the arrays are that `graph` and its subgraphs hold."""
-    return {array.placed for array in _arrays(graph) if array.placed is not None}
+def _arrays(param: Any) -> Iterator[DeviceArray]:
+    return (x.data for x in _attributes(param) if isinstance(x, Literal) and isinstance(x.data, DeviceArray))
+
+
+def demanded_devices(graph: Graph) -> set[Device]:
+    """The devices that `graph` and its subgraphs name, or hold committed arrays on."""
+    named = {x for x in _attributes(graph) if isinstance(x, Device)}
+    return named | {array.device for array in _arrays(graph) if array.placed and array.placed.committed}
 
 
 def with_captures_on(device: Device, graph: Graph) -> Graph:

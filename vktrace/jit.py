@@ -16,7 +16,7 @@ import numpy as np
 from vktrace import arguments, recompiles
 from vktrace.arguments import NOTHING, Call, Names, Numbers, Selection
 from vktrace.array import DeviceArray, Placed
-from vktrace.captures import captured_places, with_captures_on
+from vktrace.captures import demanded_devices, with_captures_on
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.program import Program
 from vktrace.core import tracer, tree
@@ -24,7 +24,8 @@ from vktrace.core.errors import ArgumentError, DeviceError, OutOfMemoryError
 from vktrace.core.graph import Graph
 from vktrace.core.primitive import as_tensor
 from vktrace.core.source import attributed_to
-from vktrace.core.tensor import host_data, type_of
+from vktrace.core.tensor import Tensor, host_data, type_of
+from vktrace.ops import ordering
 from vktrace.runtime.device import Device, Executable
 from vktrace.runtime.devices import current_device, release_memory
 from vktrace.runtime.reporting import compile_with_effects
@@ -178,7 +179,7 @@ class Jitted:
         graph, captured = specialization.traced
         if captured:
             raise captured[0].leaked()
-        device, committed = self._choose_device([*places, *captured_places(graph)])
+        device, committed = self._choose_device(places, graph)
         donated, wrap = call.leaves_in(self._donated), settings.mode.wrap
         # A check reads the arguments after the call.
         overwritten = frozenset() if wrap else donated
@@ -201,13 +202,14 @@ class Jitted:
             tuple(number for number, place in enumerate(places) if place.device not in (None, device)),
         )
 
-    def _choose_device(self, places: Sequence[Placed]) -> tuple[Device, bool]:
-        chosen = {place.device for place in places if place.committed} | {self._device}
+    def _choose_device(self, places: Sequence[Placed], graph: Graph) -> tuple[Device, bool]:
+        chosen = {self._device, *demanded_devices(graph), *(p.device for p in places if p.committed)}
         devices = [device for device in chosen if device is not None]
         if len(devices) > 1:
             raise ArgumentError(
                 f"One call cannot mix devices, but this one has {' and '.join(sorted(map(repr, devices)))}.",
-                "move the arrays to one device with `vktrace.device_put(x, device)`.",
+                "move the arrays to one device with `vktrace.device_put(x, device)`, outside any "
+                "traced function: `jit`, `grad` and `vmap` run all of a function on one device.",
             )
         return (devices[0], True) if devices else (current_device(), False)
 
@@ -235,7 +237,11 @@ class Jitted:
         specialization = self._specialize(call)
         graph, captured = specialization.traced
         operands = map(as_tensor, tree.flatten((call.args, call.kwargs))[0])
-        return specialization.result_structure.unflatten(graph.apply([*captured, *operands]))
+        results = self._on_own_device(graph.apply(self._on_own_device([*captured, *operands])))
+        return specialization.result_structure.unflatten(results)
+
+    def _on_own_device(self, tensors: list[Tensor]) -> list[Tensor]:
+        return tensors if self._device is None else [ordering.placed(x, device=self._device) for x in tensors]
 
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Graph, tree.Structure]:
         """The graph for these arguments, which may be bare types, and the structure of its results."""
@@ -248,7 +254,7 @@ class Jitted:
         leaves = tree.flatten((call.args, call.kwargs))[0]
         graph = self._specialize(call).traced.graph
         places = [x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed]
-        device, _ = self._choose_device([*places, *captured_places(graph)])
+        device, _ = self._choose_device(places, graph)
         if graph.has_effects:
             return compile_graph(with_reports_as_outputs(graph)[0], device.target)
         return compile_graph(graph, device.target, call.leaves_in(self._donated))
@@ -259,7 +265,9 @@ class Jitted:
         leaves = tree.flatten((call.args, call.kwargs))[0]
         placed = [x.placed if isinstance(x, DeviceArray) else self._place_other(x, call) for x in leaves]
         executable = self._plan(call, leaves, placed).executable
-        device, _ = self._choose_device([place for place in placed if place])
+        device, _ = self._choose_device(
+            [place for place in placed if place], self._specialize(call).traced.graph
+        )
         return device, executable, _data_on(device, leaves)
 
     def clear_cache(self) -> None:

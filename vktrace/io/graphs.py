@@ -14,6 +14,7 @@ from vktrace.core.source import SourceLine
 from vktrace.core.types import ArrayType
 from vktrace.ops.convolution import Geometry
 from vktrace.ops.matmul import canonical_precision
+from vktrace.runtime.device import Device
 from vktrace.transforms.calls import Derivative
 from vktrace.transforms.user_kernel import UserKernel, extent
 
@@ -36,6 +37,7 @@ _KINDS: dict[str, Any] = {
     "rule": Derivative,
     "geometry": Geometry,
     "kernel": UserKernel,
+    "device": type(None),
 }
 
 
@@ -88,6 +90,8 @@ class Encoder:
             return {"graph": self.graph(param)}
         if isinstance(param, Literal):
             return {"constant": [_encode_type(param.type), self._offset(param)]}
+        if isinstance(param, Device):
+            return None  # A file runs wherever it is loaded.
         if isinstance(param, Derivative):
             return {"rule": param.name}
         if isinstance(param, UserKernel):

@@ -25,3 +25,13 @@ unstored = elementwise(
     jvp=(lambda tangent, out, x: tangent,),
     cost=0,
 )
+
+# placed(x, device=...) is `x`, and asks for the whole program to run on that device, unless it is None.
+placed: Primitive = Primitive(
+    "placed",
+    infer=lambda x, device: x,
+    expand=lambda x, device: x,
+    jvp=(lambda tangent, out, x, device: placed(tangent, device=device),),
+    transpose=(lambda cotangent, out, x, device: placed(cotangent, device=device),),
+    batch=lambda x, device: placed(x, device=device),
+)
