@@ -160,7 +160,9 @@ def rnn_scan(lib: Any) -> Case:
 
 def vit_train(lib: Any) -> Case:
     def step(weights: Any, velocity: Any, images: Any, labels: Any) -> Any:
-        gradients = lib.grad(lambda w: models.cross_entropy(lib, more_models.vit(lib, w, images), labels))(weights)
+        gradients = lib.grad(lambda w: models.cross_entropy(lib, more_models.vit(lib, w, images), labels))(
+            weights
+        )
         velocity = lib.tree.map(lambda old, gradient: 0.9 * old + gradient, velocity, gradients)
         return lib.tree.map(lambda weight, change: weight - 0.01 * change, weights, velocity), velocity
 
@@ -176,7 +178,10 @@ def llama_token(lib: Any) -> Case:
 
 
 def mobilenet_b32(lib: Any) -> Case:
-    network, images = functools.partial(more_models.mobilenet, lib), normal(0, 32, 3, 224, 224, dtype=np.float16)
+    network, images = (
+        functools.partial(more_models.mobilenet, lib),
+        normal(0, 32, 3, 224, 224, dtype=np.float16),
+    )
     return on_device(lib, network, more_models.mobilenet_weights(), images, tolerance=1e-2)
 
 

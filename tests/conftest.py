@@ -10,10 +10,11 @@ os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Every program that a test compiles goes through the independent hazard checker.
 os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
-# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from vktrace.runtime.devices import current_device
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
