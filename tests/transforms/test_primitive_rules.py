@@ -5,6 +5,8 @@ import pytest
 
 from tests import parity
 from tests.parity import Row, between, integers, normal
+from vktrace.core.primitive import PRIMITIVES, Primitive
+from vktrace.errors import ArgumentError
 from vktrace.ops import elementwise, indexing, reductions, transcendental
 from vktrace.ops.ordering import after
 from vktrace.ops.windows import windows_p
@@ -13,6 +15,8 @@ X, UPDATES = normal(4, 3, 2), normal(9, 2)
 # Some indices repeat, and some are out of range.
 ROWS_AT, COLUMNS_AT = integers(-1, 5, 9), integers(0, 3, 9)
 WITH_ZEROS = np.array([[0, 2], [0, 0], [3, 0]], np.float32)
+
+ONLY_EXPANDS = Primitive("only_expands", infer=lambda x, y: x, expand=lambda x, y: x * x * y)
 
 
 def row(primitive, *arrays, **params):
@@ -23,6 +27,7 @@ ROWS = [
     *(row(function, between(0.5, 3, 7)) for function in (transcendental.log2, transcendental.log10)),
     row(elementwise.remainder, 5 * normal(7), -between(0.5, 2, 7)),
     row(after, X, UPDATES),
+    row(ONLY_EXPANDS, X, -X),
     # As in JAX, reverse mode drops the cotangent of a read that is out of range.
     row(indexing.gather, X, ROWS_AT)._replace(smooth=False),
     row(indexing.gather, X, ROWS_AT % 4),
@@ -41,3 +46,9 @@ ROWS = [
 def test_rules_agree_with_differences_and_a_loop(case):
     parity.check_vmap(case)
     parity.check_derivatives(case)
+
+
+def test_a_primitive_cannot_take_the_name_of_another():
+    with pytest.raises(ArgumentError, match="already a primitive named 'exp'"):
+        Primitive("exp", infer=lambda x: x)
+    assert PRIMITIVES["exp"] is transcendental.exp

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core import tracer
+from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import ArrayType
 
@@ -33,6 +34,7 @@ class Primitive:
     # (*NumPy operands) -> the result, or a list of them: what the operation means.
     numpy: Rule | None = None
     # (*operands) -> the same in terms of other primitives, for devices with no rule of their own.
+    # `grad` and `vmap` also go through it, where the primitive has no rules for them.
     expand: Rule | None = None
     # The compiler has a template for it, so `expand` serves only the reference and missing derivatives.
     has_kernel: bool = False
@@ -58,7 +60,11 @@ class Primitive:
     joint_batch: Rule | None = None
 
     def __post_init__(self) -> None:
-        PRIMITIVES[self.name] = self
+        if PRIMITIVES.setdefault(self.name, self) is not self:
+            raise ArgumentError(
+                f"There is already a primitive named {self.name!r}.",
+                "choose another name, because exported files refer to primitives by theirs.",
+            )
 
     def bind(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Tensor]:
         """Record the operation in the current trace, or run it now if there is none."""
@@ -71,6 +77,12 @@ class Primitive:
     def result_types(self, types: Sequence[ArrayType], params: Mapping[str, Any]) -> Sequence[ArrayType]:
         inferred = self.infer(*types, **params)
         return (inferred,) if isinstance(inferred, ArrayType) else inferred
+
+    @property
+    def differentiates_expansion(self) -> bool:
+        """Whether `expand` gives the derivatives that the joint rules do not."""
+        has_rules = self.jvp or self.joint_jvp or self.joint_vjp
+        return self.expand is not None and (self.has_kernel or not has_rules)
 
     def __repr__(self) -> str:
         return self.name

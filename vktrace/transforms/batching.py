@@ -10,6 +10,7 @@ from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, ShapeError, UnsupportedError
 from vktrace.core.graph import Graph, Node
 from vktrace.core.primitive import as_tensor
+from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
 from vktrace.ops import views
 
@@ -25,6 +26,8 @@ def batch_graph(
             return [(result, False) for result in node.apply(inputs)]
         if primitive.joint_batch is not None:
             return list(zip(*primitive.joint_batch(inputs, flags, size, **node.params), strict=True))
+        if primitive.batch is None and primitive.expand is not None:
+            return list(zip(*batch_graph(expansion(node), inputs, flags, size), strict=True))
         if primitive.batch is None:
             raise UnsupportedError(f"{primitive.name} cannot run under vmap.", "use `lax.map` instead.")
         return [(primitive.batch(*views.with_batch_axis(inputs, flags, size), **node.params), True)]

@@ -26,7 +26,7 @@ def jvp_node(
         return node.apply(operands), [None] * len(node.outputs)
     if primitive.joint_jvp is not None:
         return primitive.joint_jvp(operands, tangents, **node.params)
-    if primitive.has_kernel and primitive.expand:
+    if primitive.differentiates_expansion:
         return jvp_graph(expansion(node), operands, tangents)
     (out,) = node.apply(operands)
     shares = [
@@ -43,12 +43,7 @@ def has_float_result(node: Node) -> bool:
 
 def is_differentiable(node: Node) -> bool:
     primitive = node.primitive
-    rules = (
-        primitive.jvp
-        or primitive.joint_jvp
-        or primitive.joint_vjp
-        or (primitive.has_kernel and primitive.expand)
-    )
+    rules = primitive.jvp or primitive.joint_jvp or primitive.joint_vjp or primitive.differentiates_expansion
     return has_float_result(node) and bool(rules)
 
 

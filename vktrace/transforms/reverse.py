@@ -64,7 +64,7 @@ def _vjp_node(node: Node, operands: list[Tensor], active: list[bool]) -> tuple[l
     own = primitive.joint_vjp(operands, active, **params) if primitive.joint_vjp else NotImplemented
     if own is not NotImplemented:
         return own
-    if primitive.has_kernel and primitive.expand:
+    if primitive.differentiates_expansion:
         return vjp_graph(expansion(node), operands, active)
     results = node.apply(operands)
     if primitive.transpose is None or (primitive.is_linear and not primitive.is_linear(**params)):
