@@ -117,3 +117,8 @@ def test_a_failed_trace_leaves_eager_mode_working():
     with pytest.raises(ZeroDivisionError):
         jit(lambda x: 1 / 0)(1.0)
     assert float(jnp.add(1.0, 2.0)) == 3
+
+
+def test_a_layers_constructor_blames_the_line_that_called_it():
+    with pytest.raises(vktrace.VktraceError, match=r"at test_errors.py:\d+, in .*: vktrace.layers.Dense"):
+        vktrace.layers.Dense(-1)

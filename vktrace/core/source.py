@@ -35,6 +35,11 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS) or f"{os.sep}optree{os.sep}" in file
 
 
+def _is_generated(frame: FrameType) -> bool:
+    """The `__init__` of one of our dataclasses has no file."""
+    return frame.f_code.co_filename == "<string>" and is_library(frame.f_globals.get("__file__", ""))
+
+
 class _Replay(threading.local):
     line: SourceLine | None = None
 
@@ -62,7 +67,7 @@ def user_line() -> SourceLine | None:
     if _replay.line is not None:
         return _replay.line
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame.f_code.co_filename):
+    while frame is not None and (is_library(frame.f_code.co_filename) or _is_generated(frame)):
         frame = frame.f_back
     if frame is None:
         return None
