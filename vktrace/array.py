@@ -58,15 +58,18 @@ class DeviceArray(Tensor):
 
     @property
     def device(self) -> Device:
+        """The device that holds it."""
         storage = self.live_storage()
         # NumPy's arrays have a `device` too, which is the string "cpu".
         holder = None if isinstance(storage, np.ndarray) else storage.device
         return (self.placed and self.placed.device) or holder or current_device()
 
     def devices(self) -> set[Device]:
+        """`device` as a set, as in JAX."""
         return {self.device}
 
     def block_until_ready(self) -> DeviceArray:
+        """Wait until it has been computed, and return it."""
         storage = self.live_storage()
         if isinstance(storage, Buffer):
             storage.wait()
@@ -77,6 +80,7 @@ class DeviceArray(Tensor):
         self.placed = self.storage = self._host = None
 
     def is_deleted(self) -> bool:
+        """Whether it has been donated or deleted."""
         return self.storage is None
 
     def alias(self) -> DeviceArray:
@@ -122,7 +126,7 @@ def from_host(data: np.ndarray, type: ArrayType, device: Device | None = None) -
 def device_put(x: Any, device: Device | None = None) -> Any:
     """Move every leaf of `x` to `device`. Work on arrays placed this way runs on their device.
 
-    >>> weights = device_put({"w": np.ones((2, 3), np.float32)})
+    >>> weights = vktrace.device_put({"w": np.ones((2, 3), np.float32)})
     """
     if device is not None and not isinstance(device, Device):
         raise ArgumentError(f"device_put needs a device, not {device!r}.", "pick one of `vktrace.devices()`.")

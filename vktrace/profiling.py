@@ -30,6 +30,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The sum of the kernels' times."""
         return sum(kernel.seconds for kernel in self.kernels)
 
     def __str__(self) -> str:

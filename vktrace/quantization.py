@@ -53,15 +53,18 @@ class QuantizedArray:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the array that it stands for."""
         *stack, lines, _ = self.words.shape
         return (*stack, lines, self.length) if self.axis == -1 else (*stack, self.length, lines)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.words.shape)
 
     @property
     def size(self) -> int:
+        """The number of weights."""
         return math.prod(self.shape)
 
     @property

@@ -289,6 +289,7 @@ def register_dataclass(
 
     By default, the static fields are those with `metadata={"static": True}`.
 
+    >>> import dataclasses
     >>> @vktrace.tree_util.register_dataclass
     ... @dataclasses.dataclass
     ... class Particle:

@@ -139,10 +139,12 @@ class Program:
 
     @property
     def barrier_count(self) -> int:
+        """Barriers in the program's text, so a loop's body counts once."""
         return sum(isinstance(step, Barrier) for step in walk(self.steps))
 
     @property
     def scratch_bytes(self) -> int:
+        """The memory that a call needs besides its arguments and results."""
         return sum(self.scratch_segments)
 
     def __str__(self) -> str:

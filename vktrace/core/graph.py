@@ -63,10 +63,12 @@ class Graph:
 
     @property
     def input_types(self) -> tuple[ArrayType, ...]:
+        """The shape and dtype of each argument."""
         return tuple(value.type for value in self.inputs)
 
     @property
     def output_types(self) -> tuple[ArrayType, ...]:
+        """The shape and dtype of each result."""
         return tuple(value.type for value in self.outputs)
 
     @functools.cached_property
@@ -150,9 +152,11 @@ class Graph:
         return drawing.to_text(self)
 
     def to_mermaid(self) -> str:
+        """A drawing with a box for each operation, as Mermaid text."""
         return drawing.to_mermaid(self)
 
     def to_dot(self) -> str:
+        """The same drawing as `to_mermaid`, for Graphviz."""
         return drawing.to_dot(self)
 
     def _repr_markdown_(self) -> str:

@@ -1,4 +1,7 @@
-"""`Tensor`, the base of traced values and device arrays, and how host data becomes one."""
+"""`Tensor`, the base of traced values and device arrays, and how host data becomes one.
+
+Users know it as `vktrace.Array`, and `ArrayType` as `vktrace.ShapeDtypeStruct`.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,9 @@ _WEAK_SCALARS = {
 
 
 class Tensor:
-    """An immutable array, either symbolic or on a device.
+    """An immutable array, either symbolic or on a device, with NumPy's operators and methods."""
 
-    NumPy's operators and methods are attached by `vktrace.numpy`, which is written in terms of this class.
-    """
-
+    # Most of those are attached by `vktrace.numpy`, which is written in terms of this class.
     __slots__ = ("__weakref__", "type")
     type: ArrayType
     __array_priority__ = 100
@@ -35,30 +36,37 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self.type.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the elements."""
         return self.type.dtype
 
     @property
     def weak_type(self) -> bool:
+        """Whether it stands for a Python scalar, and so takes the dtype of whatever it meets."""
         return self.type.weak_type
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.type.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.type.size
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.type.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self.type.nbytes
 
     def __len__(self) -> int:
@@ -93,9 +101,11 @@ class Tensor:
         return np.array(self.to_host("Conversion to a NumPy array"), dtype=dtype, copy=copy)
 
     def item(self, *position: int) -> Any:
+        """The only element, or the one at `position`, as a Python scalar. It waits for the device."""
         return self.to_host("`.item()`").item(*position)
 
     def tolist(self) -> Any:
+        """The elements as nested Python lists. It waits for the device."""
         return self.to_host("`.tolist()`").tolist()
 
     if TYPE_CHECKING:

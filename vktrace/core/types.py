@@ -51,9 +51,11 @@ class ArrayType:
             return _interned.setdefault((shape, dtype, weak_type), made)
 
     def with_shape(self, shape: Iterable[int]) -> ArrayType:
+        """The same dtype, weak or not, in another shape."""
         return ArrayType(shape, self.dtype, self.weak_type)
 
     def with_dtype(self, dtype: np.dtype) -> ArrayType:
+        """The same shape in another dtype, which is not weak."""
         return ArrayType(self.shape, dtype)
 
     def matches(self, other: ArrayType) -> bool:

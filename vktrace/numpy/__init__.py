@@ -1,4 +1,4 @@
-"""The functions of `jax.numpy`, as ordinary traced code. Each module lists the names that it adds."""
+"""The functions of `jax.numpy`, as ordinary traced code."""
 
 from vktrace.numpy import (
     _arithmetic,

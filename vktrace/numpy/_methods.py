@@ -103,6 +103,16 @@ def _transpose(x: Tensor, *axes: Any) -> Tensor:
     return _shapes.transpose(x, axes[0] if len(axes) == 1 else axes or None)
 
 
+def _compress(x: Tensor, condition: ArrayLike, *args: Any, **options: Any) -> Tensor:
+    """`compress(condition, x, ...)`: the slices where `condition` holds."""
+    return _taking.compress(condition, x, *args, **options)
+
+
+def _tobytes(x: Tensor, order: Any = "C") -> bytes:
+    """The raw bytes of the elements. It waits for the device."""
+    return x.to_host("`.tobytes()`").tobytes(order)
+
+
 def _unsigned(itemsize: int) -> np.dtype:
     return np.dtype(f"uint{8 * itemsize}")
 
@@ -154,10 +164,10 @@ def _attach() -> None:
         "imag": property(_arithmetic.imag),
         "astype": _astype,
         "byteswap": _byteswap,
-        "compress": lambda x, condition, *args, **options: _taking.compress(condition, x, *args, **options),
+        "compress": _compress,
         "flatten": _shapes.ravel,
         "reshape": _reshape,
-        "tobytes": lambda x, order="C": x.to_host("`.tobytes()`").tobytes(order),
+        "tobytes": _tobytes,
         "transpose": _transpose,
         "view": _view,
     }

@@ -140,10 +140,12 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
+        """A `Port` for each input, in the order of a call's arguments."""
         return self._definition.inputs
 
     @property
     def outputs(self) -> tuple[Port, ...]:
+        """A `Port` for each output, in the order of a call's results."""
         return self._definition.outputs
 
     @property

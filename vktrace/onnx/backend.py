@@ -42,6 +42,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether `device` is "CPU", which stands for vktrace's current device."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
@@ -55,7 +56,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """ONNX's test runner passes its own tolerances as `kwargs`, and they have no effect here."""
+        """Load a model to run many times. `kwargs` may hold the test runner's tolerances, to no effect."""
         if not cls.supports_device(device):
             raise UnsupportedError(f"There is no device {device!r}.", "choose one with VKTRACE_DEVICE.")
         if unknown := sorted(kwargs.keys() - {"rtol", "atol"}):

@@ -1,7 +1,4 @@
-"""Primitives by family. Shape rule, NumPy meaning, derivative and batching stand together.
-
-The modules are internal. The public names are those of `jax.ops`: the segment reductions.
-"""
+"""The segment reductions, as in `jax.ops`. The modules beneath are internal: the primitives, by family."""
 
 from vktrace.ops.segments import segment_max, segment_min, segment_prod, segment_sum
 

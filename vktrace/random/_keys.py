@@ -59,14 +59,17 @@ class KeyArray:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis. A single key has none."""
         return self._data.shape[:-1]
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of keys."""
         return math.prod(self.shape)
 
     def __len__(self) -> int:
@@ -86,9 +89,11 @@ class KeyArray:
         return _KeyIndexer(as_tensor(self._data))
 
     def reshape(self, *shape: Any) -> KeyArray:
+        """The same keys in another shape."""
         return KeyArray(self._data.reshape(*as_shape(shape[0] if len(shape) == 1 else shape), 2))
 
     def ravel(self) -> KeyArray:
+        """The keys along one axis."""
         return self.reshape(self.size)
 
     flatten = ravel
@@ -96,6 +101,7 @@ class KeyArray:
     T = property(transpose)
 
     def block_until_ready(self) -> KeyArray:
+        """Wait until the keys have been computed, and return them."""
         self._data.block_until_ready()
         return self
 

@@ -50,6 +50,8 @@ class Executable(ABC):
 
 
 class Device(ABC):
+    """Where arrays live and work runs. It has a `name`, and a `platform` of "vulkan" or "numpy"."""
+
     platform: str
     name: str
     # Such as "discrete GPU". The ranks on a host share out the devices of the best kind.

@@ -50,7 +50,7 @@ def devices() -> list[Device]:
 
     With `VKTRACE_DEVICE=numpy`, Vulkan is not searched.
 
-    >>> devices()[-1].platform
+    >>> vktrace.devices()[-1].platform
     'numpy'
     """
     return [*_search_vulkan().found, _NUMPY_DEVICE]
@@ -65,8 +65,8 @@ def current_device() -> Device:
 def default_device(device: Device) -> Iterator[Device]:
     """Run this thread's work on `device` for the length of a `with` block.
 
-    >>> with default_device(numpy_device()):
-    ...     current_device().platform
+    >>> with vktrace.default_device(vktrace.devices()[-1]):
+    ...     jnp.ones(3).device.platform
     'numpy'
     """
     if not isinstance(device, Device):

@@ -1,8 +1,7 @@
-"""Special functions of statistics: the gamma and error functions and their kin, and entropies.
+"""Special functions of statistics: the gamma and error functions and their kin, and entropies."""
 
-Where a function has several formulas, each gets a harmless argument outside its own range. Otherwise a NaN
-in the formula that is not chosen would reach the gradient.
-"""
+# Where a function has several formulas, each gets a harmless argument outside its own range. Otherwise a NaN
+# in the formula that is not chosen would reach the gradient.
 
 import functools
 import inspect
