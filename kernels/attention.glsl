@@ -7,7 +7,7 @@
 //   QUERIES   q, cotangent    k, v             the cotangent of q
 //   KEYS      k, v            q, cotangent     the cotangents of k and v
 //
-// Scores are in powers of two. All arrays have WIDTH features, and whole blocks of rows.
+// Scores are in powers of two. All arrays have WIDTH features, and read as zeros past their last row.
 #define FORWARD 0
 #define QUERIES 1
 #define KEYS 2

@@ -7,13 +7,12 @@
 // Slots    load_a, load_b   eight neighbours in memory, with fused views; zeros past the depth
 //          store            finishes WIDTH neighbours in a row, with the fused epilogue: eight, or one
 //                           where rows are not aligned, so that neighbouring invocations store together
-// Assumes  Full subgroups of SUBGROUP invocations. All tile and fragment sizes are multiples of 8.
+// Assumes  Full subgroups of SUBGROUP invocations. All tile and fragment sizes are multiples of 8, and
+//          the length of each run divides THREADS.
 ${extensions}
 ${preamble}
 
 ${tiles}
-#define ORDER 1
-#define STRIP 64u
 const uint FRAGMENT_M = ${fragment_m}, FRAGMENT_N = ${fragment_n}, FRAGMENT_K = ${fragment_k};
 const uint FRAGMENTS_M = PART_M / FRAGMENT_M, FRAGMENTS_N = PART_N / FRAGMENT_N;
 const uint SUBGROUP = ${subgroup}, SUBGROUPS = TILE_M / PART_M * (TILE_N / PART_N), THREADS = SUBGROUPS * SUBGROUP;
@@ -30,7 +29,7 @@ const uint RUN_A = (A_ALONG_DEPTH == 1 ? TILE_K : TILE_M) / 8u, VECTORS_A = TILE
 const uint RUN_B = (B_ALONG_DEPTH == 1 ? TILE_K : TILE_N) / 8u, VECTORS_B = TILE_N * TILE_K / 8u;
 const uint START_B = VECTORS_A + VECTORS_A / RUN_A, SET_SIZE = START_B + VECTORS_B + VECTORS_B / RUN_B;
 // Results leave in strips of one fragment's height.
-const uint STRIP_N = min(PART_N, STRIP), STRIP_RUN = STRIP_N / 4u + 1u, STRIP_SIZE = FRAGMENT_M * STRIP_RUN;
+const uint STRIP_N = min(PART_N, 64u), STRIP_RUN = STRIP_N / 4u + 1u, STRIP_SIZE = FRAGMENT_M * STRIP_RUN;
 shared uvec4 staging[max(STAGES * SET_SIZE, SUBGROUPS * STRIP_SIZE)];
 
 // The argument along the eight neighbours counts in eights.
@@ -129,32 +128,16 @@ void main() {
     }
 
     fetch(0u);
-#if ORDER == 1
-    share(0u);
-    if (TILES_K > 1u) fetch(1u);
-    barrier();
-    [[dont_unroll]] for (uint next = 1u; next < TILES_K; next++) {
-        if (STAGES == 1u) {
-            multiply(0u);
-            barrier();
-        }
-        share(next % STAGES * SET_SIZE);
-        if (TILES_K > 2u) fetch(min(next + 1u, TILES_K - 1u));
-        if (STAGES == 2u) multiply((next - 1u) % 2u * SET_SIZE);
-        barrier();
-    }
-    multiply((TILES_K - 1u) % STAGES * SET_SIZE);
-#else
     [[dont_unroll]] for (uint slice = 0u; slice < TILES_K; slice++) {
         // With two sets, the one being filled is not the one that slower subgroups are still reading.
         uint set = slice % STAGES * SET_SIZE;
         if (STAGES == 1u) barrier();
         share(set);
         barrier();
+        // Loading the last slice twice is quicker than a branch.
         if (TILES_K > 1u) fetch(min(slice + 1u, TILES_K - 1u));
         multiply(set);
     }
-#endif
     barrier();
     finish();
 }

@@ -29,12 +29,14 @@ from vktrace.ops import ordering
 from vktrace.runtime.device import Device, Executable
 from vktrace.runtime.devices import current_device, release_memory
 from vktrace.runtime.reporting import compile_with_effects
+from vktrace.shortcuts import Matcher, matcher_for
 from vktrace.transforms.reports import with_reports_as_outputs
 
 # Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
 MAX_SIGNATURES = 256
+# Writing a shortcut takes as long as some dozens of look-ups do.
+LOOK_UPS_BEFORE_SHORTCUT = 8
 
-_NUMPY_TYPES = frozenset({np.ndarray, np.int32, np.float32})
 
 T = TypeVar("T")
 
@@ -48,7 +50,8 @@ class _Specialization:
     executables: dict[tuple[Device, frozenset[int], bool], Executable] = field(default_factory=dict)
 
 
-class _Plan(NamedTuple):
+@dataclass(slots=True)
+class _Plan:
     """Everything that a repeated call needs."""
 
     executable: Executable
@@ -57,6 +60,8 @@ class _Plan(NamedTuple):
     donated: tuple[int, ...]
     # Arguments that are on another device, and get here by way of the host.
     strays: tuple[int, ...]
+    look_ups: int = 0
+    matcher: Matcher | None = None
 
 
 class Mode(NamedTuple):
@@ -108,6 +113,8 @@ class Jitted:
         self._function, self._static, self._donated, self._device = function, static, donated, device
         self._tune = tune
         self._plans: dict[Any, _Plan] = {}
+        # By static arguments, device and mode: the shortcut to try first.
+        self._latest: dict[Any, tuple[Matcher, _Plan]] = {}
         with _caching:
             _all_jitted.add(self)
             try:
@@ -127,27 +134,16 @@ class Jitted:
         return self.run(call)
 
     def run(self, call: Call) -> Any:
-        leaves, structure = tree.flatten((call.args, call.kwargs))
-        placed: list[Placed | None] = []
-        data: list[Any] = []
-        for leaf in leaves:
-            if type(leaf) is DeviceArray:
-                placed.append(leaf.placed)
-                data.append(leaf.storage)
-            else:
-                is_numpy = type(leaf) in _NUMPY_TYPES
-                place = _host_placement(leaf.shape, leaf.dtype) if is_numpy else self._place_other(leaf, call)
-                placed.append(place)
-                data.append(host_data(leaf, place.type))
-
-        static = call.static and arguments.static_key(call.static)
-        key = (structure, static, current_device(), settings.mode, *placed)
+        context = (call.static and arguments.static_key(call.static), current_device(), settings.mode)
         try:
-            plan = self._plans[key]
+            match, plan = self._latest[context]
         except (KeyError, TypeError):
-            plan = None
-        if plan is None:
-            plan = _remember(self._plans, key, self._plan(call, leaves, placed))
+            found = None
+        else:
+            found = match((call.args, call.kwargs))
+        if found is None:
+            plan, found = self._look_up(call, context)
+        leaves, data = found
 
         for number in plan.strays:
             data[number] = leaves[number].to_host()
@@ -162,6 +158,37 @@ class Jitted:
         if plan.donated:
             _delete(leaves, plan.donated)
         return plan.result_structure.unflatten(map(DeviceArray, plan.results, buffers))
+
+    def _look_up(self, call: Call, context: tuple[Any, ...]) -> tuple[_Plan, tuple[list[Any], list[Any]]]:
+        """The plan for any call, and the leaves of its arguments with the data of each."""
+        leaves, structure = tree.flatten((call.args, call.kwargs))
+        placed: list[Placed | None] = []
+        data: list[Any] = []
+        for leaf in leaves:
+            if type(leaf) is DeviceArray:
+                placed.append(leaf.placed)
+                data.append(leaf.storage)
+            else:
+                place = _host_placement(leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else None
+                place = place or self._place_other(leaf, call)
+                placed.append(place)
+                data.append(host_data(leaf, place.type))
+
+        key = (structure, context, *placed)
+        try:
+            plan = self._plans[key]
+        except (KeyError, TypeError):
+            plan = None
+        if plan is None:
+            plan = _remember(self._plans, key, self._plan(call, leaves, placed))
+        plan.look_ups += 1
+        if plan.look_ups == LOOK_UPS_BEFORE_SHORTCUT:
+            plan.matcher = matcher_for((call.args, call.kwargs))
+        if plan.matcher:
+            if context not in self._latest:
+                _remember(self._latest, context, (plan.matcher, plan))
+            self._latest[context] = plan.matcher, plan
+        return plan, (leaves, data)
 
     def _place_other(self, leaf: Any, call: Call) -> Placed:
         if isinstance(leaf, tracer.Tracer):
@@ -276,6 +303,7 @@ class Jitted:
         """Forget every trace and executable of this function."""
         with _caching:
             self._plans.clear()
+            self._latest.clear()
             self._specializations.clear()
 
 
@@ -295,8 +323,10 @@ def _delete(leaves: Sequence[Any], donated: Sequence[int]) -> None:
 
 
 def _check_donation(leaves: Sequence[Any], donated: Sequence[int]) -> None:
+    if len(set(map(id, leaves))) == len(leaves):
+        return
     identities = list(map(id, leaves))
-    if len(set(identities)) < len(identities) and any(identities.count(identities[n]) > 1 for n in donated):
+    if any(identities.count(identities[number]) > 1 for number in donated):
         raise ArgumentError(
             "A donated array was passed twice, so updating it would change the other argument.",
             "pass a copy, made with `jnp.array(x)`.",

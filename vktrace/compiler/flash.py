@@ -170,8 +170,7 @@ def _launch(
     mask, bias = map(unstored, operands[4:])
     query_block, key_block = (plan.other, plan.own) if plan.mode == "keys" else (plan.own, plan.other)
     queries, keys = round_up(q.shape[-2], query_block), round_up(k.shape[-2], key_block)
-    arrays = [_grown(q, queries, plan.width), _grown(k, keys, plan.width), _grown(v, keys, plan.width)]
-    arrays += [_grown(x, queries, plan.width) for x in extra[:1]]
+    arrays = [_grown(x, plan.width) for x in (q, k, v, *extra[:1])]
     formulas = [
         scale * LOG2_E,
         _grown(mask, queries, keys, fill=False),

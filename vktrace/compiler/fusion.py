@@ -194,7 +194,9 @@ class Fusion:
                 self.readers[source].append(group)
         self._group_of.update(dict.fromkeys(node.outputs, group))
         if member.role in (Role.WINDOW, Role.ANCHOR):
-            self.stored.update(node.outputs[node.primitive in _TAKE_EPILOGUES :])
+            # Attention's peaks and totals are stored only once something reads them.
+            always = node.outputs[node.primitive in _TAKE_EPILOGUES :]
+            self.stored.update(x for x in always if node.primitive is not flash or x.type.ndim == 3)
 
     def _membership(self, group: Group, node: Node, access: Access) -> Member | None:
         """The part that the node would play in the group, if it can play one."""

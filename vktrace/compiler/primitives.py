@@ -53,7 +53,7 @@ def _flash_type(
     return [(k if plan.mode == "keys" else q).with_dtype(dtype), *results[plan.mode]]
 
 
-# One attention kernel, over one batch axis and whole blocks. Its operands are q, k, v and, for gradients,
+# One attention kernel, over one batch axis. Its operands are q, k, v and, for gradients,
 # the cotangent; the scale, mask and bias in powers of two; three spans of keys for each block of queries;
 # and, for gradients, each query's peak, the inverse of its total and its mean slope.
 flash = Primitive("flash", infer=_flash_type, has_kernel=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vktrace.compiler.target import MatrixShape, Target
-from vktrace.compiler.tiling import MAX_DEPTH, ceil_div, split_length
+from vktrace.compiler.tiling import MAX_DEPTH, ceil_div, round_up, split_length
 from vktrace.core import dtypes
 from vktrace.core.types import ArrayType
 
@@ -62,25 +62,38 @@ class Tile(NamedTuple):
         return problem.batch * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
 
 
-# Each tile with its speed relative to the others, on a device that is full. These are estimates, in
-# TFLOP/s of an H100. Larger tiles load less for each multiplication, but there are fewer to go round.
+class Speed(NamedTuple):
+    """How a tile runs on an H100."""
+
+    # TFLOP/s on a device that is full. Larger tiles load less for each multiplication.
+    rate: int
+    # How many such workgroups a core holds, by registers and shared memory. They hide each other's waits.
+    resident: int
+
+
+# Fitted to kernel times of the benchmark's models. Other GPUs differ mostly in scale, and `tune` measures.
 SPEEDS = {
-    Tile(NV2, 128, 256, 32, 64, 64, 16): 270,
-    Tile(NV2, 128, 128, 32, 64, 32, 8): 200,
-    Tile(KHR, 128, 256, 32, 64, 64, 1): 260,
-    Tile(KHR, 128, 128, 32, 64, 64): 250,
-    Tile(KHR, 128, 128, 32, 64, 32): 230,
-    Tile(KHR, 128, 64, 32, 64, 32): 200,
-    Tile(KHR, 64, 64, 64, 32, 32): 160,
-    Tile(KHR, 64, 64, 32, 32, 32): 150,
-    Tile(KHR, 32, 32, 64, 16, 16): 80,
-    Tile(KHR, 32, 32, 32, 16, 16, 1): 60,
-    Tile(REGISTERS, 128, 128, 8, 8, 8): 38,
-    Tile(REGISTERS, 128, 64, 8, 8, 8): 32,
-    Tile(REGISTERS, 64, 64, 16, 4, 4): 25,
-    Tile(REGISTERS, 64, 64, 8, 8, 4): 24,
-    Tile(REGISTERS, 32, 32, 16, 4, 4): 16,
-    Tile(REGISTERS, 32, 32, 8, 4, 4): 12,
+    Tile(KHR, 128, 128, 64, 64, 64, 1): Speed(360, 2),
+    Tile(KHR, 128, 128, 32, 64, 64, 1): Speed(315, 2),
+    Tile(KHR, 128, 256, 32, 64, 64, 1): Speed(400, 1),
+    Tile(KHR, 128, 64, 64, 64, 32, 1): Speed(245, 3),
+    Tile(KHR, 64, 128, 64, 32, 64, 1): Speed(240, 3),
+    Tile(KHR, 64, 64, 64, 32, 32, 1): Speed(205, 5),
+    Tile(KHR, 64, 64, 32, 32, 32, 1): Speed(175, 5),
+    Tile(KHR, 32, 128, 32, 32, 32, 1): Speed(140, 5),
+    Tile(KHR, 32, 32, 128, 16, 16, 1): Speed(95, 5),
+    Tile(KHR, 32, 32, 64, 16, 16, 1): Speed(90, 8),
+    Tile(KHR, 32, 32, 32, 16, 16, 1): Speed(70, 8),
+    Tile(NV2, 128, 128, 64, 64, 64, 8): Speed(290, 2),
+    Tile(NV2, 128, 256, 32, 64, 64, 16): Speed(300, 1),
+    Tile(REGISTERS, 128, 128, 8, 8, 8): Speed(41, 2),
+    # It reaches 44, but needs more registers than many GPUs have, so it is left for `tune` to find.
+    Tile(REGISTERS, 128, 128, 8, 16, 8): Speed(36, 2),
+    Tile(REGISTERS, 128, 64, 8, 8, 8): Speed(32, 4),
+    Tile(REGISTERS, 64, 64, 16, 4, 4): Speed(25, 4),
+    Tile(REGISTERS, 64, 64, 8, 8, 4): Speed(24, 6),
+    Tile(REGISTERS, 32, 32, 16, 4, 4): Speed(16, 10),
+    Tile(REGISTERS, 32, 32, 8, 4, 4): Speed(12, 12),
 }
 
 
@@ -133,23 +146,21 @@ def needs_aligned_rows(problem: Problem, target: Target) -> bool:
     return min(problem[1:4]) >= 256 and matrix_shape(problem.dtype, target) is not None
 
 
-def _estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1) -> float:
-    """Microseconds on a device like the H100: the busiest core's tiles, plus the passes over partial sums."""
-    tiles, depth = tile.count(problem) * parts, ceil_div(problem.k, parts)
-    rate = SPEEDS[tile] * 1e6 / 132
-    # Starting and finishing a tile costs about as much as some more depth does.
-    busy = (
-        ceil_div(tiles, target.cores)
-        * 2
-        * tile.m
-        * tile.n
-        * (depth + (16 if tile.template == REGISTERS else 96))
-        / rate
-    )
-    # A lone workgroup waits for memory once a slice.
-    waiting = 0.35 * ceil_div(depth, tile.k)
-    summing = 3.5 + parts * problem.batch * problem.m * problem.n * 8 / 2.5e6 if parts > 1 else 0
-    return max(busy, waiting) + 0.25 * min(busy, waiting) + summing
+def _estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1, length: int = 0) -> float:
+    """Microseconds on a device like the H100: the busiest core's tiles, plus the pass over partial sums."""
+    (rate, resident), slices = SPEEDS[tile], ceil_div(length or problem.k, tile.k)
+    multiplying = 2 * tile.m * tile.n * tile.k / (rate * 1e6 / 132)
+    if problem.k % 8 and tile.k > 32:
+        multiplying *= 2  # Unaligned elements arrive one to a register, and a deep slice crowds out others.
+
+    def wave(count: int) -> float:
+        """A workgroup waits for memory once a slice, and then stores its results."""
+        each_slice = max(count * multiplying, 0.52 + 0.9 * multiplying)
+        return slices * each_slice + 1.0 + count * tile.m * tile.n / 16384 if count else 0.0
+
+    full, rest = divmod(ceil_div(tile.count(problem) * parts, target.cores), resident)
+    summing = 3.5 + parts * problem.batch * problem.m * problem.n * 8 / 3e6 if parts > 1 else 0
+    return full * wave(resident) + wave(rest) + summing
 
 
 @functools.lru_cache(maxsize=1024)
@@ -167,17 +178,19 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
 @functools.lru_cache(maxsize=1024)
 def matmul_parts(problem: Problem, target: Target) -> tuple[int, int]:
     """Into how many parts of what length to split the depth."""
+    fewest = ceil_div(problem.k, MAX_DEPTH)
     if is_thin(problem):
         groups = problem.batch * ceil_div(problem.m, 4) * ceil_div(problem.n, 8)
         wanted = min(2 * target.cores // groups, problem.k // 4096)
-    else:
-        tiles = [tile for tile in SPEEDS if fits(tile, problem.dtype, target)]
-        choices = [
-            parts
-            for parts in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-            if parts == 1 or problem.k >= max(256 * parts, MIN_SPLIT_DEPTH)
-        ]
-        wanted = min(
-            choices, key=lambda parts: min(_estimate(problem, tile, target, parts) for tile in tiles)
-        )
-    return split_length(problem.k, max(wanted, ceil_div(problem.k, MAX_DEPTH)), 64)
+        return split_length(problem.k, max(wanted, fewest), 64)
+    tiles = [tile for tile in SPEEDS if fits(tile, problem.dtype, target)]
+    counts = [
+        n for n in (*range(2, 9), 12, 16, 32, 64, 128, 256) if problem.k >= max(256 * n, MIN_SPLIT_DEPTH)
+    ]
+    lengths = [round_up(ceil_div(problem.k, count), 64) for count in counts if count >= fewest]
+    choices = [split_length(problem.k, count, 64) for count in (1, *counts) if count >= fewest]
+    choices += [(ceil_div(problem.k, length), length) for length in lengths]
+    return min(
+        choices or [split_length(problem.k, fewest, 64)],
+        key=lambda choice: min(_estimate(problem, tile, target, *choice) for tile in tiles),
+    )

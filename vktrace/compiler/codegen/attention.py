@@ -14,6 +14,7 @@ from vktrace.compiler.codegen.tensors import MATRIX_TYPES, Side
 from vktrace.compiler.fusion import element
 from vktrace.compiler.index import Index, ravel, variable
 from vktrace.compiler.primitives import FlashPlan
+from vktrace.compiler.tiling import ceil_div, round_up
 from vktrace.core.graph import Node, Value
 
 
@@ -45,25 +46,34 @@ class _Attention:
         block.lines.append(f"return {result.format(*found)};")
         return block.text()
 
-    def chunk(self, value: Value, width: int) -> list[Index]:
-        shape = value.type.shape
-        first = ravel(
-            [self.batch, variable("row", shape[1]), variable("chunk", shape[2] // width) * width], shape
-        )
-        return [first + part for part in range(width)]
+    def row(self, block: Block, value: Value, name: str, conditions: list[str]) -> Index:
+        """The row of `value` that the variable `name` picks. It runs on to the end of a block."""
+        length = value.type.shape[1]
+        size = self.plan.other if value in self.other else self.plan.own
+        if value in self.own:  # Keys may attend to themselves.
+            size = max(size, self.plan.own)
+        return block.confine(variable(name, round_up(length, size)), length, conditions)
+
+    def chunk(self, block: Block, value: Value, width: int) -> tuple[list[Index], list[str]]:
+        """Neighbours in a row, and the conditions for that row to exist."""
+        shape, conditions = value.type.shape, list[str]()
+        row = self.row(block, value, "row", conditions)
+        first = ravel([self.batch, row, variable("chunk", shape[2] // width) * width], shape)
+        return [first + part for part in range(width)], conditions
 
     def common(self) -> str:
         scale, mask, bias, *rest = self.formulas
-        save, place = Block(self.shader), ["query", "key"]
+        save, place, conditions = Block(self.shader), ["query", "key"], list[str]()
         for result, name in zip(self.results[1:], ["peak", "total"], strict=False):
-            if self.plan.mode == "forward":
-                save.write(result, self.index(result, "query"), name)
+            if self.plan.mode == "forward" and result in self.shader.fusion.stored:
+                index = ravel([self.batch, self.row(save, result, "query", conditions)], result.type.shape)
+                save.write(result, index, name, conditions[:1])
         return fill(
             "attention.glsl",
             **{**self.plan._asdict(), "mode": self.plan.mode.upper()},
             batches=scale.type.size,
-            own_blocks=self.own[0].type.shape[1] // self.plan.own,
-            other_blocks=self.other[0].type.shape[1] // self.plan.other,
+            own_blocks=ceil_div(self.own[0].type.shape[1], self.plan.own),
+            other_blocks=ceil_div(self.other[0].type.shape[1], self.plan.other),
             scale=self.read([scale], [], "{}"),
             mask=self.read([mask], place, "{}"),
             bias=self.read([bias], place, "{}"),
@@ -78,20 +88,22 @@ class _Attention:
         for side, values in (("own", self.own), ("other", self.other)):
             for number, value in enumerate(values):
                 block = Block(self.shader)
+                indices, conditions = self.chunk(block, value, 8 if is_packed else 4)
                 if is_packed:
-                    loaded = block.packed(value, [(index, []) for index in self.chunk(value, 8)])
+                    loaded = block.packed(value, [(index, conditions) for index in indices])
                 else:
-                    loaded = (
-                        f"vec4({', '.join(block.element(value, index) for index in self.chunk(value, 4))})"
-                    )
+                    names = (block.element(value, index) for index in indices)
+                    names = (block.unless_outside(conditions, name, 0, value.type.dtype) for name in names)
+                    loaded = f"vec4({', '.join(names)})"
                 block.lines.append(f"return {loaded};")
                 kind = "uvec4" if is_packed else "vec4"
                 texts.append(f"{kind} load_{side}{number}(uint row, uint chunk) {{\n    {block.text()}\n}}\n")
         for number, homes in enumerate(self.homes):
             block = Block(self.shader)
-            for index, part in zip(self.chunk(self.results[0], 4), "xyzw", strict=True):
+            indices, conditions = self.chunk(block, self.results[0], 4)
+            for index, part in zip(indices, "xyzw", strict=True):
                 for root, position in homes:
-                    block.write(root, position.substitute({"element": index}), f"totals.{part}")
+                    block.write(root, position.substitute({"element": index}), f"totals.{part}", conditions)
             texts.append(
                 f"void store{number}(uint row, uint chunk, vec4 totals) {{\n    {block.text()}\n}}\n"
             )
@@ -159,7 +171,7 @@ def attention_kernel(shader: Shader, node: Node) -> Launch:
     products = {"forward": 2, "queries": 3, "keys": 4}[plan.mode]
     return shader.launch(
         plan.template,
-        batches * rows // plan.own,
+        batches * ceil_div(rows, plan.own),
         flops=2 * products * rows * kernel.other[0].type.size,
         subgroups=plan.template in (flash.KHR, flash.DECODE),
         subgroup=shader.target.subgroup_size,

@@ -42,10 +42,15 @@ class Side(NamedTuple):
     size: int
     length: int
 
+    @property
+    def first(self) -> Index:
+        return variable(self.name, -(-self.length // self.size)) * self.size
+
     def position(self, within: str) -> Index:
-        return variable(self.name, -(-self.length // self.size)) * self.size + variable(
-            within, min(self.size, self.length)
-        )
+        """A ragged axis is one variable, so that views can see that it stays within its length."""
+        if self.length % self.size:
+            return variable(within, self.length)
+        return self.first + variable(within, self.size)
 
     @property
     def extent(self) -> str:
@@ -81,6 +86,8 @@ def strided_tile(
     start = Index(
         whole.constant, frozenset(term for term in whole.terms if str(term[0]) not in ("$row", "$column"))
     )
+    for side, name in ((rows, "$row"), (columns, "$column")):
+        start += side.first * (strides.get(name, 0) if side.length % side.size else 0)
     if (
         root.type.dtype not in MATRIX_TYPES
         or "$" in str(start)
