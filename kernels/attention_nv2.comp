@@ -2,7 +2,7 @@
 // Flash attention and its gradients on VK_NV_cooperative_matrix2. The scores never leave the registers.
 //
 // Work     One workgroup per block, held as matrices; see attention.glsl.
-// Slots    tensors     the arguments that load or store each array's block
+// Slots    tensors     macros that load or store each array's block
 //          nearest_*   prepares `x` for a conversion that might otherwise truncate it
 ${extensions}
 ${preamble}
@@ -33,13 +33,10 @@ Totals(${result}, WIDTH) as_result(Rows numbers) {
     return Totals(${result}, WIDTH)(numbers);
 }
 
-Scores scores_of(Left(WIDTH) own0, uint turn) {
+Scores products_of(Left(WIDTH) own0, uint turn) {
     Right(WIDTH, OTHER) other0;
-    coopMatLoadTensorNV(other0, OTHER0_TRANSPOSED);
-    Scores scores = coopMatMulAdd(own0, other0, Scores(0.0));
-    if (IS_PLAIN(turn)) return scores * scale;
-    coopMatPerElementNV(scores, scores, modified, turn);
-    return scores;
+    LOAD_OTHER0_TRANSPOSED(other0)
+    return coopMatMulAdd(own0, other0, Scores(0.0));
 }
 
 #if MODE == FORWARD
@@ -48,32 +45,46 @@ float sum(const in float x, const in float y) { return x + y; }
 float either(const in float x, const in float y) { return x; }
 float each_larger(AT, const in float x, const in float y) { return max(x, y); }
 float each_power(AT, const in float x) { return exp2(x); }
+float each_weight(AT, const in float x, const in float peak, const in float factor) {
+    return exp2(fma(x, factor, -peak));
+}
 float each_save(AT, const in float peak, const in float total) {
     if (j == 0u) save(block * OWN + i, peak, total);
     return peak;
 }
 
+Left(WIDTH) queries;
+Rows mixed, factors;
+// A number for each row is a matrix that repeats it along the row.
+Scores peaks, totals;
+
+// In a plain turn the scale is positive, so it can wait until the peak is known, and costs nothing then.
+void attend(uint turn, const bool is_plain) {
+    Scores scores = products_of(queries, turn), found, shrink;
+    if (!is_plain) coopMatPerElementNV(scores, scores, modified, turn);
+    float factor = is_plain ? scale : 1.0;
+    coopMatReduceNV(found, scores, EACH_ROW, larger);
+    coopMatPerElementNV(found, found * factor, each_larger, peaks);
+    coopMatPerElementNV(shrink, peaks - found, each_power);
+    peaks = found;
+    coopMatPerElementNV(scores, scores, each_weight, peaks, factor);
+    coopMatReduceNV(found, scores, EACH_ROW, sum);
+    totals = totals * shrink + found;
+    coopMatReduceNV(factors, shrink, EACH_ROW, either);
+    Right(OTHER, WIDTH) values;
+    LOAD_OTHER1(values)
+    mixed = coopMatMulAdd(as_operand(scores), values, mixed * factors);
+}
+
 void main() {
     if (!find_block()) return;
-    Left(WIDTH) queries;
-    coopMatLoadTensorNV(queries, OWN0);
-    Rows mixed = Rows(0.0), factors;
-    // A number for each row is a matrix that repeats it along the row.
-    Scores peaks = Scores(NO_PEAK), totals = Scores(0.0);
-    [[dont_unroll]] for (uint turn = first_turn; turn < end_turn; turn++) {
-        Scores scores = scores_of(queries, turn), found, shrink;
-        coopMatReduceNV(found, scores, EACH_ROW, larger);
-        coopMatPerElementNV(found, found, each_larger, peaks);
-        coopMatPerElementNV(shrink, peaks - found, each_power);
-        peaks = found;
-        coopMatPerElementNV(scores, scores - peaks, each_power);
-        coopMatReduceNV(found, scores, EACH_ROW, sum);
-        totals = totals * shrink + found;
-        coopMatReduceNV(factors, shrink, EACH_ROW, either);
-        Right(OTHER, WIDTH) values;
-        coopMatLoadTensorNV(values, OTHER1);
-        mixed = coopMatMulAdd(as_operand(scores), values, mixed * factors);
-    }
+    LOAD_OWN0(queries)
+    mixed = Rows(0.0);
+    peaks = Scores(NO_PEAK);
+    totals = Scores(0.0);
+    uint first_modified = scale > 0.0 ? max(min(own_span.y / OTHER, end_turn), first_turn) : first_turn;
+    [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn++) attend(turn, true);
+    [[dont_unroll]] for (uint turn = first_modified; turn < end_turn; turn++) attend(turn, false);
     coopMatReduceNV(factors, totals, EACH_ROW, either);
     STORE0(as_result(mixed / factors))
     coopMatPerElementNV(peaks, peaks, each_save, totals);
@@ -90,24 +101,26 @@ float each_kept(AT, const in float slope, const in uint turn) {
 void main() {
     if (!find_block()) return;
     Left(WIDTH) own0, own1;
-    coopMatLoadTensorNV(own0, OWN0);
-    coopMatLoadTensorNV(own1, OWN1);
+    LOAD_OWN0(own0)
+    LOAD_OWN1(own1)
     Rows result0 = Rows(0.0), result1 = Rows(0.0);
     [[dont_unroll]] for (uint turn = first_turn; turn < end_turn; turn++) {
         if (!MATTERS(turn)) continue;
-        Scores weights;
-        coopMatPerElementNV(weights, scores_of(own0, turn), each_weight, turn);
+        Scores weights = products_of(own0, turn);
+        if (IS_PLAIN(turn)) weights = weights * scale;
+        else coopMatPerElementNV(weights, weights, modified, turn);
+        coopMatPerElementNV(weights, weights, each_weight, turn);
         Right(OTHER, WIDTH) other;
 #if MODE == KEYS
-        coopMatLoadTensorNV(other, OTHER1);
+        LOAD_OTHER1(other)
         result1 = coopMatMulAdd(as_operand(weights), other, result1);
 #endif
         Right(WIDTH, OTHER) other1;
-        coopMatLoadTensorNV(other1, OTHER1_TRANSPOSED);
+        LOAD_OTHER1_TRANSPOSED(other1)
         Scores slopes = coopMatMulAdd(own1, other1, Scores(0.0));
         coopMatPerElementNV(slopes, slopes, each_slope, weights, turn);
         if (!IS_PLAIN(turn)) coopMatPerElementNV(slopes, slopes, each_kept, turn);
-        coopMatLoadTensorNV(other, OTHER0);
+        LOAD_OTHER0(other)
         result0 = coopMatMulAdd(as_operand(slopes), other, result0);
     }
     STORE0(as_result(result0 * SLOPE_SCALE))

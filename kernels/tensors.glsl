@@ -1,7 +1,5 @@
 // Strided arrays as VK_NV_cooperative_matrix2 sees them.
 #define TENSOR(T) layout(buffer_reference, std430, buffer_reference_align = 16) buffer Tensor_##T { T at[]; };
-#define ReadTensor(address) address
-#define WriteTensor(address) address
 #define TRANSPOSED createTensorViewNV(2, false, 1, 0)
 
 // `rows` runs of `columns` neighbours, `stride` apart.

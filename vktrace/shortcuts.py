@@ -53,7 +53,8 @@ class _Writer:
             test += f" or len({name}) != {len(x)}"
         self.lines.append(f"if {test}: return None")
         if kind is np.ndarray or kind in _SCALARS or isinstance(x, np.generic):
-            return self._leaf(name, f"host_data({name}, {self.constant(type_of(x))})")
+            is_ready = kind is np.ndarray and x.dtype == type_of(x).dtype
+            return self._leaf(name, name if is_ready else f"host_data({name}, {self.constant(type_of(x))})")
         if kind is dict and all(type(key) is str for key in x):
             return self._children(
                 [x[key] for key in sorted(x)],

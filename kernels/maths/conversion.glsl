@@ -37,6 +37,12 @@ uint np_carry_into_bf16(float x) {
 
 float np_round_bf16(float x) { return uintBitsToFloat(np_carry_into_bf16(x) & 0xffff0000u); }
 
+// Quicker, as ties go away from zero. Half a unit is added as a float, so infinity and NaN survive.
+float np_nearly_round_bf16(float x) {
+    float raised = fma(uintBitsToFloat(floatBitsToUint(x) & 0xff800000u), 1.0 / 256.0, x);
+    return uintBitsToFloat(floatBitsToUint(raised) & 0xffff0000u);
+}
+
 uint np_to_bf16(float x) { return np_carry_into_bf16(x) >> 16; }
 
 float np_from_bf16(uint bits) { return uintBitsToFloat(bits << 16); }

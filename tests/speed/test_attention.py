@@ -174,3 +174,37 @@ def test_memory_is_linear_in_the_sequence_length(tier):
         return vktrace.jit(step, device=tier).lower(x, x, x).scratch_bytes
 
     assert scratch(16384) <= 4.5 * scratch(4096)
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+@pytest.mark.parametrize(
+    ("queries", "keys", "features"), [(1, 40, 8), (3, 333, 20), (4, 2100, 32), (7, 130, 64)]
+)
+def test_a_few_queries_attend_to_a_partly_filled_cache(check, rng, dtype, queries, keys, features):
+    def decode(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / -4
+        scores = jnp.where(jnp.arange(keys) <= keys // 2 + jnp.arange(queries)[:, None], scores, -jnp.inf)
+        return jnp.einsum("bhqk,bkhd->bqhd", nn.softmax(scores), v)
+
+    assert check(decode, operands(rng, dtype, queries, keys, features)).count("rows") <= 1
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0])
+def test_a_scale_need_not_be_positive(check, tier, rng, scale):
+    check(lambda q, k, v: nn.dot_product_attention(q, k, v, scale=scale), operands(rng, np.float16), tier)
+
+
+def test_a_constant_mask_and_a_ragged_length_need_no_other_kernel(check, tier, rng):
+    assert len(check(by_einsum, operands(rng, np.float16, 197, 197, 64), tier)) == 1
+
+
+def test_a_mask_that_is_an_argument_is_read_anew(tier, rng):
+    q, k, v = operands(rng, np.float16, 160, 160)
+    attend = vktrace.jit(lambda mask: nn.dot_product_attention(q, k, v, mask=mask), device=tier)
+    for visible in (10, 160):
+        expected = nn.dot_product_attention(
+            *(x.astype(np.float32) for x in (q, k[:, :visible], v[:, :visible]))
+        )
+        np.testing.assert_allclose(
+            attend(np.tile(np.arange(160) < visible, (1, 1, 160, 1))), expected, atol=4e-3
+        )

@@ -21,7 +21,9 @@ def card(subgroup, m, n, k, shared_kib=48):
 
 
 TARGETS = {
-    "nv2": replace(card(32, 16, 16, 16), workgroup_matrices=True, preferred_matmul="nv2"),
+    "nv2": replace(
+        card(32, 16, 16, 16), workgroup_matrices=True, rounds_float16=True, preferred_matmul="nv2"
+    ),
     "khr-16x8x16": card(32, 16, 8, 16),
     "khr-wave64": card(64, 16, 16, 16, shared_kib=32),
     "khr-8x8x16": card(8, 8, 8, 16, shared_kib=32),

@@ -78,3 +78,84 @@ def test_a_depthwise_convolution_and_its_activation_are_one_kernel(rng, layout):
         layer(x, w), expected if layout[0] == "NHWC" else expected.transpose(0, 3, 1, 2), atol=1e-5
     )
     assert layer.lower(x, w).dispatch_count == 1
+
+
+def norm(x):
+    wide = x.astype(np.float32)
+    return ((wide - wide.mean(-1, keepdims=True)) / jnp.sqrt(wide.var(-1, keepdims=True) + 1e-5)).astype(
+        x.dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("rows", "width"), [(1, 768), (3, 100), (4, 7), (2, 1001)])
+def test_the_norm_of_a_few_tokens_joins_the_products_that_read_it(rng, dtype, rows, width):
+    def project(x, w, v):
+        normal = norm(x)
+        return normal @ w, jnp.tanh(normal @ v.T) + normal[:, :1]
+
+    arrays = [(rng.standard_normal(s) / 8).astype(dtype) for s in [(rows, width), (width, 72), (33, width)]]
+    assert_matches_numpy(project, *arrays)
+    program = vktrace.jit(project).lower(*arrays)
+    assert (program.dispatch_count, program.barrier_count, program.scratch_bytes) == (2, 0, 0)
+
+
+def test_a_norm_keeps_its_own_kernel_where_others_need_it(rng):
+    x, w = rng.standard_normal((2, 64), dtype=np.float32), rng.standard_normal((64, 64), dtype=np.float32)
+
+    def also_returned(x, w):
+        return norm(x), norm(x) @ w
+
+    def overwritten_meanwhile(x, w):
+        normal = norm(x)
+        x = lax.dynamic_update_slice(x, x[:1] * 0 + 5, (1, 0))
+        return x, normal @ (w + x.sum())
+
+    for function in (also_returned, overwritten_meanwhile):
+        expected = vktrace.jit(function, device=vktrace.devices()[-1])(x, w)
+        for got, wanted in zip(
+            vktrace.jit(function, donate_argnums=0)(jnp.array(x), w), expected, strict=True
+        ):
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 24), (3, 20), (5, 7), (300, 64)])
+def test_keys_and_values_reach_their_caches_from_the_product(tier, rng, rows, width):
+    @vktrace.jit(donate_argnums=0, device=tier)
+    def append(caches, x, w, position):
+        q, *new = jnp.split(x @ w + 1, 3, axis=-1)
+        return [
+            lax.dynamic_update_slice(c, y[:, None], (0, position, 0))
+            for c, y in zip(caches, new, strict=True)
+        ]
+
+    x, w = (rng.integers(-2, 3, shape).astype(np.float16) for shape in [(rows, 320), (320, 3 * width)])
+    caches = [np.full((rows, 6, width), number, np.float16) for number in (7, 8)]
+    assert append.lower(caches, x, w, 4).dispatch_count == 1
+    got = append([vktrace.device_put(cache, tier) for cache in caches], x, w, 4)
+    for cache, part, ours in zip(caches, np.split(x @ w + 1, 3, -1)[1:], got, strict=True):
+        cache[:, 4] = part
+        np.testing.assert_array_equal(ours, cache)
+
+
+def test_a_stencil_is_one_kernel_a_step(rng):
+    def relax(u):
+        return u.at[1:-1, 1:-1].set(u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+
+    u = rng.standard_normal((37, 44), dtype=np.float32)
+    assert_matches_numpy(relax, u)
+    assert_matches_numpy(lambda u: lax.dynamic_update_slice(u, -u[1:, 2:], (5, -9)), u)
+    assert vktrace.jit(relax).lower(u).dispatch_count == 1
+
+
+@pytest.mark.parametrize(("side", "stride"), [(7, 1), (14, 1), (28, 2), (30, 1), (56, 2)])
+def test_a_depthwise_convolution_reads_what_the_product_before_it_finished(rng, side, stride):
+    def block(x, expand, depthwise):
+        x = nn.relu6(lax.conv_general_dilated(x, expand, (1, 1), "SAME"))
+        return lax.conv_general_dilated(x, depthwise, (stride, stride), "SAME", feature_group_count=48)
+
+    shapes = [(4, 8, side, side), (48, 8, 1, 1), (48, 1, 3, 3)]
+    arrays = [rng.standard_normal(shape, dtype=np.float32) for shape in shapes]
+    assert_matches_numpy(block, *arrays)
+    product, window = vktrace.jit(block).lower(*arrays).dispatches
+    assert "select" in product.operations and "select" not in window.operations

@@ -50,7 +50,7 @@ def choose_plan(mode: str, q: Tensor, k: Tensor, v: Tensor, target: Target) -> F
     fragment = tiles.matrix_shape(q.dtype, target) if q.dtype == v.dtype and own >= 16 else None
     if fragment and target.workgroup_matrices and features <= 128:
         return FlashPlan(
-            NV2, mode, 64, 64 if features <= 64 or sets == 1 else 32, round_up(features, 32), 128
+            NV2, mode, 64, 64 if features <= 64 and sets == 2 else 32, round_up(features, 32), 128
         )
     subgroup = target.subgroup_size or 0
     # A subgroup's rows must fit in its registers.

@@ -47,8 +47,13 @@ class Formula(NamedTuple):
     """What it takes to evaluate one element from roots."""
 
     cost: int = 0
-    nodes: int = 0
+    # The values that it evaluates at its own index, each once, with the nodes that each stands for.
+    terms: frozenset[tuple[Value, int]] = frozenset()
     sources: frozenset[Value] = frozenset()
+
+    @property
+    def nodes(self) -> int:
+        return sum(count for _, count in self.terms)
 
 
 def is_formula(node: Node) -> bool:
@@ -131,10 +136,16 @@ class Roots:
         if value not in self._formulas:
             node = self.producers[value]
             parts = [self._formula(operand) for operand in dict.fromkeys(node.inputs)]
-            own = node.primitive.cost if isinstance(node.primitive, Elementwise) else 0
+            if isinstance(node.primitive, Elementwise):
+                own, terms = (
+                    node.primitive.cost,
+                    frozenset({(value, 1)}).union(*(part.terms for part in parts)),
+                )
+            else:
+                own, terms = 0, frozenset({(value, 1 + sum(part.nodes for part in parts))})
             self._formulas[value] = Formula(
                 0 if node.primitive is unstored else own + sum(part.cost for part in parts),
-                1 + sum(part.nodes for part in parts),
+                terms,
                 frozenset().union(*(part.sources for part in parts)),
             )
         return self._formulas[value]

@@ -15,6 +15,7 @@ from vktrace.compiler.fusion import element
 from vktrace.compiler.index import Index, ravel, variable
 from vktrace.compiler.primitives import FlashPlan
 from vktrace.compiler.tiling import ceil_div, round_up
+from vktrace.core.dtypes import BFLOAT16
 from vktrace.core.graph import Node, Value
 
 
@@ -110,28 +111,29 @@ class _Attention:
         return "\n".join(texts)
 
     def tensors(self) -> str:
-        """Macros for the arguments of each whole-block load and store."""
+        """A macro for each whole-block load and store."""
         shader, roots, macros = self.shader, self.shader.fusion.roots, {}
         own = Side("block", self.plan.own, self.own[0].type.shape[1])
         other = Side("turn", self.plan.other, self.other[0].type.shape[1])
 
-        def arguments(tile: tensors.StridedTile | None, access: str = "Read") -> str:
+        def load(value: Value, rows: Side, transposed: bool = False) -> str:
+            tile = tensors.block_of(roots, value, rows, transposed)
             assert tile is not None
-            return tile.arguments(shader.buffer(tile.root, writes=access == "Write"), access)
+            return tile.load("matrix", shader.buffer(tile.root))
+
+        def store(root: Value, position: Index) -> str:
+            tile = tensors.result_block(self.node, root, position)
+            assert tile is not None
+            return tile.store("matrix", shader.buffer(root, writes=True))
 
         for number, value in enumerate(self.own):
-            macros[f"OWN{number}"] = arguments(tensors.block_of(roots, value, own))
+            macros[f"LOAD_OWN{number}"] = load(value, own)
         for number, value in enumerate(self.other):
-            macros[f"OTHER{number}"] = arguments(tensors.block_of(roots, value, other))
-            macros[f"OTHER{number}_TRANSPOSED"] = arguments(
-                tensors.block_of(roots, value, other, transposed=True)
-            )
+            macros[f"LOAD_OTHER{number}"] = load(value, other)
+            macros[f"LOAD_OTHER{number}_TRANSPOSED"] = load(value, other, transposed=True)
         for number, homes in enumerate(self.homes):
-            blocks = (arguments(tensors.result_block(self.node, *home), "Write") for home in homes)
-            macros[f"STORE{number}(matrix)"] = " ".join(
-                f"coopMatStoreTensorNV(matrix, {block});" for block in blocks
-            )
-        return "\n".join(f"#define {name} {text}" for name, text in macros.items())
+            macros[f"STORE{number}"] = " ".join(store(*home) for home in homes)
+        return "\n".join(f"#define {name}(matrix) {text}" for name, text in macros.items())
 
 
 def _chunk_slots(dtype: np.dtype) -> dict[str, Any]:
@@ -152,7 +154,7 @@ def attention_kernel(shader: Shader, node: Node) -> Launch:
     if plan.template == flash.NV2:
         slots["tensors"] = tensors.declarations({dtype, result}) + kernel.tensors()
         slots["extensions"] = tensors.extensions({dtype, result}, workgroup=True)
-        slots |= {"nearest_half": tensors.before_conversion("x", dtype)}
+        slots |= {"nearest_half": "np_nearly_round_bf16(x)" if dtype == BFLOAT16 else "x"}
         slots |= {"nearest_result": tensors.before_conversion("x", result)}
     elif plan.template == flash.DECODE:
         slots["functions"] = kernel.functions(is_packed=dtype in HALF_NAMES)

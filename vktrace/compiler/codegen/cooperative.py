@@ -94,11 +94,9 @@ def workgroup_kernel(product: Product, tile: Tile) -> Launch | None:
             f"    uint row = first_row + i, column = first_column + j;\n    {block.text()}\n"
             f"    return {tensors.before_conversion(block.unrounded_roots[result.root], result.root.type.dtype)};\n}}"
         )
-        destination = result.arguments(shader.buffer(result.root, writes=True), "Write")
+        converted = f"Tile({MATRIX_TYPES[result.root.type.dtype]})(finished)"
         stores.append(f"coopMatPerElementNV(finished, totals, finish{number});")
-        stores.append(
-            f"coopMatStoreTensorNV(Tile({MATRIX_TYPES[result.root.type.dtype]})(finished), {destination});"
-        )
+        stores.append(result.store(converted, shader.buffer(result.root, writes=True)))
 
     slices, dtypes = (
         ceil_div(problem.k, tile.k),
@@ -113,8 +111,8 @@ def workgroup_kernel(product: Product, tile: Tile) -> Launch | None:
         tiles=tensors.declarations(dtypes) + product.tiles(tile._replace(stages=stages)),
         half=MATRIX_TYPES[problem.dtype],
         threads=tile.parts * 32,
-        load_a=f"coopMatLoadTensorNV(a, {a.arguments(shader.buffer(a.root), 'Read')});",
-        load_b=f"coopMatLoadTensorNV(b, {b.arguments(shader.buffer(b.root), 'Read')});",
+        load_a=a.load("a", shader.buffer(a.root)),
+        load_b=b.load("b", shader.buffer(b.root)),
         epilogues="\n\n".join(epilogues),
         store="\n    ".join(stores),
     )

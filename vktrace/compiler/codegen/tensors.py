@@ -54,8 +54,8 @@ class Side(NamedTuple):
 
     @property
     def extent(self) -> str:
-        if self.length % self.size == 0:
-            return f"{self.size}u"
+        if self.length % self.size == 0 or self.length < self.size:
+            return f"{min(self.size, self.length)}u"
         return f"min({self.size}u, {self.length}u - {self.name} * {self.size}u)"
 
 
@@ -68,13 +68,32 @@ class StridedTile(NamedTuple):
     inner: Side
     is_transposed: bool
 
-    def arguments(self, buffer: str, access: str) -> str:
-        """What follows the matrix in a call of `coopMatLoadTensorNV` or `coopMatStoreTensorNV`."""
-        mode = "CLIPPED" if any(side.length % side.size for side in (self.outer, self.inner)) else "WHOLE"
-        strided = f"STRIDED({mode}, {self.outer.extent}, {self.inner.extent}, {self.stride}u)"
-        layout = f"sliceTensorLayoutNV({strided}, 0u, {self.outer.size}u, 0u, {self.inner.size}u)"
-        array = f"Tensor_{MATRIX_TYPES[self.root.type.dtype]}({access}Tensor({buffer})).at"
-        return f"{array}, {self.start}, {layout}" + (", TRANSPOSED" if self.is_transposed else "")
+    def load(self, matrix: str, buffer: str) -> str:
+        return self._statement("coopMatLoadTensorNV", matrix, buffer)
+
+    def store(self, matrix: str, buffer: str) -> str:
+        return self._statement("coopMatStoreTensorNV", matrix, buffer)
+
+    def _statement(self, function: str, matrix: str, buffer: str) -> str:
+        """Clipping is slow, so only tiles at a ragged edge ask for it."""
+        array = f"Tensor_{MATRIX_TYPES[self.root.type.dtype]}({buffer}).at"
+
+        def call(mode: str, rows: str, columns: str) -> str:
+            strided = f"STRIDED({mode}, {rows}, {columns}, {self.stride}u)"
+            layout = f"sliceTensorLayoutNV({strided}, 0u, {self.outer.size}u, 0u, {self.inner.size}u)"
+            return (
+                f"{function}({matrix}, {array}, {self.start}, {layout}{', TRANSPOSED' * self.is_transposed});"
+            )
+
+        whole = call("WHOLE", f"{self.outer.size}u", f"{self.inner.size}u")
+        ragged = [side for side in (self.outer, self.inner) if side.length % side.size]
+        if not ragged:
+            return whole
+        clipped = call("CLIPPED", self.outer.extent, self.inner.extent)
+        if any(side.length < side.size for side in ragged):
+            return clipped
+        is_inside = " && ".join(f"{side.name} < {side.length // side.size}u" for side in ragged)
+        return f"if ({is_inside}) {whole} else {clipped}"
 
 
 def strided_tile(

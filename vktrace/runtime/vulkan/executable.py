@@ -18,6 +18,8 @@ from vktrace.runtime.vulkan.recording import Recording
 from vktrace.runtime.vulkan.stream import INBOX_BYTES
 from vktrace.runtime.vulkan.table import Table
 
+_HOST_ARRAYS = (np.ndarray, np.generic)
+
 
 class VulkanExecutable(Executable):
     def __init__(self, memory: Memory, pipelines: Pipelines, program: Program) -> None:
@@ -130,7 +132,7 @@ class VulkanExecutable(Executable):
         for _ in range(addresses.count(0)):
             slot = addresses.index(0, slot + 1)
             host, size = arrays[slot], self.program.argument_sizes[slot]
-            if not isinstance(host, np.ndarray | np.generic):
+            if not isinstance(host, _HOST_ARRAYS):
                 raise self._misplaced(f"Argument {slot}", host)
             if host.nbytes != size:
                 raise ArgumentError(f"Argument {slot} has {host.nbytes} bytes, but must have {size}.")
