@@ -4,7 +4,9 @@ import time
 
 import numpy as np
 import workloads
-from run import median_seconds, vktrace
+from measuring import median_seconds
+
+import vktrace
 
 jnp = vktrace.numpy
 

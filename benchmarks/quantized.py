@@ -4,34 +4,16 @@ python benchmarks/quantized.py [--outputs 16384] [--depth 32768] [--rows 1] [--g
 """
 
 import argparse
-import os
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
+from measuring import median_seconds
 
 import vktrace
 from vktrace.quantization import quantize
 
 CHECKED_OUTPUTS = 64
-
-
-def median_seconds(call: Callable[[], vktrace.Array]) -> float:
-    def batch(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = call()
-        result.block_until_ready()
-        return (time.perf_counter() - start) / count
-
-    batch(2)
-    count = min(max(int(0.03 / batch(3)), 2), 200)
-    return statistics.median(batch(count) for _ in range(7))
 
 
 @vktrace.jit
@@ -68,7 +50,7 @@ def main() -> int:
         own, whole = (difference(result, x, w[checked]) for w in (weights, dense))
         # A group of normal numbers spans about five deviations, and rounding errs by 0.29 of a level.
         are_right &= own < 2e-3 and whole < 2e-3 + 3 / (2**bits - 1)
-        times.append(median_seconds(lambda weights=weights: product(x, weights)))
+        times.append(median_seconds(vktrace, lambda weights=weights: product(x, weights)))
         print(
             f"| {name} | {weights.nbytes / 2**20:.0f} | {1e3 * times[-1]:.3f} "
             f"| {weights.nbytes / times[-1] / 1e9:.0f} | {times[0] / times[-1]:.2f} "

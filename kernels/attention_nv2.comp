@@ -82,8 +82,13 @@ void main() {
     mixed = Rows(0.0);
     peaks = Scores(NO_PEAK);
     totals = Scores(0.0);
-    uint first_modified = scale > 0.0 ? max(min(own_span.y / OTHER, end_turn), first_turn) : first_turn;
-    [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn++) attend(turn, true);
+    uint plain_turns = scale > 0.0 ? max(min(own_span.y / OTHER, end_turn), first_turn) - first_turn : 0u;
+    uint first_modified = first_turn + plain_turns / 2u * 2u;
+    // In pairs, because the driver prefetches only within straight-line code.
+    [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn += 2u) {
+        attend(turn, true);
+        attend(turn + 1u, true);
+    }
     [[dont_unroll]] for (uint turn = first_modified; turn < end_turn; turn++) attend(turn, false);
     coopMatReduceNV(factors, totals, EACH_ROW, either);
     STORE0(as_result(mixed / factors))

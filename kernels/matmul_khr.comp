@@ -3,6 +3,7 @@
 //
 // Work     One workgroup per tile, one subgroup per part, which it holds as fragments. Slices of both
 //          operands pass through shared memory, and the next slice loads while this one is multiplied.
+//          There is room for one slice only: a second would cost the core a resident workgroup.
 //          A fragment's elements have unknown coordinates, so results also leave through shared memory.
 // Slots    load_a, load_b   eight neighbours in memory, with fused views; zeros past the depth
 //          store            finishes WIDTH neighbours in a row, with the fused epilogue: eight, or one
@@ -27,10 +28,10 @@ const int ROW_MAJOR = gl_CooperativeMatrixLayoutRowMajor, COLUMN_MAJOR = gl_Coop
 // A slice keeps the order that it has in memory: runs of vectors, each with a spare to stagger the banks.
 const uint RUN_A = (A_ALONG_DEPTH == 1 ? TILE_K : TILE_M) / 8u, VECTORS_A = TILE_M * TILE_K / 8u;
 const uint RUN_B = (B_ALONG_DEPTH == 1 ? TILE_K : TILE_N) / 8u, VECTORS_B = TILE_N * TILE_K / 8u;
-const uint START_B = VECTORS_A + VECTORS_A / RUN_A, SET_SIZE = START_B + VECTORS_B + VECTORS_B / RUN_B;
+const uint START_B = VECTORS_A + VECTORS_A / RUN_A, SLICE_SIZE = START_B + VECTORS_B + VECTORS_B / RUN_B;
 // Results leave in strips of one fragment's height.
 const uint STRIP_N = min(PART_N, 64u), STRIP_RUN = STRIP_N / 4u + 1u, STRIP_SIZE = FRAGMENT_M * STRIP_RUN;
-shared uvec4 staging[max(STAGES * SET_SIZE, SUBGROUPS * STRIP_SIZE)];
+shared uvec4 staging[max(SLICE_SIZE, SUBGROUPS * STRIP_SIZE)];
 
 // The argument along the eight neighbours counts in eights.
 uvec4 load_a(uint line, uint depth) {
@@ -63,9 +64,9 @@ void fetch(uint slice) {
     EACH_VECTOR(VECTORS_B) fetched_b[turn] = LOAD(load_b, first_column, RUN_B, B_ALONG_DEPTH);
 }
 
-void share(uint set) {
-    EACH_VECTOR(VECTORS_A) staging[set + RUN_OF(RUN_A) * (RUN_A + 1u) + THREAD % RUN_A] = fetched_a[turn];
-    EACH_VECTOR(VECTORS_B) staging[set + START_B + RUN_OF(RUN_B) * (RUN_B + 1u) + THREAD % RUN_B] = fetched_b[turn];
+void share() {
+    EACH_VECTOR(VECTORS_A) staging[RUN_OF(RUN_A) * (RUN_A + 1u) + THREAD % RUN_A] = fetched_a[turn];
+    EACH_VECTOR(VECTORS_B) staging[START_B + RUN_OF(RUN_B) * (RUN_B + 1u) + THREAD % RUN_B] = fetched_b[turn];
 }
 
 #define PLACE(line, depth, RUN, ALONG_DEPTH) \
@@ -74,16 +75,16 @@ void share(uint set) {
 Totals totals[FRAGMENTS_M][FRAGMENTS_N];
 uint part_row, part_column;
 
-void multiply(uint set) {
+void multiply() {
     [[unroll]] for (uint k = 0u; k < TILE_K; k += FRAGMENT_K) {
         FragmentA a[FRAGMENTS_M];
         [[unroll]] for (uint i = 0u; i < FRAGMENTS_M; i++) {
-            uint place = set + PLACE(part_row + i * FRAGMENT_M, k, RUN_A, A_ALONG_DEPTH);
+            uint place = PLACE(part_row + i * FRAGMENT_M, k, RUN_A, A_ALONG_DEPTH);
             coopMatLoad(a[i], staging, place, RUN_A + 1u, A_ALONG_DEPTH == 1 ? ROW_MAJOR : COLUMN_MAJOR);
         }
         [[unroll]] for (uint j = 0u; j < FRAGMENTS_N; j++) {
             FragmentB b;
-            uint place = set + START_B + PLACE(part_column + j * FRAGMENT_N, k, RUN_B, B_ALONG_DEPTH);
+            uint place = START_B + PLACE(part_column + j * FRAGMENT_N, k, RUN_B, B_ALONG_DEPTH);
             coopMatLoad(b, staging, place, RUN_B + 1u, B_ALONG_DEPTH == 1 ? COLUMN_MAJOR : ROW_MAJOR);
             [[unroll]] for (uint i = 0u; i < FRAGMENTS_M; i++) totals[i][j] = coopMatMulAdd(a[i], b, totals[i][j]);
         }
@@ -128,15 +129,17 @@ void main() {
     }
 
     fetch(0u);
-    [[dont_unroll]] for (uint slice = 0u; slice < TILES_K; slice++) {
-        // With two sets, the one being filled is not the one that slower subgroups are still reading.
-        uint set = slice % STAGES * SET_SIZE;
-        if (STAGES == 1u) barrier();
-        share(set);
-        barrier();
-        // Loading the last slice twice is quicker than a branch.
-        if (TILES_K > 1u) fetch(min(slice + 1u, TILES_K - 1u));
-        multiply(set);
+    // Two slices a round overlap a little better, which is worth the longer code in a deep product.
+    const uint ROUND = TILES_K >= 32u && TILES_K % 2u == 0u ? 2u : 1u;
+    [[dont_unroll]] for (uint first = 0u; first < TILES_K; first += ROUND) {
+        [[unroll]] for (uint i = 1u; i <= ROUND; i++) {
+            barrier();
+            share();
+            barrier();
+            // Loading the last slice twice is quicker than a branch.
+            if (TILES_K > 1u) fetch(min(first + i, TILES_K - 1u));
+            multiply();
+        }
     }
     barrier();
     finish();

@@ -11,7 +11,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Every program that a test compiles goes through the independent hazard checker.
 os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
 
-from vktrace.runtime.devices import current_device  # noqa: E402
+from vktrace.runtime.devices import current_device
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,7 +1,7 @@
 """A quick test that a call has the same signature as an earlier one.
 
-Flattening hundreds of arguments takes longer than a small model's kernels do. So a signature that keeps coming
-back gets a Python function of its own, which unpacks just that structure:
+Flattening hundreds of arguments takes longer than a small model's kernels do. So a signature that keeps
+coming back gets a Python function of its own, which unpacks just that structure:
 
     def match(x0):
         if type(x0) is not c0 or len(x0) != 2: return None

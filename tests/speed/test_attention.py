@@ -75,7 +75,7 @@ def keys_first(q, k, v):
 
 def grouped(q, k, v):
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", q.reshape(*q.shape[:2], 2, -1, q.shape[-1]) * 0.25, k)
-    scores = scores - 0.1 * jnp.abs(jnp.arange(96)[:, None] - jnp.arange(96)).astype(q.dtype)
+    scores = scores - 0.1 * jnp.abs(jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])).astype(q.dtype)
     return jnp.einsum("bhgqk,bkhd->bqhgd", nn.softmax(scores), v)
 
 
@@ -84,10 +84,13 @@ def under_vmap(q, k, v):
 
 
 @pytest.mark.parametrize("spelling", [by_einsum, by_operator, keys_first, grouped, under_vmap])
-def test_spelled_out_attention_is_one_kernel(check, rng, spelling):
-    names = check(spelling, operands(rng, np.float16, heads=4 if spelling is grouped else 2))
+@pytest.mark.parametrize("length", [96, 128])
+def test_spelled_out_attention_is_one_kernel(check, rng, spelling, length):
+    names = check(spelling, operands(rng, np.float16, length, length, heads=4 if spelling is grouped else 2))
     assert not any(name.startswith("matmul") for name in names)
-    assert names[-1].startswith("attention")
+    # Workgroup matrices store rows a constant stride apart, so a block that spans two heads takes a copy.
+    needs_copy = "attention_nv2" in names and spelling is grouped and length % 64 > 0
+    assert names[-1 - needs_copy].startswith("attention")
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))

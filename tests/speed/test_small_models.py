@@ -123,7 +123,7 @@ def test_a_norm_keeps_its_own_kernel_where_others_need_it(rng):
 def test_keys_and_values_reach_their_caches_from_the_product(tier, rng, rows, width):
     @vktrace.jit(donate_argnums=0, device=tier)
     def append(caches, x, w, position):
-        q, *new = jnp.split(x @ w + 1, 3, axis=-1)
+        _, *new = jnp.split(x @ w + 1, 3, axis=-1)
         return [
             lax.dynamic_update_slice(c, y[:, None], (0, position, 0))
             for c, y in zip(caches, new, strict=True)

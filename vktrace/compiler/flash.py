@@ -28,9 +28,10 @@ PORTABLE, DECODE, KHR, NV2 = "attention_portable", "attention_decode", "attentio
 NEGLIGIBLE = 5000
 MAX_KEYS = 1 << 14
 MAX_FOLLOWED = 200
-# In decoding: the keys that a lane has in flight, and the multiplications past which a split pays for its merge.
+# In decoding: the keys that a lane has in flight, and the invocations for one query.
 DECODE_STEPS = 4
 DECODE_THREADS = 1024
+# Past this many multiplications in a workgroup, splitting the keys pays for the merge.
 MAX_UNSPLIT_WORK = 1 << 16
 
 

@@ -248,7 +248,7 @@ class Stripe(NamedTuple):
 
     @staticmethod
     def of(offset: Index, source: Index, whole: int) -> Stripe | None:
-        """The stripe of an array of `whole` elements that `offset` runs through as `source` counts, if any."""
+        """The stripe of `whole` elements that `offset` runs through as `source` counts, if any."""
         size = source.high + 1
         width = next(
             (atom.divisor for atom, _ in offset.terms if isinstance(atom, Digit) and atom.divisor > 1), size

@@ -1,7 +1,5 @@
 """The passes from a graph to a program, in order."""
 
-import os
-
 import numpy as np
 
 from vktrace.compiler import control, memory
@@ -13,6 +11,7 @@ from vktrace.compiler.schedule import Scheduler, check_size, relocate
 from vktrace.compiler.simplify import simplify
 from vktrace.compiler.target import Target
 from vktrace.compiler.tiling import round_up
+from vktrace.core.environment import is_set
 from vktrace.core.graph import Graph
 from vktrace.transforms.recognition import recognise_attention
 
@@ -64,6 +63,6 @@ def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozen
         control_bytes=control_bytes,
         remarks=tuple(scheduler.remarks),
     )
-    if os.environ.get("VKTRACE_CHECK_HAZARDS") == "1":
+    if is_set("VKTRACE_CHECK_HAZARDS"):
         check_hazards(program)
     return program

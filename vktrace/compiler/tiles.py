@@ -48,15 +48,15 @@ class Tile(NamedTuple):
     k: int
     part_m: int
     part_n: int
-    # How many slices of the depth are in flight.
-    stages: int = 2
+    # For workgroup matrices: how many slices of the depth make one unrolled round.
+    stages: int = 1
 
     @property
     def parts(self) -> int:
         return self.m * self.n // (self.part_m * self.part_n)
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}/{self.part_m}x{self.part_n}/{self.stages}"
+        return f"{self.m}x{self.n}x{self.k}/{self.part_m}x{self.part_n}"
 
     def count(self, problem: Problem) -> int:
         return problem.batch * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
@@ -73,22 +73,21 @@ class Speed(NamedTuple):
 
 # Fitted to kernel times of the benchmark's models. Other GPUs differ mostly in scale, and `tune` measures.
 SPEEDS = {
-    Tile(KHR, 128, 128, 64, 64, 64, 1): Speed(360, 2),
-    Tile(KHR, 128, 128, 32, 64, 64, 1): Speed(315, 2),
-    Tile(KHR, 128, 256, 32, 64, 64, 1): Speed(400, 1),
-    Tile(KHR, 128, 64, 64, 64, 32, 1): Speed(245, 3),
-    Tile(KHR, 64, 128, 64, 32, 64, 1): Speed(240, 3),
-    Tile(KHR, 64, 64, 64, 32, 32, 1): Speed(205, 5),
-    Tile(KHR, 64, 64, 32, 32, 32, 1): Speed(175, 5),
-    Tile(KHR, 32, 128, 32, 32, 32, 1): Speed(140, 5),
-    Tile(KHR, 32, 32, 128, 16, 16, 1): Speed(95, 5),
-    Tile(KHR, 32, 32, 64, 16, 16, 1): Speed(90, 8),
-    Tile(KHR, 32, 32, 32, 16, 16, 1): Speed(70, 8),
+    Tile(KHR, 128, 128, 64, 64, 64): Speed(360, 2),
+    Tile(KHR, 128, 128, 32, 64, 64): Speed(315, 2),
+    Tile(KHR, 128, 256, 32, 64, 64): Speed(400, 1),
+    Tile(KHR, 128, 64, 64, 64, 32): Speed(245, 3),
+    Tile(KHR, 64, 128, 64, 32, 64): Speed(240, 3),
+    Tile(KHR, 64, 64, 64, 32, 32): Speed(205, 5),
+    Tile(KHR, 64, 64, 32, 32, 32): Speed(175, 5),
+    Tile(KHR, 32, 128, 32, 32, 32): Speed(140, 5),
+    Tile(KHR, 32, 32, 128, 16, 16): Speed(95, 5),
+    Tile(KHR, 32, 32, 64, 16, 16): Speed(90, 8),
+    Tile(KHR, 32, 32, 32, 16, 16): Speed(70, 8),
     Tile(NV2, 128, 128, 64, 64, 64, 8): Speed(290, 2),
     Tile(NV2, 128, 256, 32, 64, 64, 16): Speed(300, 1),
+    Tile(REGISTERS, 128, 128, 8, 16, 8): Speed(44, 2),
     Tile(REGISTERS, 128, 128, 8, 8, 8): Speed(41, 2),
-    # It reaches 44, but needs more registers than many GPUs have, so it is left for `tune` to find.
-    Tile(REGISTERS, 128, 128, 8, 16, 8): Speed(36, 2),
     Tile(REGISTERS, 128, 64, 8, 8, 8): Speed(32, 4),
     Tile(REGISTERS, 64, 64, 16, 4, 4): Speed(25, 4),
     Tile(REGISTERS, 64, 64, 8, 8, 4): Speed(24, 6),
@@ -110,7 +109,9 @@ def matrix_shape(dtype: np.dtype, target: Target) -> MatrixShape | None:
 def fits(tile: Tile, dtype: np.dtype, target: Target) -> bool:
     if tile.template == REGISTERS:
         shared = 2 * tile.k * (tile.m + tile.n + 8) * max(dtype.itemsize, 4)
-        return tile.parts <= target.max_invocations and shared <= target.shared_bytes
+        # Vulkan does not count registers. GPUs with workgroup matrices have enough for 128 totals.
+        has_registers = tile.part_m * tile.part_n <= 64 or (target.workgroup_matrices and dtype.itemsize <= 4)
+        return has_registers and tile.parts <= target.max_invocations and shared <= target.shared_bytes
     shape, subgroup = matrix_shape(dtype, target), target.subgroup_size
     if shape is None or subgroup is None or tile.parts * subgroup > target.max_invocations:
         return False
@@ -122,9 +123,7 @@ def fits(tile: Tile, dtype: np.dtype, target: Target) -> bool:
     divides &= tile.parts * subgroup * 8 % max(tile.m, tile.n, tile.k) == 0
     # An invocation has registers for about 128 totals.
     return (
-        divides
-        and max(tile.stages * slices, strips) <= target.shared_bytes
-        and tile.part_m * tile.part_n <= 128 * subgroup
+        divides and max(slices, strips) <= target.shared_bytes and tile.part_m * tile.part_n <= 128 * subgroup
     )
 
 

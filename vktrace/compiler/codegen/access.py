@@ -74,7 +74,7 @@ def is_contiguous(offset: Index, name: str, step: int = 1) -> bool:
 
 
 def run_of_rows(access: Access, columns: int) -> int | None:
-    """How many rows of a strided reduction are neighbours in memory, such as those of one line of an image."""
+    """How many rows of a strided reduction are neighbours in memory, such as one line of an image."""
 
     def moduli(offset: Index) -> Iterator[int]:
         for atom, _ in offset.terms:
@@ -94,7 +94,7 @@ def is_strided(access: Access, columns: int) -> bool:
         return False
     _, offset = max(reads, key=lambda read: read[0].type.nbytes)
     # Sliding windows are contiguous both ways, but too short to share out.
-    if columns <= 64:
-        is_window = offset != variable("element", access.size) and run_of_rows(access, columns) is not None
-        return is_contiguous(offset, "element", columns) or (is_window and columns <= 32 and columns % 8 > 0)
-    return is_contiguous(offset, "element", columns) and not is_contiguous(offset, "element")
+    if is_contiguous(offset, "element", columns):
+        return columns <= 64 or not is_contiguous(offset, "element")
+    # So are windows that slide by more than one.
+    return columns <= 32 and columns % 8 > 0 and run_of_rows(access, columns) is not None

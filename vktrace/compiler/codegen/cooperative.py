@@ -89,10 +89,11 @@ def workgroup_kernel(product: Product, tile: Tile) -> Launch | None:
         row = block.confine(variable("row", round_up(problem.m, tile.m)), problem.m, [])
         column = block.confine(variable("column", round_up(problem.n, tile.n)), problem.n, [])
         product.finish(block, product.result_index(row, column), "total", store=False)
+        finished = tensors.before_conversion(block.unrounded_roots[result.root], result.root.type.dtype)
         epilogues.append(
             f"float finish{number}(const in uint i, const in uint j, const in float total) {{\n"
             f"    uint row = first_row + i, column = first_column + j;\n    {block.text()}\n"
-            f"    return {tensors.before_conversion(block.unrounded_roots[result.root], result.root.type.dtype)};\n}}"
+            f"    return {finished};\n}}"
         )
         converted = f"Tile({MATRIX_TYPES[result.root.type.dtype]})(finished)"
         stores.append(f"coopMatPerElementNV(finished, totals, finish{number});")

@@ -8,10 +8,10 @@ from vktrace.compiler.index import variable
 from vktrace.compiler.tiling import dividing_width
 
 # Lines that one invocation multiplies by the same elements of the other operand, to share the loads of those.
-SHARING_LINES = 4
+SHARING_LINES = 8
 # The words that it loads at once, and the most steps that it has in flight.
 WORDS_PER_LOAD = 4
-STEPS_TOGETHER = 2
+STEPS_TOGETHER = 1
 
 
 class Share(NamedTuple):
@@ -40,6 +40,7 @@ def packed_share(product: Product, operand: Operand, other_lines: int) -> Share 
             # A ragged end would make every element a load of its own.
             if length % per_word == 0 and is_contiguous(offset, name, per_word):
                 run_length = dividing_width(length, most_words * per_word)
-                sides = (SHARING_LINES, run_length) if name == "depth" else (run_length, SHARING_LINES)
+                sharing = SHARING_LINES if name == "depth" and other_lines == 1 else SHARING_LINES // 2
+                sides = (sharing, run_length) if name == "depth" else (run_length, sharing)
                 return Share(name == "depth", *sides, STEPS_TOGETHER)
     return None

@@ -17,6 +17,7 @@ from vktrace.ops.reductions import Reduction
 
 # An invocation keeps up to this many elements of its row in registers. Longer rows are read once a pass.
 MAX_HELD = 32
+# With this many, a core has room for more invocations.
 USUAL_HELD = 16
 MAX_UNROLLED_NODES = 2400
 
@@ -69,7 +70,7 @@ def _layout(shader: Shader) -> Layout:
         lanes = 32  # Fewer of them idle.
     while rows * lanes < enough_threads and lanes * 4 <= chunks:
         lanes *= 2
-    most = min(1024, target.max_invocations) if columns > threads * MAX_HELD else threads
+    most = min(1024, target.max_invocations) if columns > threads * USUAL_HELD else threads
     return Layout(min(lanes, most), 1, width, max(threads, min(lanes, most)))
 
 

@@ -31,7 +31,7 @@ def declarations(dtypes: set[np.dtype]) -> str:
 
 
 def before_conversion(number: str, dtype: np.dtype) -> str:
-    """GLSL for a float that a matrix's conversion turns into the nearest `dtype`. That to bfloat16 truncates."""
+    """NVIDIA's conversion of a matrix to bfloat16 truncates, so its elements are rounded first."""
     return f"np_round_bf16({number})" if dtype == BFLOAT16 else number
 
 

@@ -5,10 +5,10 @@ import functools
 import os
 import sys
 
+from vktrace.core.environment import is_set
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
-from vktrace.runtime.vulkan.settings import is_set
 
 FORK_MESSAGE = (
     "Vulkan cannot be used in a process that was forked after its parent had started to use it. "

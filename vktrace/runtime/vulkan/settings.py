@@ -1,13 +1,12 @@
 """The environment variables that change how a Vulkan device runs."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
-from vktrace.core.errors import ArgumentError
+from vktrace.core.environment import choice, is_set, seconds
 
 
 @dataclass(frozen=True)
@@ -28,35 +27,13 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         folder = os.environ.get("VKTRACE_CACHE_DIR") or platformdirs.user_cache_dir("vktrace")
-        minimal = bool(_choice("VKTRACE_LIMITS", "minimal"))
+        minimal = bool(choice("VKTRACE_LIMITS", "minimal"))
         return cls(
             cache_folder=Path(folder).absolute(),
             minimal=minimal,
             non_coherent=minimal,
-            matmul=_choice("VKTRACE_MATMUL", "registers", "khr", "nv2"),
+            matmul=choice("VKTRACE_MATMUL", "registers", "khr", "nv2"),
             guard=is_set("VKTRACE_GUARD"),
             deterministic=is_set("VKTRACE_DETERMINISTIC"),
-            timeout=_seconds("VKTRACE_TIMEOUT", cls.timeout),
+            timeout=seconds("VKTRACE_TIMEOUT", cls.timeout),
         )
-
-
-def is_set(variable: str) -> bool:
-    return _choice(variable, "0", "1") == "1"
-
-
-def _choice(variable: str, *allowed: str) -> str:
-    value = os.environ.get(variable, "")
-    if value and value not in allowed:
-        raise ArgumentError(f"{variable} is {value!r}, but must be {' or '.join(allowed)}, or unset.")
-    return value
-
-
-def _seconds(variable: str, default: float) -> float:
-    value = os.environ.get(variable)
-    try:
-        seconds = float(value or default)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise ArgumentError(f"{variable} is {value!r}, but must be a positive number of seconds, or inf.")
-    return seconds

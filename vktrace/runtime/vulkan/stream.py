@@ -114,7 +114,7 @@ class Stream:
         """
         context, slot = self.context, self._next_slot()
         if table:
-            # While the device is idle nothing reads the table, so the host may write it and save the prologue.
+            # An idle device does not read the table, so the host may write it and save the prologue.
             block, start = self._mapped_table, 0
             if block is None or context.completed < context.submitted:
                 block, start = self._inboxes, slot.inbox
