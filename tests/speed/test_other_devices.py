@@ -9,6 +9,7 @@ import pytest
 
 import vktrace
 from vktrace import nn
+from vktrace.compiler import tiles
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.target import MatrixShape, Target
 
@@ -64,3 +65,13 @@ def test_tensor_core_kernels_are_valid(modules):
             ["spirv-val", "--target-env", "vulkan1.3", "-"], input=spirv, capture_output=True
         )
         assert checked.returncode == 0, (kernel, checked.stderr)
+
+
+def test_small_fragments_get_only_tiles_that_compile_quickly():
+    problem = tiles.Problem(1, 4096, 4096, 4096, np.dtype(np.float16), "highest")
+
+    def parts(target):
+        return {tile.part_m for tile in tiles.ranked(problem, target) if tile.template == tiles.KHR}
+
+    assert parts(card(8, 8, 8, 8, shared_kib=32)) == {16}
+    assert parts(card(32, 16, 16, 16)) == {16, 32, 64}

@@ -116,6 +116,9 @@ def fits(tile: Tile, dtype: np.dtype, target: Target) -> bool:
         return False
     if tile.template == NV2:
         return target.workgroup_matrices
+    # A slice's multiplications are unrolled, and lavapipe takes minutes to compile many small ones.
+    if tile.part_m * tile.part_n * tile.k > 4 * subgroup * shape.m * shape.n * shape.k:
+        return False
     slices = sum(2 * (lines * tile.k + 8 * max(lines, tile.k)) for lines in (tile.m, tile.n))
     strips = tile.parts * shape.m * (min(tile.part_n, 64) + 4) * 4
     divides = not (tile.part_m % shape.m or tile.part_n % shape.n or tile.k % shape.k)
