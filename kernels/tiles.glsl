@@ -9,10 +9,10 @@ const uint BATCHES = ${batches}, TILES_M = ${tiles_m}, TILES_N = ${tiles_n}, TIL
 
 uint batch, first_row, first_column;
 
-// Workgroups that run together cover a patch eight tiles high, so that they share operands in the cache.
+// Workgroups that run together cover a patch sixteen tiles high, so that they share operands in the cache.
 bool find_tile() {
-    uint tile = GROUP % (TILES_M * TILES_N), top = tile / (8u * TILES_N) * 8u;
-    uint height = TILES_M % 8u == 0u ? 8u : min(8u, TILES_M - top), within = tile - top * TILES_N;
+    uint tile = GROUP % (TILES_M * TILES_N), top = tile / (16u * TILES_N) * 16u;
+    uint height = TILES_M % 16u == 0u ? 16u : min(16u, TILES_M - top), within = tile - top * TILES_N;
     batch = GROUP / (TILES_M * TILES_N);
     first_row = (top + within % height) * TILE_M;
     first_column = within / height * TILE_N;

@@ -5,12 +5,14 @@ The `Barrier`s here only mark where one level ends. The real ones are placed aft
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vktrace.compiler.codegen import attention, maps, matmul, rows
+from vktrace.compiler.codegen.loop import loop_kernel
 from vktrace.compiler.codegen.shader import Launch, Shader, assemble
 from vktrace.compiler.codegen.signature import signature
 from vktrace.compiler.codegen.user import user_kernel
@@ -18,7 +20,9 @@ from vktrace.compiler.fusion import Fusion, Group, gather_siblings
 from vktrace.compiler.leads import attach_leads
 from vktrace.compiler.primitives import copy, flash, merge_runs, overwritten, repeat, repeat_while
 from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Region, Repeat, Space, Step, While
+from vktrace.compiler.small_loops import MAX_STEPS, MIN_STEPS, SmallLoop, small_loops
 from vktrace.compiler.target import Target
+from vktrace.compiler.tiling import ceil_div
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import Literal, constant
@@ -122,19 +126,7 @@ class Scheduler:
         self.remarks += fusion.remarks
         regions = dict(zip(graph.inputs, inputs, strict=True))
 
-        def region(value: Value) -> Region:
-            value = fusion.roots.unreshaped(value)
-            if value in fusion.aliases:
-                return region(fusion.aliases[value])
-            if value not in regions:
-                node = fusion.roots.producers[value]
-                if node.primitive is constant and value.type.ndim:
-                    fresh = Region(Space.CONSTANT, len(self.constants), 0, value.type.nbytes)
-                    regions[value] = self.constants.setdefault(node.params["value"], fresh)
-                else:
-                    regions[value] = self.allocate(value.type)
-            return regions[value]
-
+        region = functools.partial(self._region, fusion, regions)
         steps: list[Step] = []
         for _, level in itertools.groupby(fusion.groups, key=lambda group: group.level):
             for siblings in gather_siblings(level):
@@ -153,11 +145,23 @@ class Scheduler:
                     bindings = tuple(
                         Binding(region(value), reads, writes) for value, reads, writes in launch.uses
                     )
-                    dispatch = _dispatch(launch, bindings, siblings, gate)
-                    operations = tuple(itertools.chain(*map(fusion.operations, siblings)))
-                    steps.append(replace(dispatch, operations=operations))
+                    steps.append(_dispatch(launch, bindings, fusion, siblings, gate))
             steps.append(Barrier())
         return steps, list(map(region, graph.outputs))
+
+    def _region(self, fusion: Fusion, regions: dict[Value, Region], value: Value) -> Region:
+        """Where a value lives. `regions` holds those that have a place so far."""
+        value = fusion.roots.unreshaped(value)
+        if value in fusion.aliases:
+            return self._region(fusion, regions, fusion.aliases[value])
+        if value not in regions:
+            node = fusion.roots.producers[value]
+            if node.primitive is constant and value.type.ndim:
+                fresh = Region(Space.CONSTANT, len(self.constants), 0, value.type.nbytes)
+                regions[value] = self.constants.setdefault(node.params["value"], fresh)
+            else:
+                regions[value] = self.allocate(value.type)
+        return regions[value]
 
     def _launch(self, fusion: Fusion, groups: Sequence[Group]) -> Launch:
         key, values = signature(fusion, groups)
@@ -201,9 +205,45 @@ class Scheduler:
     def _repeat(
         self, operands: list[Region], carry: list[Region], gate: Gate | None, body: Graph, count: int
     ) -> tuple[list[Step], list[Region]]:
+        loops = small_loops(body, len(carry), self.target) if count >= MIN_STEPS else ()
+        chunks = ceil_div(count, MAX_STEPS)
+        for loop in loops:
+            if launch := loop_kernel(loop, count // chunks, self.target):
+                run = functools.partial(self._run_in_one_kernel, loop, body, operands, gate)
+                steps, carry = self._alternate(functools.partial(run, launch, carry), carry, chunks)
+                if count % chunks:
+                    rest, carry = run(loop_kernel(loop, count % chunks, self.target), carry)
+                    steps += rest
+                return steps, carry
+        return self._alternate(lambda: self._run_apart(body, operands, len(carry), gate), carry, count)
+
+    def _run_in_one_kernel(
+        self,
+        loop: SmallLoop,
+        body: Graph,
+        operands: list[Region],
+        gate: Gate | None,
+        launch: Launch | None,
+        carry: list[Region],
+    ) -> tuple[list[Step], list[Region]]:
+        assert launch is not None
+        regions, results = dict(zip(body.inputs, operands, strict=True)), list(carry)
+        regions.update(zip(map(loop.fusion.roots.unreshaped, body.outputs), carry, strict=True))
+        for each in loop.held:
+            regions[each.first] = carry[each.number]
+            regions[each.last] = results[each.number] = self.allocate(each.last.type)
+        bindings = tuple(
+            Binding(regions.get(value) or self._region(loop.fusion, regions, value), reads, writes)
+            for value, reads, writes in launch.uses
+        )
+        return [_dispatch(launch, bindings, loop.fusion, loop.fusion.groups, gate), Barrier()], results
+
+    def _alternate(
+        self, run_once: Callable[[], tuple[list[Step], list[Region]]], carry: list[Region], count: int
+    ) -> tuple[list[Step], list[Region]]:
         """The carry moves between two sets of allocations and back, so it is never copied."""
         first_new = len(self.scratch)
-        there, results = self._run_apart(body, operands, len(carry), gate)
+        there, results = run_once()
         # The way back gets temporaries of its own, so that their lifetimes stay short.
         swapped = {old[:2]: self._new_scratch(old.size) for old in self.scratch[first_new:]}
         for old, new in zip(carry, results, strict=True):
@@ -272,7 +312,7 @@ def _generate(shader: Shader) -> Launch:
 
 
 def _dispatch(
-    launch: Launch, bindings: tuple[Binding, ...], groups: Sequence[Group], gate: Gate | None
+    launch: Launch, bindings: tuple[Binding, ...], fusion: Fusion, groups: Sequence[Group], gate: Gate | None
 ) -> Dispatch:
     lines = tuple(
         dict.fromkeys(
@@ -289,4 +329,5 @@ def _dispatch(
         moved,
         lines,
         launch.choice,
+        operations=tuple(itertools.chain(*map(fusion.operations, groups))),
     )

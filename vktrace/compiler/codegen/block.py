@@ -99,7 +99,7 @@ class Block(Formulas):
         if root in self.shader.computed:
             return self.current[root]
         if root in self.shader.in_shared:
-            return self.let("float", f"{self.shader.in_shared[root]}[{index}]")
+            return self.let(scalars.glsl_type(root.type.dtype), self.shader.in_shared[root].at(index))
         chunk, part = self._chunk(self._loads, root, index)
         return chunk.parts.setdefault(part, f"{chunk.name}_{part}")
 
@@ -124,12 +124,13 @@ class Block(Formulas):
     def write(self, root: Value, index: Index, name: str, conditions: Sequence[str] = ()) -> None:
         """Note a store, which `flush` writes out. Neighbours in a vector must have the same conditions."""
         if root in self.shader.in_shared:
-            self._shared_stores.append(
-                f"{self.shader.in_shared[root]}[{index}] = {self.exact(name, root.type.dtype)};"
-            )
+            self.store_shared(self.shader.in_shared[root].at(index), self.exact(name, root.type.dtype))
             return
         chunk, part = self._chunk(self._stores, root, index)
         chunk.parts[part], chunk.conditions = name, conditions
+
+    def store_shared(self, place: str, name: str) -> None:
+        self._shared_stores.append(f"{place} = {name};")
 
     def flush(self, conditions: Sequence[str] = ()) -> None:
         stores, self._shared_stores = self._shared_stores, []

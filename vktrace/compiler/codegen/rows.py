@@ -193,11 +193,11 @@ def rows_kernel(shader: Shader) -> Launch:
 
 def lead_text(shader: Shader, lead: Group, threads: int) -> tuple[str, bool]:
     """GLSL with which one workgroup computes all of a lead, and whether that shuffles within subgroups."""
-    view, (count, columns) = shader.for_lead(lead), _shape(lead)
+    view, (count, columns) = shader.view([lead]), _shape(lead)
     width = dividing_width(columns, view.vector_width(lead))
     lanes = threads // power_of_two_above(count)
     while width > 2 and 2 * columns <= width * lanes:
         width //= 2  # Waiting is what costs here, so as many invocations as possible take part.
     rows = _Rows(view, Layout(lanes, 1, width, threads))
-    arrays = [f"shared float {name}[{value.type.size}];\n" for value, name in shader.in_shared.items()]
+    arrays = [f"shared float {array.name}[{array.length}];\n" for array in shader.in_shared.values()]
     return "".join(arrays) + rows.text(), rows.shuffled > 1

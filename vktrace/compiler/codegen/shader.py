@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from vktrace.compiler.codegen.library import definitions_for, read_kernel_file
 from vktrace.compiler.fusion import Fusion, Group
+from vktrace.compiler.index import Index
 from vktrace.compiler.program import Kernel
 from vktrace.compiler.target import Target
 from vktrace.compiler.tiling import ceil_div
@@ -61,23 +62,44 @@ def grid(count: int, target: Target) -> tuple[int, int, int]:
     return ceil_div(count, height), height, 1
 
 
+class OutsideRow(Exception):
+    """An index that may lie outside the part of an array that the workgroup has."""
+
+
+class SharedArray(NamedTuple):
+    """Elements `run * length` to `(run + 1) * length` of a root, in shared memory."""
+
+    name: str
+    length: int
+    run: Index = Index()
+
+    def at(self, index: Index) -> str:
+        within = index + self.run * -self.length
+        if self.run != Index() and (within.low < 0 or within.high >= self.length):
+            raise OutsideRow
+        return f"{self.name}[{within}]"
+
+
 class Shader:
-    """Collects the buffers that the blocks of one kernel touch. Only maps have more than one group."""
+    """Collects the buffers that the blocks of one kernel touch. Only maps and loops have several groups."""
 
     def __init__(self, fusion: Fusion, groups: Sequence[Group], target: Target) -> None:
-        self.fusion, self.groups, self.group, self.target = fusion, groups, groups[0], target
+        self.fusion, self.groups, self.target = fusion, groups, target
         self.computed = {
             value for group in groups for member in group.members for value in member.node.outputs
         }
         self._uses: dict[Value, Use] = {}
         self._names: dict[Value, str] = {}
-        # The lead's results, each with the name of its array in shared memory.
-        held = fusion.results(self.group.lead) if self.group.lead else []
-        self.in_shared = {value: f"led{number}" for number, value in enumerate(held)}
+        led = [value for group in groups if group.lead for value in fusion.results(group.lead)]
+        self.in_shared = {value: SharedArray(f"led{n}", value.type.size) for n, value in enumerate(led)}
 
-    def for_lead(self, lead: Group) -> "Shader":
-        """The same kernel, as the code of its lead sees it."""
-        view = Shader(self.fusion, [lead], self.target)
+    @property
+    def group(self) -> Group:
+        return self.groups[0]
+
+    def view(self, groups: Sequence[Group]) -> "Shader":
+        """The same kernel, as the code for only these groups sees it."""
+        view = Shader(self.fusion, groups, self.target)
         view._uses, view._names, view.in_shared = self._uses, self._names, self.in_shared
         return view
 

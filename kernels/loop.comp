@@ -1,0 +1,25 @@
+#version 450
+// STEPS runs of a small loop's body, with no barrier between workgroups.
+//
+// Work     One workgroup per row of the loop's arrays, since no row reads another. What changes from step to
+//          step stays in shared memory. Arrays that have no rows, such as a counter, are computed by all.
+// Slots    arrays        the shared arrays
+//          load, store   bring the carry in, and write it out
+//          step          the body's groups in order, and then the move of its results to the carry
+// Assumes  One workgroup for each row, and no more.
+${preamble}
+
+const uint THREADS = ${threads}, STEPS = ${steps};
+layout(local_size_x = THREADS) in;
+
+${arrays}
+
+void main() {
+    uint row = GROUP, thread = gl_LocalInvocationID.x;
+    ${load}
+    barrier();
+    [[dont_unroll]] for (uint step = 0u; step < STEPS; step++) {
+        ${step}
+    }
+    ${store}
+}
