@@ -16,6 +16,8 @@ os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 BATCHES, BATCH_SECONDS, MAX_CALLS = 9, 0.03, 300
+# An H100 that has stood idle takes a quarter of a second to raise its clock for Vulkan.
+WARM_UP_SECONDS = 0.4
 # Outputs are compared on about this many elements each, in evenly spread rows, to keep the check quick.
 MAX_COMPARED = 1 << 19
 
@@ -35,7 +37,9 @@ def median_seconds(lib: Any, call: Callable[[], Any]) -> float:
         lib.block_until_ready(result)
         return (time.perf_counter() - start) / count
 
-    batch(3)
+    start = time.perf_counter()
+    while time.perf_counter() < start + WARM_UP_SECONDS:
+        batch(8)
     count = min(max(int(BATCH_SECONDS / batch(3)), 2), MAX_CALLS)
     return statistics.median(batch(count) for _ in range(BATCHES))
 

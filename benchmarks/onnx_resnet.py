@@ -5,11 +5,11 @@ python benchmarks/onnx_resnet.py [--batch N] [--profile]
 
 import argparse
 import math
-import statistics
 import time
 
 import numpy as np
 import onnx
+from measuring import median_seconds
 from onnx import helper, numpy_helper
 
 import vktrace
@@ -58,8 +58,6 @@ def resnet50() -> onnx.ModelProto:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--batch", type=int, default=1, help="images in each call")
-    parser.add_argument("--calls", type=int, default=100, help="calls before each wait")
-    parser.add_argument("--rounds", type=int, default=9, help="waits, of which the median counts")
     parser.add_argument("--profile", action="store_true", help="also time each kernel")
     options = parser.parse_args()
 
@@ -70,11 +68,7 @@ def main() -> None:
     logits = np.asarray(model(images), np.float32)
     first_call = time.perf_counter() - start
 
-    samples = []
-    for _ in range(options.rounds):
-        start = time.perf_counter()
-        vktrace.block_until_ready([model(images) for _ in range(options.calls)][-1])
-        samples.append((time.perf_counter() - start) / options.calls)
+    seconds = median_seconds(vktrace, lambda: model(images))
 
     exact = np.asarray(model.astype(np.float32)(images))
     error = np.abs(logits - exact).max() / np.abs(exact).max()
@@ -82,7 +76,7 @@ def main() -> None:
         raise SystemExit(f"The logits differ from those of float32 by {error:.1e} of the largest.")
     function, arguments = model.specialize({"images": images})
     dispatches = function.lower(*arguments).dispatch_count
-    print(f"{images.device.name}, batch {options.batch}: {statistics.median(samples) * 1e3:.3f} ms a call")
+    print(f"{images.device.name}, batch {options.batch}: {seconds * 1e3:.3f} ms a call")
     print(f"{dispatches} dispatches, first call {first_call:.1f} s, error {error:.1e}")
     if options.profile:
         print(vktrace.profile(function, *arguments))

@@ -1,5 +1,5 @@
 #version 450
-// STEPS runs of a small loop's body, with no barrier between workgroups.
+// Many runs of a small loop's body, with no barrier between workgroups.
 //
 // Work     One workgroup per row of the loop's arrays, since no row reads another. What changes from step to
 //          step stays in shared memory. Arrays that have no rows, such as a counter, are computed by all.
@@ -9,16 +9,16 @@
 // Assumes  One workgroup for each row, and no more.
 ${preamble}
 
-const uint THREADS = ${threads}, STEPS = ${steps};
+const uint THREADS = ${threads};
 layout(local_size_x = THREADS) in;
 
 ${arrays}
 
 void main() {
-    uint row = GROUP, thread = gl_LocalInvocationID.x;
+    uint row = GROUP, thread = gl_LocalInvocationID.x, steps = ReadWord(${steps}).at[0];
     ${load}
     barrier();
-    [[dont_unroll]] for (uint step = 0u; step < STEPS; step++) {
+    [[dont_unroll]] for (uint step = 0u; step < steps; step++) {
         ${step}
     }
     ${store}

@@ -74,10 +74,14 @@ def test_a_declined_optimisation_says_why():
 
 
 def test_a_loops_text_does_not_grow_with_its_length():
-    def count(length):
-        return lower(lambda xs: lax.scan(lambda c, x: (c + x, c), xs[0], xs), f32(length, 4)).dispatch_count
+    def count(length, width):
+        return lower(
+            lambda xs: lax.scan(lambda c, x: (c + x, c), xs[0], xs), f32(length, width)
+        ).dispatch_count
 
-    assert count(10) == count(100_000)
+    assert count(10, 5000) == count(10_000, 5000)
+    # A small loop runs thousands of steps in each dispatch, and the rest in one more.
+    assert count(10, 4) <= count(100_000, 4) == count(10_000_000 - 4096, 4)
 
 
 def test_a_program_draws_its_fused_groups_and_barriers():

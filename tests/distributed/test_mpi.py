@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.distributed import ranks
+from tests.paths import PYTHON_PATH
 
 pytestmark = pytest.mark.mpi
 
@@ -29,7 +30,7 @@ OPEN_MPI = {
 
 
 def launch(*arguments):
-    environment = {**os.environ, **OPEN_MPI, "PYTHONPATH": str(ROOT), "MNIST_DIR": ""}
+    environment = {**os.environ, **OPEN_MPI, "PYTHONPATH": PYTHON_PATH, "MNIST_DIR": ""}
     command = ["mpiexec", "-n", "2", sys.executable, *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 

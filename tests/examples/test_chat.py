@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import vktrace
+from tests.paths import PYTHON_PATH
 from vktrace.runtime.numpy_device import NumpyDevice
 
 ROOT = Path(__file__).parents[2]
@@ -120,7 +121,7 @@ def first(count, tokens):
 
 
 def run_example(*options, text=""):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "VKTRACE_DEVICE": "numpy"}
+    environment = {**os.environ, "PYTHONPATH": PYTHON_PATH, "VKTRACE_DEVICE": "numpy"}
     command = [sys.executable, SCRIPT, *map(str, options)]
     return subprocess.run(command, env=environment, input=text, capture_output=True, text=True, timeout=600)
 

@@ -13,6 +13,8 @@ import pytest
 from matplotlib import cbook
 from PIL import ExifTags, Image
 
+from tests.paths import PYTHON_PATH
+
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "examples" / "classify.py"
 PHOTO = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
@@ -20,7 +22,7 @@ classify = types.SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 
 def run_example(*options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "VKTRACE_DEVICE": "numpy"}
+    environment = {**os.environ, "PYTHONPATH": PYTHON_PATH, "VKTRACE_DEVICE": "numpy"}
     return subprocess.run(
         [sys.executable, SCRIPT, *options], env=environment, capture_output=True, text=True, timeout=600
     )

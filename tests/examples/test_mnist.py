@@ -13,6 +13,7 @@ import pytest
 from matplotlib.image import imread
 
 import vktrace
+from tests.paths import PYTHON_PATH
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "examples" / "mnist.py"
@@ -28,7 +29,7 @@ def example():
 
 
 def run_example(folder, *options, mnist_dir=""):
-    environment = {**os.environ, "MNIST_DIR": str(mnist_dir), "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "MNIST_DIR": str(mnist_dir), "PYTHONPATH": PYTHON_PATH}
     command = [sys.executable, SCRIPT, *options]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
 

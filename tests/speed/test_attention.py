@@ -94,7 +94,7 @@ def test_spelled_out_attention_is_one_kernel(check, rng, spelling, length):
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
-@pytest.mark.parametrize(("queries", "keys", "features"), [(192, 192, 64), (75, 133, 20)])
+@pytest.mark.parametrize(("queries", "keys", "features"), [(192, 192, 64), (75, 133, 20), (1, 70, 24)])
 def test_every_tier_attends_forward_and_backward(check, tier, rng, dtype, queries, keys, features):
     names = check(with_gradients(by_einsum), operands(rng, dtype, queries, keys, features), tier, 3)
     has_matrices = any(shape.dtype == np.dtype(dtype).name for shape in tier.target.matrix_shapes)

@@ -138,6 +138,16 @@ def test_keys_and_values_reach_their_caches_from_the_product(tier, rng, rows, wi
         np.testing.assert_array_equal(ours, cache)
 
 
+def test_an_update_may_take_its_place_or_one_column_from_a_product(rng):
+    def mark(x, w):
+        y = x @ w
+        placed = lax.dynamic_update_slice(jnp.zeros(9), jnp.ones(1), (y[11, 34].astype(np.int32) % 9,))
+        return placed, lax.dynamic_update_slice(jnp.zeros((256, 4)), y[:, 34:35], (0, 2))
+
+    x, w = (rng.integers(0, 4, shape).astype(np.float32) for shape in [(256, 257), (257, 257)])
+    assert_matches_numpy(mark, x, w)
+
+
 def test_a_stencil_is_one_kernel_a_step(rng):
     def relax(u):
         return u.at[1:-1, 1:-1].set(u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])

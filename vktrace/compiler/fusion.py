@@ -218,7 +218,8 @@ class Fusion:
             # Keys and values go into their caches from the product that makes them with the queries.
             (source, offset), *others = inside
             stripe = Stripe.of(offset, own, group.size) if source.position == element(group.size) else None
-            return Member(node, role, own, stripe) if stripe and not others else None
+            # A single column has one index for a whole row, and code is shared by index.
+            return Member(node, role, own, stripe) if stripe and stripe.width > 1 and not others else None
         if access.size != group.size or group.is_strided:
             return None
         if role is Role.FOLD:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from vktrace.compiler import control, memory
+from vktrace.compiler.allocations import check_size, relocate
 from vktrace.compiler.barriers import place_barriers
 from vktrace.compiler.hazards import check_hazards
 from vktrace.compiler.legalize import legalize
 from vktrace.compiler.program import Program, Region, Space
-from vktrace.compiler.schedule import Scheduler, check_size, relocate
+from vktrace.compiler.schedule import Scheduler
 from vktrace.compiler.simplify import simplify
 from vktrace.compiler.target import Target
 from vktrace.compiler.tiling import round_up
@@ -37,16 +38,16 @@ def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozen
     steps, outputs = scheduler.run(graph, arguments, donated, gate=None)
     for number, output in enumerate(outputs):
         if output.space is Space.CONSTANT:
-            extra, outputs[number] = scheduler.copy(output, graph.output_types[number], gate=None)
+            extra, outputs[number] = scheduler.control.copy(output, graph.output_types[number], gate=None)
             steps += extra
 
     # The allocations that hold outputs become the caller's, and the rest share the scratch segments.
     fresh = dict.fromkeys(output for output in outputs if output.space is Space.SCRATCH)
     results = {old[:2]: Region(Space.RESULT, number, 0, old.size) for number, old in enumerate(fresh)}
     steps = relocate(steps, results)
-    homes, segments = memory.plan(steps, scheduler.scratch)
+    homes, segments = memory.plan(steps, scheduler.allocations.scratch)
     control_bytes = 0
-    for gate in scheduler.gates:
+    for gate in scheduler.allocations.gates:
         homes[gate.flag[:2]] = Region(Space.CONTROL, 0, control_bytes, gate.size)
         control_bytes += round_up(gate.size, 16)
 
@@ -57,7 +58,8 @@ def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozen
         outputs=tuple(results.get(output[:2], output) for output in outputs),
         donated=donated,
         constants=tuple(
-            c.data if isinstance(c.data, np.ndarray) else c.data.storage for c in scheduler.constants
+            c.data if isinstance(c.data, np.ndarray) else c.data.storage
+            for c in scheduler.allocations.constants
         ),
         scratch_segments=tuple(segments),
         control_bytes=control_bytes,

@@ -7,7 +7,9 @@ from vktrace.compiler.fusion import Fusion, Group, Role
 from vktrace.compiler.program import MAX_BINDINGS
 from vktrace.compiler.target import Target
 from vktrace.compiler.tiling import ceil_div, power_of_two_above
+from vktrace.core.dtypes import INT32
 from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.types import ArrayType
 from vktrace.ops.matmul import matmul_p
 
 # A shorter loop does not repay a kernel of its own, and a longer dispatch could meet the watchdog.
@@ -40,6 +42,8 @@ class SmallLoop(NamedTuple):
     # Every root that is read in a step, and differs between steps.
     changing: list[Value]
     multiplications: int
+    # An array that holds the number of steps, so that one kernel serves for any.
+    steps: Value
 
 
 def small_loops(body: Graph, carried: int, target: Target) -> Iterator[SmallLoop]:
@@ -61,7 +65,7 @@ def small_loops(body: Graph, carried: int, target: Target) -> Iterator[SmallLoop
         elif stacks.get(result) is not old or fusion.readers[result]:
             return
     buffers = set().union(*(group.buffers for group in groups))
-    if len(held) + len(stacks) != carried or len(buffers) + 2 * len(held) > MAX_BINDINGS:
+    if len(held) + len(stacks) != carried or len(buffers) + 2 * len(held) >= MAX_BINDINGS:
         return
 
     changing = [each.old for each in held] + [x for x in members if x in fusion.stored and x not in stacks]
@@ -75,7 +79,9 @@ def small_loops(body: Graph, carried: int, target: Target) -> Iterator[SmallLoop
             continue
         threads = _threads(groups, rows, target)
         if threads:
-            yield SmallLoop(fusion, rows, threads, held, changing, multiplications)
+            yield SmallLoop(
+                fusion, rows, threads, held, changing, multiplications, Value(ArrayType((1,), INT32), "steps")
+            )
 
 
 def _is_simple(group: Group) -> bool:

@@ -20,10 +20,10 @@ MIN_LANES_ALONG_DEPTH = 8
 MAX_LANES = 16
 
 
-def loop_kernel(loop: SmallLoop, steps: int, target: Target) -> Launch | None:
-    """None if a row reads another after all, or shared memory is too small."""
+def loop_kernel(loop: SmallLoop, target: Target) -> Launch | None:
+    """With the `flops` of one step. None if a row reads another, or shared memory is too small."""
     try:
-        return _Writer(loop, target).launch(steps)
+        return _Writer(loop, target).launch()
     except OutsideRow:
         return None
 
@@ -39,7 +39,7 @@ class _Writer:
         # The declaration and the size of each array of a product's partial sums.
         self.partials: list[tuple[str, int]] = []
 
-    def launch(self, steps: int) -> Launch | None:
+    def launch(self) -> Launch | None:
         loop, shader, step = self.loop, self.shader, []
         for number, group in enumerate(loop.fusion.groups, 1):
             step.append(self._group(group))
@@ -58,9 +58,9 @@ class _Writer:
         return shader.launch(
             "loop",
             loop.rows,
-            flops=2 * steps * loop.multiplications,
+            flops=2 * loop.multiplications,
             threads=loop.threads,
-            steps=steps,
+            steps=shader.buffer(loop.steps),
             arrays="\n".join(text for text, _ in arrays),
             load=self._move(
                 [(carry.first, carry.old) for carry in loop.held if loop.fusion.readers[carry.old]]

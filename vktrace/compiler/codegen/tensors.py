@@ -10,6 +10,7 @@ from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.index import Index, Variable, ravel, variable
 from vktrace.compiler.primitives import flash
 from vktrace.compiler.storage import Roots
+from vktrace.compiler.tiling import round_up
 from vktrace.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vktrace.core.graph import Node, Value
 
@@ -114,6 +115,9 @@ def strided_tile(
     ):
         return None
     down, across = strides.get("$row", 0), strides.get("$column", 0)
+    # An axis of length 1 has no stride of its own.
+    down = round_up(columns.length, 8) if rows.length == 1 else down
+    across = round_up(rows.length, 8) if columns.length == 1 else across
     if across == 1 and down >= min(columns.size, columns.length):
         return StridedTile(root, start, down, rows, columns, False)
     if down == 1 and across >= min(rows.size, rows.length):

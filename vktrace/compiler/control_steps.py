@@ -1,0 +1,160 @@
+"""The steps of loops and branches, around those of their bodies."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from vktrace.compiler.allocations import Allocations, Gate, relocate
+from vktrace.compiler.codegen.loop import loop_kernel
+from vktrace.compiler.codegen.shader import Launch, assemble
+from vktrace.compiler.dispatches import dispatch
+from vktrace.compiler.primitives import copy, repeat, repeat_while
+from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Region, Repeat, Space, Step, While
+from vktrace.compiler.small_loops import MAX_STEPS, MIN_STEPS, SmallLoop, small_loops
+from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.primitive import Literal
+from vktrace.core.types import ArrayType
+from vktrace.transforms.branches import cond_p
+
+PRIMITIVES = (repeat, repeat_while, cond_p)
+# From a graph, its inputs, the numbers of those that it may overwrite, and a gate, to steps and outputs.
+Run = Callable[[Graph, Sequence[Region], Collection[int], Gate | None], tuple[list[Step], list[Region]]]
+
+
+class ControlSteps:
+    def __init__(self, allocations: Allocations, run: Run) -> None:
+        self._allocations, self._run = allocations, run
+
+    def copy(self, source: Region, type: ArrayType, gate: Gate | None) -> tuple[list[Step], Region]:
+        """Steps that copy `source` to a new allocation, with no barrier after them, and that allocation."""
+        old, new = Value(type, "old"), Value(type, "new")
+        steps, (result,) = self._run(
+            Graph((old,), (Node(copy, (old,), (new,), {}),), (new,)), [source], (), gate
+        )
+        return steps[:-1], result
+
+    def _run_apart(
+        self, graph: Graph, inputs: Sequence[Region], carried: int, gate: Gate | None
+    ) -> tuple[list[Step], list[Region]]:
+        """A graph's steps. Each output is a new allocation, or else the carried input that it replaces."""
+        first_new, first_carried = len(self._allocations.scratch), len(inputs) - carried
+        steps, outputs = self._run(graph, inputs, range(first_carried, len(inputs)), gate)
+        for number, output in enumerate(outputs):
+            is_new = (
+                output.space is Space.SCRATCH and output.index >= first_new and output not in outputs[:number]
+            )
+            if not is_new and not (carried and output == inputs[first_carried + number]):
+                extra, outputs[number] = self.copy(output, graph.output_types[number], gate)
+                steps += extra
+        return [*steps, Barrier()], outputs
+
+    def steps(self, node: Node, operands: list[Region], gate: Gate | None) -> tuple[list[Step], list[Region]]:
+        if node.primitive is cond_p:
+            return self._branch(node, operands, gate)
+        loop = self._repeat if node.primitive is repeat else self._repeat_while
+        return loop(operands, operands[len(operands) - len(node.outputs) :], gate, **node.params)
+
+    def _repeat(
+        self, operands: list[Region], carry: list[Region], gate: Gate | None, body: Graph, count: int
+    ) -> tuple[list[Step], list[Region]]:
+        target, most = self._allocations.target, min(count, MAX_STEPS)
+        for loop in small_loops(body, len(carry), target) if count >= MIN_STEPS else ():
+            if launch := loop_kernel(loop, target):
+                run = functools.partial(self._run_in_one_kernel, loop, launch, body, operands, gate)
+                steps, carry = self._alternate(functools.partial(run, most, carry), carry, count // most)
+                if count % most:
+                    rest, carry = run(count % most, carry)
+                    steps += rest
+                return steps, carry
+        return self._alternate(lambda: self._run_apart(body, operands, len(carry), gate), carry, count)
+
+    def _run_in_one_kernel(
+        self,
+        loop: SmallLoop,
+        launch: Launch,
+        body: Graph,
+        operands: list[Region],
+        gate: Gate | None,
+        count: int,
+        carry: list[Region],
+    ) -> tuple[list[Step], list[Region]]:
+        launch = launch._replace(flops=count * launch.flops)
+        regions, results = dict(zip(body.inputs, operands, strict=True)), list(carry)
+        regions.update(zip(map(loop.fusion.roots.unreshaped, body.outputs), carry, strict=True))
+        regions[loop.steps] = self._allocations.constant(
+            Literal(np.array([count], np.int32), loop.steps.type)
+        )
+        for each in loop.held:
+            regions[each.first] = carry[each.number]
+            regions[each.last] = results[each.number] = self._allocations.allocate(each.last.type)
+        bindings = tuple(
+            Binding(
+                regions.get(value) or self._allocations.region(loop.fusion, regions, value), reads, writes
+            )
+            for value, reads, writes in launch.uses
+        )
+        return [dispatch(launch, bindings, loop.fusion, loop.fusion.groups, gate), Barrier()], results
+
+    def _alternate(
+        self, run_once: Callable[[], tuple[list[Step], list[Region]]], carry: list[Region], count: int
+    ) -> tuple[list[Step], list[Region]]:
+        """The carry moves between two sets of allocations and back, so it is never copied."""
+        first_new = len(self._allocations.scratch)
+        there, results = run_once()
+        # The way back gets temporaries of its own, so that their lifetimes stay short.
+        swapped = {
+            old[:2]: self._allocations.new_scratch(old.size) for old in self._allocations.scratch[first_new:]
+        }
+        for old, new in zip(carry, results, strict=True):
+            swapped[old[:2]], swapped[new[:2]] = new, old
+        steps: list[Step] = [Repeat(count // 2, (*there, *relocate(there, swapped)))] if count > 1 else []
+        return (steps + there, results) if count % 2 else (steps, carry)
+
+    def _repeat_while(
+        self, operands: list[Region], carry: list[Region], outer: Gate | None, body: Graph
+    ) -> tuple[list[Step], list[Region]]:
+        """The number of runs is not known, so each one copies the carry back."""
+        gate = self._allocations.new_gate()
+        steps, results = self._run_apart(body, operands, len(carry), gate)
+        for old, new, type in zip(carry, results, body.output_types, strict=True):
+            if new != old:
+                back, destination = self.copy(new, type, gate)
+                steps += relocate(back, {destination[:2]: old})
+        switch = self._switch(gate, carry[0], 1, outer)
+        return [switch, Barrier(), While(gate.flag, (*steps, Barrier(), switch, Barrier()))], carry
+
+    def _branch(
+        self, node: Node, operands: list[Region], outer: Gate | None
+    ) -> tuple[list[Step], list[Region]]:
+        results = [self._allocations.allocate(value.type) for value in node.outputs]
+        switches: list[Step] = []
+        bodies: list[Step] = []
+        for number, branch in enumerate(node.params["branches"]):
+            gate = self._allocations.new_gate()
+            steps, outputs = self._run_apart(branch, operands[1:], 0, gate)
+            bodies += relocate(
+                steps, {output[:2]: result for output, result in zip(outputs, results, strict=True)}
+            )
+            switches.append(self._switch(gate, operands[0], number, outer))
+        return [*switches, Barrier(), *bodies], results
+
+    def _switch(self, gate: Gate, selector: Region, wanted: int, outer: Gate | None) -> Dispatch:
+        """Opens the gate if the int32 `selector` is `wanted` and the outer gate is open. It always runs."""
+        words = [1, *itertools.chain(*gate.grids)]
+        bindings = [Binding(gate.flag._replace(size=gate.size), False, True), Binding(selector, True, False)]
+        bindings += [Binding(outer.flag, True, False)] if outer else []
+        slots: dict[str, Any] = {
+            "wanted": wanted,
+            "is_nested": int(bool(outer)),
+            "words": ", ".join(f"{n}u" for n in words),
+        }
+        return Dispatch(
+            Kernel("gate", assemble("gate", self._allocations.target, len(bindings), **slots)),
+            (1, 1, 1),
+            tuple(bindings),
+        )
