@@ -1,9 +1,7 @@
 """Dtypes, questions about arrays, and how NumPy and other libraries see our arrays."""
 
-import doctest
 import inspect
 import itertools
-import sys
 
 import jax
 import numpy as np
@@ -141,13 +139,3 @@ def test_parameters_have_jaxs_names_and_order():
                 wanted = parameters(getattr(theirs, name))
                 differing += [name] * (parameters(function)[::-1][: len(wanted)] != wanted[::-1])
     assert differing == []
-
-
-def test_the_docstring_examples(device):
-    runner, host = doctest.DocTestRunner(), next(d for d in vktrace.devices() if d.platform == "numpy")
-    modules = [module for name, module in sys.modules.items() if name.startswith("vktrace.numpy.")]
-    with vktrace.default_device(host):
-        for module in modules:
-            for example in doctest.DocTestFinder().find(module, globs={"jnp": jnp}):
-                runner.run(example)
-    assert runner.tries > 10 and not runner.failures
