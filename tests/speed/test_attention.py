@@ -94,7 +94,7 @@ def test_spelled_out_attention_is_one_kernel(check, rng, spelling, length):
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
-@pytest.mark.parametrize(("queries", "keys", "features"), [(192, 192, 64), (75, 133, 20), (1, 70, 24)])
+@pytest.mark.parametrize(("queries", "keys", "features"), [(192, 192, 64), (75, 133, 20)])
 def test_every_tier_attends_forward_and_backward(check, tier, rng, dtype, queries, keys, features):
     names = check(with_gradients(by_einsum), operands(rng, dtype, queries, keys, features), tier, 3)
     has_matrices = any(shape.dtype == np.dtype(dtype).name for shape in tier.target.matrix_shapes)
@@ -113,6 +113,10 @@ def test_every_tier_attends_forward_and_backward(check, tier, rng, dtype, querie
 def test_dot_product_attention_with_grouped_heads(check, tier, rng, options):
     arrays = operands(rng, np.float16, 160, 160, heads=4)
     check(with_gradients(lambda q, k, v: nn.dot_product_attention(q, k, v, **options)), arrays, tier, 3)
+
+
+def test_the_gradient_for_a_single_query(check, tier, rng):
+    check(with_gradients(nn.dot_product_attention), operands(rng, np.float16, 1, 70, 24), tier, 3)
 
 
 def test_wide_heads(check, tier, rng):

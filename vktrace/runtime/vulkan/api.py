@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -31,12 +32,21 @@ ffi = vk.ffi
 VERSION_1_2 = 1 << 22 | 2 << 12
 VERSION_1_3 = 1 << 22 | 3 << 12
 
+# cffi builds each C type on its first use, and aborts if a second thread starts on the same one meanwhile.
+_building_types = threading.RLock()
+
+
+def new(ctype: str, *contents: Any) -> Handle:
+    with _building_types:
+        return ffi.new(ctype, *contents)
+
 
 class _Functions:
     """The loader's functions. The package's own wrappers cost several microseconds a call."""
 
     def __getattr__(self, name: str) -> Any:
-        function = getattr(vk.lib, name)
+        with _building_types:
+            function = getattr(vk.lib, name)
         setattr(self, name, function)
         return function
 
@@ -62,7 +72,8 @@ _referents: weakref.WeakKeyDictionary[Handle, object] = weakref.WeakKeyDictionar
 
 @functools.cache
 def structure_type(name: str) -> int | None:
-    return getattr(getattr(vk, name)(), "sType", None)
+    with _building_types:
+        return getattr(getattr(vk, name)(), "sType", None)
 
 
 def struct(name: str, **fields: Any) -> Handle:
@@ -71,7 +82,7 @@ def struct(name: str, **fields: Any) -> Handle:
         pointer = _newer_ffi.new(f"{name} *", {"sType": _NEWER_STRUCTS[name][0], **fields})
     else:
         tag = structure_type(name)
-        pointer = ffi.new(f"{name} *", fields if tag is None else {"sType": tag, **fields})
+        pointer = new(f"{name} *", fields if tag is None else {"sType": tag, **fields})
     _referents[pointer] = fields
     return pointer
 
@@ -114,7 +125,7 @@ def list_of(item: str, function: Callable[..., int | None], *arguments: Any, tag
     """Call a function that first gives a count and then fills an array. `tagged` items need an `sType`."""
     count = ffi.new("uint32_t *")
     check(function(*arguments, count, ffi.NULL) or 0, f"count each {item}")
-    items = ffi.new(f"{item}[]", count[0])
+    items = new(f"{item}[]", count[0])
     if tagged:
         for entry in items:
             entry.sType = structure_type(item)

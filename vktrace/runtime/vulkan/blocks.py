@@ -1,7 +1,7 @@
 """Allocations from the driver, each covered by one Vulkan buffer."""
 
 from vktrace.core.errors import DeviceError, OutOfMemoryError
-from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 from vktrace.runtime.vulkan.commands import Place
 from vktrace.runtime.vulkan.context import Context
 
@@ -56,7 +56,7 @@ class Block:
         types = context.adapter.memory.memoryTypes
         allowed = [index for index in range(len(types)) if needs.memoryTypeBits >> index & 1]
         addressable = struct("VkMemoryAllocateFlagsInfo", flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        created = ffi.new("VkDeviceMemory *")
+        created = new("VkDeviceMemory *")
         failure = OutOfMemoryError(f"{context.adapter.name} has no memory of a suitable type.")
         for wanted in purpose:
             # Drivers list the plainest type first, so only the first match is tried.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.pipelines import Pipeline
 
@@ -63,7 +63,7 @@ class Commands:
     def __init__(self, context: Context) -> None:
         self._context = context
         info = struct("VkCommandBufferAllocateInfo", commandPool=context.command_pool, commandBufferCount=1)
-        created = ffi.new("VkCommandBuffer *")
+        created = new("VkCommandBuffer *")
         context.check(
             lib.vkAllocateCommandBuffers(context.device, info, created), "allocate a command buffer"
         )
@@ -100,7 +100,7 @@ class Commands:
             lib.vkCmdDispatch(self.handle, *groups)
 
     def copy(self, source: Place, destination: Place, size: int) -> None:
-        region = ffi.new("VkBufferCopy *", (source.offset, destination.offset, size))
+        region = new("VkBufferCopy *", (source.offset, destination.offset, size))
         lib.vkCmdCopyBuffer(self.handle, source.buffer, destination.buffer, 1, region)
 
     def fill(self, destination: Place, size: int, word: int) -> None:

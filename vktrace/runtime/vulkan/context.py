@@ -8,7 +8,7 @@ from typing import Any
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.adapter import CORE, EXTENSIONS, Adapter, Feature
-from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 from vktrace.runtime.vulkan.counters import Counters
 from vktrace.runtime.vulkan.settings import Settings
 
@@ -31,7 +31,7 @@ class Context:
         self.retired: deque[tuple[int, Callable[[], None]]] = deque()
         self._objects: dict[int, tuple[str, Handle]] = {}
         self.device = _open(adapter, features)
-        queue = ffi.new("VkQueue *")
+        queue = new("VkQueue *")
         lib.vkGetDeviceQueue(self.device, adapter.queue_family, 0, queue)
         self.queue = queue[0]
         self.command_pool = self.create(
@@ -55,7 +55,7 @@ class Context:
 
     def create(self, kind: str, **fields: Any) -> Handle:
         """Make a `Vk<kind>` from the fields of its `Vk<kind>CreateInfo`."""
-        created = ffi.new(f"Vk{kind} *")
+        created = new(f"Vk{kind} *")
         info = struct(f"Vk{kind}CreateInfo", **fields)
         self.check(getattr(lib, f"vkCreate{kind}")(self.device, info, ffi.NULL, created), f"create a {kind}")
         return self.adopt(f"vkDestroy{kind}", created[0])
@@ -109,6 +109,6 @@ def _open(adapter: Adapter, features: frozenset[Feature]) -> Handle:
     )
     core = struct(CORE, features=groups.pop(CORE, {}))
     api.chain(info, core, *(struct(name, **fields) for name, fields in groups.items()))
-    created = ffi.new("VkDevice *")
+    created = new("VkDevice *")
     api.check(lib.vkCreateDevice(adapter.handle, info, ffi.NULL, created), f"open {adapter.name}")
     return created[0]

@@ -8,7 +8,7 @@ import sys
 from vktrace.core.environment import is_set
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan import api
-from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 
 FORK_MESSAGE = (
     "Vulkan cannot be used in a process that was forked after its parent had started to use it. "
@@ -40,7 +40,7 @@ class Instance:
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=api.strings(extensions),
         )
-        created = ffi.new("VkInstance *")
+        created = new("VkInstance *")
         result = lib.vkCreateInstance(info, ffi.NULL, created)
         if result == vk.VK_ERROR_INCOMPATIBLE_DRIVER:
             raise DeviceError(f"No Vulkan driver is installed. {api.DRIVER_CURE}")
@@ -72,7 +72,7 @@ class Instance:
             | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
             pfnUserCallback=self._callback,
         )
-        created = ffi.new("VkDebugUtilsMessengerEXT *")
+        created = new("VkDebugUtilsMessengerEXT *")
         result = self.function("vkCreateDebugUtilsMessengerEXT")(self.handle, info, ffi.NULL, created)
         api.check(result, "listen to the validation layer")
         # The layer outlives the interpreter, and must not call into it then.

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from vktrace.compiler.program import Kernel
 from vktrace.core.errors import DeviceError
-from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.disk_cache import DiskCache
 from vktrace.runtime.vulkan.glsl import GlslError, ShaderCompiler
@@ -124,7 +124,7 @@ class Pipelines:
         info = struct(
             "VkComputePipelineCreateInfo", stage=stage[0], layout=self._layout, basePipelineIndex=-1
         )
-        created = ffi.new("VkPipeline *")
+        created = new("VkPipeline *")
         result = lib.vkCreateComputePipelines(context.device, cache, 1, info, ffi.NULL, created)
         context.check(result, f"build kernel {kernel.name}")
         with self._count_lock:

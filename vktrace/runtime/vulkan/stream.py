@@ -12,7 +12,7 @@ from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.program import Kernel
 from vktrace.core.errors import DeviceError, OutOfMemoryError
 from vktrace.runtime.vulkan import api
-from vktrace.runtime.vulkan.api import Handle, ffi, lib, vk
+from vktrace.runtime.vulkan.api import Handle, lib, new, vk
 from vktrace.runtime.vulkan.blocks import FOR_BOTH, FOR_HOST_READS, FOR_HOST_WRITES, Block, MappedBlock
 from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, KERNELS, ONCE, REPEATEDLY, Commands
 from vktrace.runtime.vulkan.context import Context
@@ -41,9 +41,9 @@ class _Slot:
         self.serial = 0
         self.inbox, self.outbox = index * INBOX_BYTES, index * OUTBOX_BYTES
         self.fence = context.create("Fence")
-        self.fences = ffi.new("VkFence[]", [self.fence])
+        self.fences = new("VkFence[]", [self.fence])
         # A program's own, and then a prologue, an epilogue and a transfer.
-        self.command_buffers = ffi.new("VkCommandBuffer[]", MAX_COMMAND_BUFFERS + 3)
+        self.command_buffers = new("VkCommandBuffer[]", MAX_COMMAND_BUFFERS + 3)
         self.info = api.struct("VkSubmitInfo", pCommandBuffers=self.command_buffers)
         self.prologue, self.epilogue, self.transfer = (Commands(context) for _ in range(3))
 
