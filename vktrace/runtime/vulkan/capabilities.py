@@ -93,7 +93,10 @@ def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) 
     target = _target(adapter, usable)
     features = set(BASELINE)
     if settings.minimal:
-        target = Target(max_allocation_bytes=min(Target.max_allocation_bytes, target.max_allocation_bytes))
+        # int64 stays, because without it programs are refused, and do not take another path.
+        largest = min(Target.max_allocation_bytes, target.max_allocation_bytes)
+        target = Target(max_allocation_bytes=largest, int64=target.int64)
+        features.update(ABILITIES["int64"] if target.int64 else ())
     else:
         features.update(feature for ability in usable for feature in ABILITIES[ability])
         features.update(feature for feature in _EXTRAS if adapter.has(feature))
