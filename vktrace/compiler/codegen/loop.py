@@ -1,6 +1,6 @@
 """One kernel for many steps of a small loop, such as a recurrent network's, whose barriers cost the most."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
@@ -79,10 +79,11 @@ class _Writer:
             conditions: list[str] = []
             yield block.confine(self.thread + first, count, conditions), conditions
 
-    def _each_element(self, block: Block, size: int, visit: Callable[[Index], None]) -> None:
+    def _elements(self, block: Block, size: int) -> Iterator[Index]:
+        """This invocation's elements of an array. What is stored for each is flushed before the next."""
         length, run = self._share(size)
         for item, conditions in self._items(block, length):
-            visit(run * length + item)
+            yield run * length + item
             block.flush(conditions)
 
     def _move(self, pairs: Sequence[tuple[Value, Value]]) -> str:
@@ -90,16 +91,8 @@ class _Writer:
         for source, destination in pairs:
             # Every workgroup has an array with no rows, and one of them stores it.
             is_common = destination not in self.shader.in_shared and source.type.size % self.loop.rows
-
-            def move(
-                index: Index,
-                source: Value = source,
-                destination: Value = destination,
-                only_first: bool = bool(is_common),
-            ) -> None:
-                block.write(destination, index, block.read(source, index), ["row == 0u"] * only_first)
-
-            self._each_element(block, source.type.size, move)
+            for index in self._elements(block, source.type.size):
+                block.write(destination, index, block.read(source, index), ["row == 0u"] if is_common else [])
         return _braced(block)
 
     def _group(self, group: Group) -> str:
@@ -107,7 +100,8 @@ class _Writer:
         if group.anchor:
             self._product(block, group, group.anchor)
         else:
-            self._each_element(block, group.size, lambda index: block.run(group.members, index))
+            for index in self._elements(block, group.size):
+                block.run(group.members, index)
         return _braced(block)
 
     def _product(self, block: Block, group: Group, node: Node) -> None:
