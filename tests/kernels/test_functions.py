@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+import vktrace
 from tests.kernels.sweeps import (
     HUGE,
     SPECIAL,
@@ -151,3 +152,13 @@ def test_special_literals_in_either_place(name):
     results = on_device(lambda x: [primitive(*pair) for pair in cases(x, lambda c: full(x.type, c))], SPECIAL)
     for actual, (x, y) in zip(results, cases(SPECIAL, lambda c: np.full_like(SPECIAL, c)), strict=True):
         assert_within(3, actual, getattr(np, name)(x, y, dtype=np.float64), x, y)
+
+
+@pytest.mark.parametrize("name", ["exp", "sin"])
+def test_accuracy_does_not_rest_on_optional_features(device, x, name):
+    reference, bound = UNARY[name]
+    primitive, plain = getattr(transcendental, name), device.sibling(minimal=True)
+    x = x[np.isfinite(x) & (x != 0)]
+    actual = np.asarray(vktrace.jit(lambda x: primitive(x), device=plain)(x))
+    plain.close()
+    assert_within(bound, actual, reference(x.astype(np.float64)), x)

@@ -53,7 +53,10 @@ def assemble(template: str, target: Target, buffer_count: int, **slots: Any) -> 
         parts.append(read_kernel_file("round_float16.glsl"))
     parts += [read_kernel_file("prelude.glsl"), read_kernel_file("buffers.glsl")]
     parts += [f"uvec2 buffer{number} = ADDRESS({number});" for number in range(buffer_count)]
-    return body.replace(marker, "\n".join([*parts, "", definitions_for(body)]), 1)
+    maths = definitions_for(body)
+    if not target.preserves_nan and "fma(" in maths:
+        maths = f"{read_kernel_file('exact_fma.glsl')}\n{maths}#undef fma\n"
+    return body.replace(marker, "\n".join([*parts, "", maths]), 1)
 
 
 def grid(count: int, target: Target) -> tuple[int, int, int]:
