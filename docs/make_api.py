@@ -35,7 +35,7 @@ INTERNAL = {
     "DeviceArray": {"alias", "live_storage"},
     "Device": {"compile", "compile_tuned", "upload"},
     "Graph": {"apply", "has_effects", "interpret"},
-    "Jitted": {"run", "trace"},
+    "Jitted": {"prepare", "run", "trace"},
     "Program": {"dispatches"},
     "Reference": {"selectors"},
 }

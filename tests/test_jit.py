@@ -14,8 +14,8 @@ import pytest
 import vktrace
 import vktrace.numpy as jnp
 from vktrace.core.errors import DeviceError, OutOfMemoryError
-from vktrace.jit import MAX_SIGNATURES
 from vktrace.runtime.devices import numpy_device
+from vktrace.specializations import MAX_SIGNATURES
 
 
 def counted(function, **options):

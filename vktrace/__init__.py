@@ -34,7 +34,8 @@ from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
 from vktrace.core.types import ArrayType as ShapeDtypeStruct
 from vktrace.io.exported import Exported, export, load
-from vktrace.jit import clear_caches, disable_jit, eval_shape, jit, make_graph
+from vktrace.jit import clear_caches, eval_shape, jit, make_graph
+from vktrace.modes import disable_jit
 from vktrace.profiling import profile
 from vktrace.recompiles import RecompileWarning
 from vktrace.runtime.device import Device

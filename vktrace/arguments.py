@@ -69,6 +69,9 @@ class Call(NamedTuple):
     # (position or name, value) pairs.
     static: tuple[tuple[int | str, Any], ...]
 
+    def flatten(self) -> tuple[list[Any], tree.Structure]:
+        return tree.flatten((self.args, self.kwargs))
+
     def restore(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Put the static arguments back among traced ones."""
         args, kwargs = list(args), dict(kwargs)
@@ -85,7 +88,7 @@ class Call(NamedTuple):
             return frozenset()
         return frozenset(
             number
-            for number, (is_keyword, key, *_) in enumerate(tree.flatten((self.args, self.kwargs))[1].paths())
+            for number, (is_keyword, key, *_) in enumerate(self.flatten()[1].paths())
             if (selection.has_name(key) if is_keyword else selection.has_position(key, len(self.args)))
         )
 

@@ -15,9 +15,10 @@ from vktrace import layers, nn
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError, UsageError, suggestion
 from vktrace.core.graph import Graph, Value
-from vktrace.core.primitive import PRIMITIVES, as_tensor, literal, trace
+from vktrace.core.primitive import PRIMITIVES, as_tensor, literal
 from vktrace.core.source import SourceLine, attributed_to, user_line
 from vktrace.core.tensor import host_data, type_of
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
 
 import numpy as np
 
@@ -23,37 +21,26 @@ from vktrace.core import tracer, tree
 from vktrace.core.errors import ArgumentError, DeviceError, OutOfMemoryError
 from vktrace.core.graph import Graph
 from vktrace.core.primitive import as_tensor
-from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor, host_data, type_of
+from vktrace.core.tracing import trace_tree
+from vktrace.modes import settings
 from vktrace.ops import ordering
 from vktrace.runtime.device import Device, Executable
 from vktrace.runtime.devices import current_device, release_memory
 from vktrace.runtime.reporting import compile_with_effects
 from vktrace.shortcuts import Matcher, matcher_for
+from vktrace.specializations import Specializations, caching, forget_all_specializations, remember
 from vktrace.transforms.reports import with_reports_as_outputs
 
-# Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
-MAX_SIGNATURES = 256
 # Writing a shortcut takes as long as some dozens of look-ups do.
 LOOK_UPS_BEFORE_SHORTCUT = 8
-
-
-T = TypeVar("T")
-
-
-@dataclass
-class _Specialization:
-    """The function traced for one set of argument types."""
-
-    traced: tracer.Traced
-    result_structure: tree.Structure
-    executables: dict[tuple[Device, frozenset[int], bool], Executable] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class _Plan:
     """Everything that a repeated call needs."""
 
+    device: Device
     executable: Executable
     results: tuple[Placed, ...]
     result_structure: tree.Structure
@@ -64,31 +51,7 @@ class _Plan:
     matcher: Matcher | None = None
 
 
-class Mode(NamedTuple):
-    """The checks of `vktrace.debug` that are on. Calls in different modes share no plan."""
-
-    checks_indices: bool = False
-    # (executable, its device, its graph, whether the function is one of ours) -> a checked executable.
-    wrap: Callable[[Executable, Device, Graph, bool], Executable] | None = None
-
-
-class _Settings(threading.local):
-    disabled = False
-    mode = Mode()
-
-
-settings = _Settings()
-# Shared by all wrappers of a function, so `jit(f)(x)` in a loop traces once.
-_specializations: weakref.WeakKeyDictionary[Any, dict[Any, _Specialization]] = weakref.WeakKeyDictionary()
 _all_jitted: weakref.WeakSet[Jitted] = weakref.WeakSet()
-_caching = threading.RLock()
-
-
-def _remember(cache: dict[Any, T], key: Any, value: T) -> T:
-    with _caching:
-        if len(cache) >= MAX_SIGNATURES:
-            del cache[next(iter(cache))]
-        return cache.setdefault(key, value)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,14 +76,11 @@ class Jitted:
         self._function, self._static, self._donated, self._device = function, static, donated, device
         self._tune = tune
         self._plans: dict[Any, _Plan] = {}
-        # By static arguments, device and mode: the shortcut to try first.
+        # By context: the shortcut to try first.
         self._latest: dict[Any, tuple[Matcher, _Plan]] = {}
-        with _caching:
+        self._specializations = Specializations(function)
+        with caching:
             _all_jitted.add(self)
-            try:
-                self._specializations = _specializations.setdefault(function, {})
-            except TypeError:  # Not every callable can be hashed and weakly referred to.
-                self._specializations = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -134,7 +94,7 @@ class Jitted:
         return self.run(call)
 
     def run(self, call: Call) -> Any:
-        context = (call.static and arguments.static_key(call.static), current_device(), settings.mode)
+        context = _context_of(call)
         try:
             match, plan = self._latest[context]
         except (KeyError, TypeError):
@@ -161,7 +121,7 @@ class Jitted:
 
     def _look_up(self, call: Call, context: tuple[Any, ...]) -> tuple[_Plan, tuple[list[Any], list[Any]]]:
         """The plan for any call, and the leaves of its arguments with the data of each."""
-        leaves, structure = tree.flatten((call.args, call.kwargs))
+        leaves, structure = call.flatten()
         placed: list[Placed | None] = []
         data: list[Any] = []
         for leaf in leaves:
@@ -180,13 +140,13 @@ class Jitted:
         except (KeyError, TypeError):
             plan = None
         if plan is None:
-            plan = _remember(self._plans, key, self._plan(call, leaves, placed))
+            plan = remember(self._plans, key, self._plan(call, leaves, placed))
         plan.look_ups += 1
         if plan.look_ups == LOOK_UPS_BEFORE_SHORTCUT:
             plan.matcher = matcher_for((call.args, call.kwargs))
         if plan.matcher:
             if context not in self._latest:
-                _remember(self._latest, context, (plan.matcher, plan))
+                remember(self._latest, context, (plan.matcher, plan))
             self._latest[context] = plan.matcher, plan
         return plan, (leaves, data)
 
@@ -196,7 +156,7 @@ class Jitted:
         try:
             return Placed(type_of(leaf))
         except ArgumentError:
-            self._specialize(call)  # It raises the same error, with the argument's name.
+            self._specializations.for_call(call)  # It raises the same error, with the argument's name.
             raise
 
     def _plan(self, call: Call, leaves: Sequence[Any], placed: Sequence[Placed | None]) -> _Plan:
@@ -204,7 +164,7 @@ class Jitted:
             if isinstance(leaf, DeviceArray):
                 leaf.live_storage()
         places = [place for place in placed if place is not None]
-        specialization = self._specialize(call)
+        specialization = self._specializations.for_call(call)
         graph, captured = specialization.traced
         if captured:
             raise captured[0].leaked()
@@ -224,6 +184,7 @@ class Jitted:
         if wrap:
             executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)
         return _Plan(
+            device,
             executable,
             tuple(Placed(type, device, committed) for type in graph.output_types),
             specialization.result_structure,
@@ -242,30 +203,10 @@ class Jitted:
             )
         return (devices[0], True) if devices else (current_device(), False)
 
-    def _specialize(self, call: Call) -> _Specialization:
-        arguments.check_hashable(call)
-        leaves, structure = tree.flatten((call.args, call.kwargs))
-        key = None
-        with contextlib.suppress(ArgumentError):  # Tracing reports it below, with the argument's name.
-            static = arguments.static_key(call.static)
-            key = (structure, static, settings.mode.checks_indices, *map(type_of, leaves))
-        if (found := self._specializations.get(key)) is not None:
-            return found
-
-        def with_static(*args: Any, **kwargs: Any) -> Any:
-            all_args, all_kwargs = call.restore(args, kwargs)
-            return self._function(*all_args, **all_kwargs)
-
-        names = tree.leaf_names(self._function, call.args, call.kwargs)
-        with attributed_to(None):
-            made = _Specialization(*tree.trace_tree(with_static, call.args, call.kwargs, names=names))
-        # Captured tracers belong to one enclosing trace, so such a graph serves only once.
-        return made if made.traced.captured else _remember(self._specializations, key, made)
-
     def _inline(self, call: Call) -> Any:
-        specialization = self._specialize(call)
+        specialization = self._specializations.for_call(call)
         graph, captured = specialization.traced
-        operands = map(as_tensor, tree.flatten((call.args, call.kwargs))[0])
+        operands = map(as_tensor, call.flatten()[0])
         results = self._on_own_device(graph.apply(self._on_own_device([*captured, *operands])))
         return specialization.result_structure.unflatten(results)
 
@@ -274,37 +215,37 @@ class Jitted:
 
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Graph, tree.Structure]:
         """The graph for these arguments, which may be bare types, and the structure of its results."""
-        specialization = self._specialize(arguments.split(args, kwargs, self._static))
+        specialization = self._specializations.for_call(arguments.split(args, kwargs, self._static))
         return specialization.traced.graph, specialization.result_structure
 
     def lower(self, *args: Any, **kwargs: Any) -> Program:
         """The program that these arguments would run. They may be `ShapeDtypeStruct`s."""
         call = arguments.split(args, kwargs, self._static)
-        leaves = tree.flatten((call.args, call.kwargs))[0]
-        graph = self._specialize(call).traced.graph
+        leaves = call.flatten()[0]
+        graph = self._specializations.for_call(call).traced.graph
         places = [x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed]
         device, _ = self._choose_device(places, graph)
         if graph.has_effects:
             return compile_graph(with_reports_as_outputs(graph)[0], device.target)
         return compile_graph(graph, device.target, call.leaves_in(self._donated))
 
-    def _prepare(self, *args: Any, **kwargs: Any) -> tuple[Device, Executable, list[Any]]:
+    def prepare(self, *args: Any, **kwargs: Any) -> tuple[Device, Executable, list[Any]]:
         """What a call would run, where, and on which data."""
         call = arguments.split(args, kwargs, self._static)
-        leaves = tree.flatten((call.args, call.kwargs))[0]
-        placed = [x.placed if isinstance(x, DeviceArray) else self._place_other(x, call) for x in leaves]
-        executable = self._plan(call, leaves, placed).executable
-        device, _ = self._choose_device(
-            [place for place in placed if place], self._specialize(call).traced.graph
-        )
-        return device, executable, _data_on(device, leaves)
+        plan, (leaves, _) = self._look_up(call, _context_of(call))
+        return plan.device, plan.executable, _data_on(plan.device, leaves)
 
     def clear_cache(self) -> None:
         """Forget every trace and executable of this function."""
-        with _caching:
+        with caching:
             self._plans.clear()
             self._latest.clear()
             self._specializations.clear()
+
+
+def _context_of(call: Call) -> tuple[Any, ...]:
+    """All that picks a plan, other than the array arguments."""
+    return call.static and arguments.static_key(call.static), current_device(), settings.mode
 
 
 def _data_on(device: Device, leaves: Sequence[Any]) -> list[Any]:
@@ -387,25 +328,14 @@ def make_graph(
 
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The shapes and dtypes of `fun(*args, **kwargs)`, found with no data and no device."""
-    traced, structure = tree.trace_tree(fun, args, kwargs)
+    traced, structure = trace_tree(fun, args, kwargs)
     return structure.unflatten(traced.graph.output_types)
-
-
-@contextlib.contextmanager
-def disable_jit(disable: bool = True) -> Iterator[None]:
-    """Inside, jitted functions run as plain Python, one operation at a time, for debugging."""
-    outer, settings.disabled = settings.disabled, disable
-    try:
-        yield
-    finally:
-        settings.disabled = outer
 
 
 def clear_caches() -> None:
     """Forget every trace and executable in memory, and free unused device memory. The caches on disk stay."""
-    with _caching:
+    with caching:
         for jitted in list(_all_jitted):
             jitted.clear_cache()
-        for specializations in list(_specializations.values()):
-            specializations.clear()
+        forget_all_specializations()
     release_memory()

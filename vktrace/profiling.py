@@ -75,7 +75,7 @@ def profile(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Profile:
 
     >>> print(vktrace.profile(lambda x: jnp.tanh(x @ x), jnp.ones((256, 256))))
     """
-    device, executable, data = (fun if isinstance(fun, Jitted) else jit(fun))._prepare(*args, **kwargs)
+    device, executable, data = (fun if isinstance(fun, Jitted) else jit(fun)).prepare(*args, **kwargs)
     kernels = (
         KernelTime(
             _name(dispatch),

@@ -41,7 +41,7 @@ def code_of(function: Callable[..., Any]) -> CodeType | None:
 
 
 def _described(function: Callable[..., Any], call: Call) -> dict[str, str]:
-    leaves, structure = tree.flatten((call.args, call.kwargs))
+    leaves, structure = call.flatten()
     found = {}
     for name, leaf in zip(tree.leaf_names(function, call.args, call.kwargs), leaves, strict=True):
         type = type_of(leaf)

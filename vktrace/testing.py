@@ -9,8 +9,8 @@ import numpy as np
 from vktrace.core import dtypes, reference, tree
 from vktrace.core.errors import ArgumentError, DeviceError, VktraceError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
-from vktrace.core.primitive import trace
 from vktrace.core.tensor import Tensor, host_data, type_of
+from vktrace.core.tracing import trace, trace_tree
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import current_device
 from vktrace.transforms.forward import jvp
@@ -49,7 +49,7 @@ def _difference(got: np.ndarray, wanted: np.ndarray, rtol: float | None, atol: f
 
 
 def _traced(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, list[np.ndarray]]:
-    (graph, captured), _ = tree.trace_tree(function, args)
+    (graph, captured), _ = trace_tree(function, args)
     if captured:
         raise ArgumentError("A check needs values, so it cannot run inside `jit`, `grad` or `vmap`.")
     leaves = tree.flatten(tuple(args))[0]
@@ -123,7 +123,7 @@ def assert_matches_numpy(
 
 
 def _in_double_precision(function: Callable[..., Any], types: Sequence[Any], data: Sequence[Any]) -> Any:
-    graph = tree.trace_tree(function, types)[0].graph
+    graph = trace_tree(function, types)[0].graph
     token = reference.double_precision.set(True)
     try:
         return reference.evaluate(remove_dead_nodes(without_effects(graph)), data)

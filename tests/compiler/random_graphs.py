@@ -15,6 +15,7 @@ import vktrace.numpy as jnp
 from vktrace import lax
 from vktrace.core import dtypes, reference, tree
 from vktrace.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT32
+from vktrace.core.tracing import trace_tree
 
 SMALL_LENGTHS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17]
 EDGE_LENGTHS = [15, 24, 31, 32, 33, 63, 64, 65, 100, 127, 128, 129, 255, 256, 257]
@@ -406,7 +407,7 @@ def build_case(seed, steps, int64):
         shown = [b.pool[-1], *b.rounded, *rng.choices(b.pool, k=rng.choice([0, 1, 1, 2, 4]))]
         return [*b.gradients, *(item.x for item in shown)]
 
-    return Case(tree.trace_tree(function, arguments)[0].graph, arguments, donated, len(gradients))
+    return Case(trace_tree(function, arguments)[0].graph, arguments, donated, len(gradients))
 
 
 def check_case(case, device):

@@ -27,7 +27,7 @@ def fresh(device, tmp_path, monkeypatch):
 
 
 def chosen(function, *arguments):
-    return function._prepare(*arguments)[1].program.dispatches[0].choice
+    return function.prepare(*arguments)[1].program.dispatches[0].choice
 
 
 def test_tuning_keeps_the_fastest_tile_on_disk(fresh, rng):

@@ -8,8 +8,9 @@ import numpy as np
 from vktrace.compiler.primitives import copy, empty, repeat, repeat_while
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
-from vktrace.core.primitive import as_tensor, trace
+from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.ops import views
 from vktrace.ops.elementwise import convert
 from vktrace.ops.indexing import dynamic_slice, update_slice

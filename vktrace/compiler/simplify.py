@@ -12,10 +12,11 @@ from vktrace.compiler.precompute import Precomputer
 from vktrace.compiler.primitives import copy, empty
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
-from vktrace.core.primitive import Primitive, constant, literal, trace
+from vktrace.core.primitive import Primitive, constant, literal
 from vktrace.core.reference import evaluate_node
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Trace, Tracer
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views

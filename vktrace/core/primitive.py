@@ -1,4 +1,4 @@
-"""`Primitive`, an operation together with all of its rules, and the ways into a trace."""
+"""`Primitive`, an operation together with all of its rules, and how its operands become tensors."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Primitive:
 
     def bind(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Tensor]:
         """Record the operation in the current trace, or run it now if there is none."""
-        return tracer.record_or_run(self, [_operand(x) for x in operands], params)
+        return tracer.record_or_run(self, [as_operand(x) for x in operands], params)
 
     def __call__(self, *operands: Any, **params: Any) -> Tensor:
         (result,) = self.bind(operands, params)
@@ -128,7 +128,8 @@ def as_tensor(x: Any) -> Tensor:
     return literal(host_data(x, declared), declared.weak_type)
 
 
-def _operand(x: Any) -> Tensor:
+def as_operand(x: Any) -> Tensor:
+    """Like `as_tensor`, but inside a trace a device array becomes a constant too."""
     x = as_tensor(x)
     if isinstance(x, tracer.Tracer) or not tracer.is_tracing():
         return x
@@ -136,20 +137,3 @@ def _operand(x: Any) -> Tensor:
     # reference, so that a later donation of `x` does not take the constant away.
     data = copy.copy(x) if x.ndim else x.to_host("A constant")
     return constant(value=Literal(data, x.type))
-
-
-def trace(
-    function: Callable[..., Sequence[Any]],
-    types: Sequence[ArrayType],
-    *,
-    known: Sequence[Any] | None = None,
-    names: Sequence[str] | None = None,
-    recorder: tracer.Trace | None = None,
-) -> tracer.Traced:
-    """Record `function`, from tensors of these types to a list of tensors, as a closed graph.
-
-    If the values of the first arguments are `known`, Python may ask for anything that depends only on them.
-    """
-    with recorder or tracer.Trace() as active:
-        arguments = active.add_inputs(types, known, names)
-        return active.close([_operand(result) for result in function(*arguments)])

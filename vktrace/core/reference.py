@@ -7,7 +7,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node
-from vktrace.core.primitive import trace
+from vktrace.core.tracing import trace
 
 # Set while float32 values are carried as float64, for an answer with next to no rounding error.
 double_precision: ContextVar[bool] = ContextVar("double_precision", default=False)

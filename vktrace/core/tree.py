@@ -8,11 +8,8 @@ from typing import Any
 
 import optree
 
-from vktrace.core.errors import ArgumentError
-from vktrace.core.primitive import as_tensor, trace
-from vktrace.core.tensor import Tensor, type_of
-from vktrace.core.tracer import Traced
-from vktrace.core.types import ArrayType
+from vktrace.core.primitive import as_tensor
+from vktrace.core.tensor import Tensor
 
 NAMESPACE = "vktrace"
 Structure = optree.PyTreeSpec
@@ -61,45 +58,3 @@ def leaf_names(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         root = key if group else positional[key] if key < len(positional) else f"args[{key}]"
         names.append(root + "".join(f"[{step!r}]" for step in path))
     return names
-
-
-def trace_tree(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any] | None = None,
-    *,
-    known: bool = False,
-    names: Sequence[str] | None = None,
-) -> tuple[Traced, Structure]:
-    """Trace a function of pytrees; the graph takes and returns their leaves.
-
-    The leaves of the arguments may be bare types, unless they are to be `known` as in `trace`.
-    Also returns the structure of the result.
-    """
-    leaves, structure = flatten((tuple(args), kwargs or {}))
-    names = names or leaf_names(function, args, kwargs or {})
-    result_structures = []
-
-    def flat(*tensors: Tensor) -> list[Any]:
-        traced_args, traced_kwargs = with_sorted_keys(structure).unflatten(tensors)
-        results, result_structure = flatten(function(*traced_args, **traced_kwargs))
-        result_structures.append(with_sorted_keys(result_structure))
-        for result in results:
-            _leaf_type(result, "A result of the traced function", "return only arrays, numbers and pytrees.")
-        return results
-
-    types = [argument_type(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
-    traced = trace(flat, types, known=leaves if known else None, names=names)
-    return traced, result_structures[0]
-
-
-def argument_type(leaf: Any, name: str) -> ArrayType:
-    hint = "mark it static with `static_argnums` or `static_argnames`, or close over it."
-    return _leaf_type(leaf, f"The argument `{name}`", hint)
-
-
-def _leaf_type(leaf: Any, role: str, hint: str) -> ArrayType:
-    try:
-        return type_of(leaf)
-    except ArgumentError as error:
-        raise ArgumentError(f"{role} cannot be traced. {error.args[0]}", error.hint or hint) from None

@@ -18,6 +18,7 @@ from vktrace.core.errors import ArgumentError, FileFormatError, ShapeError, Unsu
 from vktrace.core.graph import Graph, remove_dead_nodes
 from vktrace.core.source import user_line
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace_tree
 from vktrace.io.files import FilePath, replacing
 from vktrace.io.graphs import MAX_NESTING, Decoder, Encoder, KernelRefusedError, require
 from vktrace.jit import Jitted
@@ -114,7 +115,7 @@ def export(f: Callable[..., Any], *args: Any) -> Exported:
 
     >>> exported = vktrace.export(lambda x: x * 2, vktrace.ShapeDtypeStruct((3,), jnp.float32))
     """
-    (graph, captured), results = tree.trace_tree(f, args)
+    (graph, captured), results = trace_tree(f, args)
     if captured:
         raise ArgumentError("A function that closes over a traced value cannot be exported.")
     if graph.has_effects:

@@ -9,8 +9,9 @@ from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, 
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.tracer import Traced
+from vktrace.core.tracing import trace_tree
 from vktrace.core.types import ArrayType
-from vktrace.jit import settings
+from vktrace.modes import settings
 from vktrace.numpy._promotion import ArrayLike, common_dtype, one_axis, promote
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
@@ -51,7 +52,7 @@ def _trace_step(
     """Trace `step(carry, *others) -> (carry, y)`, after Python scalars in the carry take on its dtypes."""
     carry, structure = tree.flatten_tensors(init)
     while True:
-        traced, results = tree.trace_tree(step, (structure.unflatten(types_of(carry)), *others))
+        traced, results = trace_tree(step, (structure.unflatten(types_of(carry)), *others))
         if results.child(0) != structure:
             raise ArgumentError(
                 f"{operation}'s body must return a carry of the structure that it takes, {structure}, "
@@ -151,7 +152,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
             pass  # Under vmap, say. The traced loop takes over from the last finished step.
     step, carry, results = _trace_step("while_loop", lambda carry: (body_fun(carry), None), init_val)
     structure = results.child(0)
-    test, test_structure = tree.trace_tree(cond_fun, (structure.unflatten(types_of(carry)),))
+    test, test_structure = trace_tree(cond_fun, (structure.unflatten(types_of(carry)),))
     if not test_structure.is_leaf() or test.graph.output_types != (ArrayType((), dtypes.BOOL),):
         found = listed(test.graph.output_types) if test_structure.is_leaf() else test_structure
         raise ShapeError(f"while_loop's condition must return one boolean scalar, not {found}.")
@@ -193,7 +194,7 @@ def fori_loop(
 def _trace_branches(
     operation: str, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]
 ) -> tuple[list[Graph], list[Tensor], tree.Structure]:
-    traces, structures = zip(*(tree.trace_tree(branch, operands) for branch in branches), strict=True)
+    traces, structures = zip(*(trace_tree(branch, operands) for branch in branches), strict=True)
     for traced, structure in zip(traces[1:], structures[1:], strict=True):
         if structure != structures[0]:
             raise ArgumentError(

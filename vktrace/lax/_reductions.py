@@ -11,6 +11,7 @@ from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.graph import remove_dead_nodes
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.tracing import trace_tree
 from vktrace.eager import fused
 from vktrace.lax._control_flow import associative_scan
 from vktrace.lax._convolution import explicit_padding, per_axis
@@ -92,7 +93,7 @@ def _known_reduction(computation: Callable[..., Any], operands: Any) -> folds.Re
     if not isinstance(operands, Tensor):
         return None
     scalar = operands.type.with_shape(())
-    graph = remove_dead_nodes(tree.trace_tree(computation, (scalar, scalar))[0].graph)
+    graph = remove_dead_nodes(trace_tree(computation, (scalar, scalar))[0].graph)
     if len(graph.nodes) != 1 or len(graph.inputs) != 2 or set(graph.nodes[0].inputs) != set(graph.inputs):
         return None
     return next((known for known in _REDUCTIONS if known.combine is graph.nodes[0].primitive), None)

@@ -10,7 +10,7 @@ import numpy as np
 from vktrace.core.errors import IndexingError
 from vktrace.core.source import SourceLine, attributed_to, user_line
 from vktrace.core.types import ArrayType
-from vktrace.jit import settings
+from vktrace.modes import settings
 from vktrace.numpy._index import Pick, Plan
 from vktrace.numpy._promotion import as_index
 from vktrace.ops.reductions import reduce_max, reduce_min

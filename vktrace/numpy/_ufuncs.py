@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vktrace.core.errors import ArgumentError, ShapeError
-from vktrace.core.primitive import as_tensor, trace
+from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.eager import fused
 from vktrace.numpy import _arithmetic, _exponentials, _logic, _reductions
 from vktrace.numpy._conversion import asarray

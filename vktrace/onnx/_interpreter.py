@@ -16,10 +16,10 @@ from vktrace import random, tree_util
 from vktrace.core import dtypes, reference
 from vktrace.core.errors import ArgumentError, DTypeError, UnsupportedError, UsageError, VktraceError
 from vktrace.core.graph import remove_dead_nodes
-from vktrace.core.primitive import trace
 from vktrace.core.source import SourceLine, attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
+from vktrace.core.tracing import trace
 from vktrace.onnx._layout import in_stored_order
 from vktrace.onnx._parser import Body, Step
 from vktrace.onnx._registry import Operator, Raw, Static, Typed, Undecided

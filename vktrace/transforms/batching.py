@@ -12,6 +12,7 @@ from vktrace.core.graph import Graph, Node
 from vktrace.core.primitive import as_tensor
 from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace_tree
 from vktrace.ops import views
 
 
@@ -129,7 +130,7 @@ def vmap(
             if axis is not None
         ]
         types = [x.type.with_shape(x.shape[1:]) for x in operands]
-        (graph, captured), result_structure = tree.trace_tree(one_example, types, names=names)
+        (graph, captured), result_structure = trace_tree(one_example, types, names=names)
         flags = [False] * len(captured) + [True] * len(operands)
         results = zip(*batch_graph(graph, [*captured, *operands], flags, size), strict=True)
         destinations = _axis_of_each_leaf("out_axes", out_axes, result_structure)

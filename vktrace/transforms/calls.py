@@ -6,8 +6,9 @@ from typing import Any
 
 from vktrace.core.errors import ArgumentError
 from vktrace.core.graph import Graph, without_effects
-from vktrace.core.primitive import Primitive, trace
+from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops.ordering import after
 from vktrace.ops.reductions import reduce_sum

@@ -12,6 +12,7 @@ from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, Unsupport
 from vktrace.core.primitive import Primitive, as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer, is_tracing
+from vktrace.core.tracing import trace_tree
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import zeros
@@ -100,7 +101,7 @@ class _Custom:
             return self.fun(*args)
         fixed = {n: _held_constant(args[n]) for n in sorted(n % len(args) for n in self.nondiff_argnums)}
         varying = tuple(argument for n, argument in enumerate(args) if n not in fixed)
-        traced, results = tree.trace_tree(lambda *own: self.fun(*_merged(fixed, own)), varying, known=True)
+        traced, results = trace_tree(lambda *own: self.fun(*_merged(fixed, own)), varying, known=True)
         call = _Call(self._name, fixed, *tree.flatten_tensors(varying), traced.graph.output_types, results)
 
         # Rules that are traced late may still use the arguments that are not differentiated.

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from vktrace.core.primitive import trace
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Traced, Tracer
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.transforms.subgraphs import split, types_of
 

@@ -10,8 +10,8 @@ import numpy as np
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import DTypeError
 from vktrace.core.graph import Graph, remove_dead_nodes, without_effects
-from vktrace.core.primitive import trace
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace, trace_tree
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.transforms.batching import vmap
@@ -143,7 +143,7 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
     2.0
     """
     leaves, structure = tree.flatten_tensors(primals)
-    (graph, captured), result_structure = tree.trace_tree(fun, primals, known=True)
+    (graph, captured), result_structure = trace_tree(fun, primals, known=True)
     value_structure, aux_structure = split_aux(result_structure, has_aux)
     graph, operands, count = remove_dead_nodes(graph), [*captured, *leaves], value_structure.num_leaves
     floats = [x.dtype in dtypes.FLOATS for x in leaves]

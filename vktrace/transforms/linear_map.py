@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from vktrace.core import dtypes, tree
 from vktrace.core.graph import Graph
-from vktrace.core.primitive import trace
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.transforms.forward import matching_tangents
 from vktrace.transforms.subgraphs import chosen, over_shared_constants, spread

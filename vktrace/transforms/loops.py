@@ -8,9 +8,10 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.graph import Graph, without_effects
-from vktrace.core.primitive import Primitive, trace
+from vktrace.core.primitive import Primitive
 from vktrace.core.reference import evaluate
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
-from vktrace.core.primitive import Primitive, constant, trace
+from vktrace.core.primitive import Primitive, constant
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views

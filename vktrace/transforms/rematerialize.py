@@ -8,6 +8,7 @@ from typing import Any
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, UnsupportedError
 from vktrace.core.tracer import is_tracing
+from vktrace.core.tracing import trace_tree
 from vktrace.transforms.calls import checkpoint_p
 from vktrace.transforms.subgraphs import over_shared_constants
 
@@ -67,7 +68,7 @@ def checkpoint(
             return fun(*(static.get(n, argument) for n, argument in enumerate(own)), **named, **fixed)
 
         names = tree.leaf_names(fun, dynamic, kwargs)
-        traced, structure = tree.trace_tree(with_static, dynamic, kwargs, known=True, names=names)
+        traced, structure = trace_tree(with_static, dynamic, kwargs, known=True, names=names)
         (body,), consts = over_shared_constants([traced])
         operands = [*consts, *tree.flatten_tensors((dynamic, kwargs))[0]]
         return structure.unflatten(checkpoint_p.bind(operands, {"body": body}))

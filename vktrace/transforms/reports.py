@@ -8,8 +8,9 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, remove_dead_nodes
-from vktrace.core.primitive import Primitive, as_tensor, trace
+from vktrace.core.primitive import Primitive, as_tensor
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views

@@ -9,10 +9,10 @@ import numpy as np
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
-from vktrace.core.primitive import trace
 from vktrace.core.reference import expansion
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace, trace_tree
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import full, or_zeros, zeros
 from vktrace.transforms.forward import Tangent, is_differentiable, jvp_node, split_aux
@@ -119,7 +119,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     >>> (slope,) = pullback(1.0)
     """
     leaves, structure = tree.flatten_tensors(primals)
-    (graph, captured), result_structure = tree.trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
+    (graph, captured), result_structure = trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
     active = [False] * len(captured) + [leaf.dtype in dtypes.FLOATS for leaf in leaves]
     outputs, pullback = vjp_graph(remove_dead_nodes(graph), [*captured, *leaves], active)
     value_structure, aux_structure = split_aux(result_structure, has_aux)

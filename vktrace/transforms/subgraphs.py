@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
-from vktrace.core.primitive import constant, trace
+from vktrace.core.primitive import constant
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Traced, Tracer
+from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops.checks import listed
 from vktrace.ops.views import or_zeros, with_batch_axis

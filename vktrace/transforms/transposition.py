@@ -6,9 +6,9 @@ from typing import Any
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError
 from vktrace.core.graph import Graph, Node, remove_dead_nodes, without_effects
-from vktrace.core.primitive import trace
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.tracing import trace, trace_tree
 from vktrace.ops.views import or_zeros, zeros
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.calls import checkpoint_p, custom_jvp_p, custom_vjp_p
@@ -76,7 +76,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], 
     origin = [zeros(type_of(leaf)) for leaf in leaves]
     if not all(x.dtype in dtypes.FLOATS for x in origin):
         raise DTypeError(f"linear_transpose needs floating-point arguments, not {[x.type for x in origin]}.")
-    (graph, captured), results = tree.trace_tree(fun, structure.unflatten(origin))  # type: ignore[arg-type]
+    (graph, captured), results = trace_tree(fun, structure.unflatten(origin))  # type: ignore[arg-type]
     graph = remove_dead_nodes(without_effects(graph))
     active = [False] * len(captured) + [True] * len(origin)
     _linear_outputs(graph, active)
