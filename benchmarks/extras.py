@@ -13,7 +13,16 @@ jnp = vktrace.numpy
 
 def eager() -> None:
     x = jnp.ones(1024)
-    for name, call in {"x + x": lambda: x + x, "x * 2.0": lambda: x * 2.0, "x.sum()": x.sum}.items():
+    calls = {
+        "x + x": lambda: x + x,
+        "x.sum()": x.sum,
+        "x * 2.0": lambda: x * 2.0,
+        "x + 1": lambda: x + 1,
+        "x[1:5]": lambda: x[1:5],
+        "x.at[3].set(1.0)": lambda: x.at[3].set(1.0),
+        "zeros(1024)": lambda: jnp.zeros(1024),
+    }
+    for name, call in calls.items():
         print(f"eager {name}: {median_seconds(vktrace, call) * 1e6:.1f} us a call")
 
 

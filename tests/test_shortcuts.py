@@ -82,6 +82,22 @@ def test_static_arguments_the_device_and_deletion_still_count():
         scale(x, 2)
 
 
+@pytest.mark.parametrize("value", [0.1, -0.0, 2.0**31, 3e38, 1e39, -np.inf, np.nan, 1e-50])
+def test_a_python_float_rounds_as_numpy_does(value):
+    with np.errstate(over="ignore"):
+        expected = np.float64(value).astype(np.float32)
+    for jitted in (vktrace.jit(lambda x: x), warmed(lambda x: x, 1.0)):
+        assert np.asarray(jitted(value)).tobytes() == expected.tobytes()
+
+
+def test_a_python_integer_arrives_whole_or_is_refused():
+    for jitted in (vktrace.jit(lambda x: x), warmed(lambda x: x, 1)):
+        assert [int(jitted(n)) for n in (-(2**31), 2**31 - 1)] == [-(2**31), 2**31 - 1]
+        for n in (-(2**31) - 1, 2**31, 2**70):
+            with pytest.raises(OverflowError, match=f"{n} does not fit"):
+                jitted(n)
+
+
 def test_keys_stay_data():
     key = "']; raise SystemExit #\n"
     assert warmed(double, {key: 1.5})({key: 2.0})[key] == 4

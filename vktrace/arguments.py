@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -72,6 +73,10 @@ class Call(NamedTuple):
     def flatten(self) -> tuple[list[Any], tree.Structure]:
         return tree.flatten((self.args, self.kwargs))
 
+    def static_key(self) -> tuple[Any, ...]:
+        """The static arguments as a cache key."""
+        return tuple([(place, _exact_key(value)) for place, value in self.static])
+
     def restore(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Put the static arguments back among traced ones."""
         args, kwargs = list(args), dict(kwargs)
@@ -93,15 +98,22 @@ class Call(NamedTuple):
         )
 
 
+@functools.lru_cache(maxsize=1024)
+def _positions_in(selection: Selection, count: int) -> tuple[int, ...]:
+    return tuple(position for position in range(count) if selection.has_position(position, count))
+
+
 def split(args: tuple[Any, ...], kwargs: dict[str, Any], static: Selection) -> Call:
     if static is NOTHING:
         return Call(args, kwargs, ())
+    positions = _positions_in(static, len(args))
+    if not positions and not kwargs:
+        return Call(args, kwargs, ())
     taken: list[tuple[int | str, Any]] = []
     dynamic, dynamic_kwargs = list(args), {}
-    for position, value in enumerate(args):
-        if static.has_position(position, len(args)):
-            taken.append((position, value))
-            dynamic[position] = None
+    for position in positions:
+        taken.append((position, args[position]))
+        dynamic[position] = None
     for name, value in kwargs.items():
         if static.has_name(name):
             taken.append((name, value))
@@ -110,10 +122,10 @@ def split(args: tuple[Any, ...], kwargs: dict[str, Any], static: Selection) -> C
     return Call(tuple(dynamic), dynamic_kwargs, tuple(taken))
 
 
-def static_key(value: Any) -> Any:
-    """`value` as a cache key. Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but traces do not."""
+def _exact_key(value: Any) -> Any:
+    """Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but traces do not."""
     if type(value) is tuple:
-        return tuple(map(static_key, value))
+        return tuple(map(_exact_key, value))
     return type(value), value.hex() if isinstance(value, float) else value
 
 

@@ -245,7 +245,7 @@ class Jitted:
 
 def _context_of(call: Call) -> tuple[Any, ...]:
     """All that picks a plan, other than the array arguments."""
-    return call.static and arguments.static_key(call.static), current_device(), settings.mode
+    return call.static and call.static_key(), current_device(), settings.mode
 
 
 def _data_on(device: Device, leaves: Sequence[Any]) -> list[Any]:

@@ -66,8 +66,7 @@ class Specializations:
         leaves, structure = call.flatten()
         key = None
         with contextlib.suppress(ArgumentError):  # Tracing reports it below, with the argument's name.
-            static = arguments.static_key(call.static)
-            key = (structure, static, settings.mode.checks_indices, *map(type_of, leaves))
+            key = (structure, call.static_key(), settings.mode.checks_indices, *map(type_of, leaves))
         if (found := self._known.get(key)) is not None:
             return found
 

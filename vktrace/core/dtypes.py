@@ -1,13 +1,13 @@
 """The dtypes that we have, and JAX's rules for promoting them."""
 
 import functools
-import warnings
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from vktrace.core.errors import DTypeError, IntegerOverflowError, UnsupportedError
+from vktrace.core.source import warn_user
 
 BOOL = np.dtype(np.bool_)
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
@@ -43,7 +43,7 @@ def canonical(dtype: Any) -> np.dtype:
     if found in ALL:
         return found
     if found == np.float64:
-        warnings.warn("vktrace has no float64, so float32 is used instead.", UserWarning, stacklevel=3)
+        warn_user("vktrace has no float64, so float32 is used instead.")
     return of_host(found) if found.kind not in "iu" else found.newbyteorder("=")
 
 
@@ -65,9 +65,10 @@ def narrow(host: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if host.dtype == dtype:
         return host
     if dtype in INTEGERS and host.size:
-        limits = np.iinfo(dtype)
-        for extreme in (int(host.min()), int(host.max())):
-            if not limits.min <= extreme <= limits.max:
+        lowest, highest = extremes(dtype)
+        # NumPy's reductions take microseconds to start, which an eager call would pay for each scalar.
+        for extreme in map(int, host.flat if host.size <= 2 else (host.min(), host.max())):
+            if not lowest <= extreme <= highest:
                 raise IntegerOverflowError(
                     f"The integer {extreme} does not fit in {dtype}.",
                     "ask for a wider dtype, as in `jnp.asarray(x, dtype=jnp.int64)`, or use a float.",
@@ -76,6 +77,7 @@ def narrow(host: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return host.astype(dtype)
 
 
+@functools.cache
 def extremes(dtype: np.dtype) -> tuple[Any, Any]:
     """The lowest and the highest value, which for floats are the infinities."""
     if dtype in FLOATS:

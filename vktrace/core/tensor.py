@@ -128,6 +128,8 @@ def type_of(x: Any) -> ArrayType:
     """The type that `x` has as a tensor. It reads no data."""
     if isinstance(x, Tensor):
         return x.type
+    if type(x) in _WEAK_SCALARS:
+        return _WEAK_SCALARS[type(x)]
     if isinstance(x, np.ndarray | np.generic):
         if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
             raise ArgumentError("A masked array would lose its mask.", "call `.filled(value)` on it first.")
@@ -145,6 +147,8 @@ def type_of(x: Any) -> ArrayType:
 
 def host_data(x: Any, declared: ArrayType) -> np.ndarray:
     """The data of a NumPy array or a Python scalar, in the dtype that `type_of` gave it."""
+    if declared is _WEAK_SCALARS.get(type(x)) and -(2**31) <= x < 2**31:
+        return np.asarray(x, declared.dtype)  # It fits, and NumPy's range check outlasts an eager call.
     if isinstance(x, ArrayType):
         raise ArgumentError(f"{x!r} has no data.", "it suits `eval_shape`, `make_graph` and `lower` only.")
     return dtypes.narrow(np.asarray(x), declared.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError
-from vktrace.core.primitive import as_tensor
+from vktrace.core.primitive import as_tensor, literal
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType, Shape
 from vktrace.eager import fused
@@ -54,12 +54,12 @@ def zeros(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) 
     >>> jnp.zeros((2, 3)).dtype
     dtype('float32')
     """
-    return full(shape, 0, dtype_or(dtype, dtypes.FLOAT32), device=device)
+    return placed(broadcast_to(literal(np.zeros((), dtype_or(dtype, dtypes.FLOAT32))), shape), device)
 
 
 def ones(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
     """An array of ones, float32 by default."""
-    return full(shape, 1, dtype_or(dtype, dtypes.FLOAT32), device=device)
+    return placed(broadcast_to(literal(np.ones((), dtype_or(dtype, dtypes.FLOAT32))), shape), device)
 
 
 def empty(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
@@ -146,10 +146,9 @@ def arange(
             work = dtypes.FLOAT32
     if work in dtypes.INTEGERS and length:
         dtypes.narrow(np.array([first, first + stride * (length - 1)], object), work)
-    offset, factor = (asarray(np.asarray(x).astype(work), work) for x in (first, stride))
-    return placed(
-        _progression(offset if first else None, None if stride == 1 else factor, length, work, dtype), device
-    )
+    offset = literal(np.asarray(first).astype(work)) if first else None
+    factor = literal(np.asarray(stride).astype(work)) if stride != 1 else None
+    return placed(_progression(offset, factor, length, work, dtype), device)
 
 
 @fused("start", "stop")

@@ -13,6 +13,8 @@ from vktrace.core.types import ArrayType, Shape
 from vktrace.numpy._conversion import asarray
 from vktrace.numpy._nonzero import nonzero
 
+_MAY_BE_MASKS = (bool, np.bool_, np.ndarray, Tensor)
+
 
 class Span(NamedTuple):
     """A slice of one axis. It counts up from `start`, and is then reversed if `step` is negative."""
@@ -44,7 +46,7 @@ class Plan(NamedTuple):
 
 
 def is_mask(item: Any) -> bool:
-    return isinstance(item, bool | np.bool_ | np.ndarray | Tensor) and type_of(item).dtype == dtypes.BOOL
+    return isinstance(item, _MAY_BE_MASKS) and type_of(item).dtype == dtypes.BOOL
 
 
 def _checked(item: Any) -> Any:
@@ -130,18 +132,18 @@ def parse(indexed: ArrayType, index: Any) -> tuple[Plan, list[Any]]:
             axes += [(length, Span(0, length), None) for length in ((1,) if item is None else lengths)]
         elif isinstance(item, slice):
             span = _span(item, lengths[0])
-            moves = eager and 0 < span.extent < lengths[0]
-            axes.append(
-                (lengths[0], span._replace(start=None), span.start) if moves else (lengths[0], span, None)
-            )
+            if eager and 0 < span.extent < lengths[0]:
+                axes.append((lengths[0], Span(None, span.length, span.step), span.start))
+            else:
+                axes.append((lengths[0], span, None))
         else:
             picking.append(number)
             axes += _picks(item, lengths, indexed, eager)
-    selectors = tuple(selector for _, selector, _ in axes)
+    shape, selectors, data = zip(*axes, strict=True) if axes else ((), (), ())
     # NumPy's rule: picks that stand together stay in their place, and otherwise they go to the front.
     together = bool(picking) and picking[-1] - picking[0] == len(picking) - 1
     picks_at = [isinstance(selector, Pick) for selector in selectors].index(True) if together else 0
-    return Plan(tuple(length for length, _, _ in axes), selectors, picks_at), [data for _, _, data in axes]
+    return Plan(shape, selectors, picks_at), list(data)
 
 
 def _picks(item: Any, lengths: Shape, indexed: ArrayType, eager: bool) -> list[tuple[int, Span | Pick, Any]]:
