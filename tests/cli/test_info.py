@@ -34,6 +34,12 @@ def test_info_names_the_cure_for_both_a_missing_driver_and_a_missing_compiler(tm
     assert "In use: device 0, NumPy" in run.stdout
 
 
+def test_info_names_the_device_that_lacks_only_a_compiler(tmp_path):
+    run = info(VKTRACE_SHADERC=str(tmp_path / "nothing"))
+    assert f"{devices()[0].name} has a working driver, and lacks only a shader compiler." in run.stdout
+    assert "No Vulkan driver" not in run.stdout
+
+
 def test_a_bad_setting_is_one_line_and_no_traceback():
     run = info(VKTRACE_LIMITS="tiny")
     assert run.returncode == 1

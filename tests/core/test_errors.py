@@ -113,6 +113,20 @@ def test_float64_warns_and_gives_float32():
         assert Type((), np.float64).dtype == np.float32
 
 
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda: Type((), np.float64),
+        lambda: jnp.zeros(2, np.float64),
+        lambda: jit(lambda x: x.astype(np.float64))(1.0),
+    ],
+)
+def test_a_warning_points_at_the_users_line(ask):
+    with pytest.warns(UserWarning, match="no float64") as caught:
+        ask()
+    assert {(w.filename, w.lineno) for w in caught} == {(__file__, ask.__code__.co_firstlineno)}
+
+
 def test_a_failed_trace_leaves_eager_mode_working():
     with pytest.raises(ZeroDivisionError):
         jit(lambda x: 1 / 0)(1.0)

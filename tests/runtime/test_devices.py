@@ -31,6 +31,11 @@ def test_without_a_driver_numpy_serves_after_one_warning(run_python):
     assert run.stderr.count("running on NumPy") == 1 and "No Vulkan driver is installed" in run.stderr
 
 
+def test_the_warning_about_numpy_points_at_the_users_program(run_python):
+    run = run_python("import vktrace; vktrace.numpy.ones(2) + 1", VKTRACE_DEVICE=None, **NO_DRIVER)
+    assert run.stderr.startswith("<string>:") and "running on NumPy" in run.stderr
+
+
 def test_without_a_loader_a_chosen_device_is_an_error(run_python):
     script = """
         class Missing:

@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import threading
+import warnings
 from types import FrameType
 from typing import NamedTuple
 
@@ -66,9 +67,21 @@ def user_line() -> SourceLine | None:
     """The innermost frame that belongs to the user."""
     if _replay.line is not None:
         return _replay.line
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (is_library(frame.f_code.co_filename) or _is_generated(frame)):
-        frame = frame.f_back
+    frame, _ = _user_frame()
     if frame is None:
         return None
     return SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep in vktrace the cause lies."""
+    warnings.warn(message, category, stacklevel=_user_frame()[1])
+
+
+def _user_frame() -> tuple[FrameType | None, int]:
+    """The innermost frame outside the libraries, and its depth, counting the caller as 1."""
+    frame: FrameType | None = sys._getframe(1)
+    depth = 1
+    while frame is not None and (is_library(frame.f_code.co_filename) or _is_generated(frame)):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from vktrace import tree_util
 from vktrace.array import from_host
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError
+from vktrace.core.source import warn_user
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType
 from vktrace.jit import Jitted, jit
@@ -247,7 +247,7 @@ def load(source: Source) -> Model:
     outputs, body = parser.ports(proto.graph.output), parser.main_graph(proto)
     parser.check()
     if parser.uses_float64:
-        warnings.warn("The model uses float64, which vktrace computes as float32.", stacklevel=2)
+        warn_user("The model uses float64, which vktrace computes as float32.")
 
     static = _roles.static_names(body, inputs, stored)
     fixed, filters = static | _roles.frozen_names(body), _roles.filter_names(body)

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from vktrace.core.errors import ArgumentError, DeviceError
+from vktrace.core.source import warn_user
 from vktrace.runtime.device import Device
 from vktrace.runtime.launcher import local_rank
 from vktrace.runtime.numpy_device import NumpyDevice
@@ -123,11 +123,10 @@ def _choose() -> Device:
             else:
                 _chosen = _for_this_rank(devices())
                 if _chosen is _NUMPY_DEVICE:
-                    warnings.warn(
+                    warn_user(
                         f"vktrace is running on NumPy, which is slow. {_search_vulkan().problem} "
                         "To choose NumPy and silence this, set VKTRACE_DEVICE=numpy.",
                         RuntimeWarning,
-                        stacklevel=3,
                     )
         return _chosen
 

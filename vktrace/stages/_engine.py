@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from vktrace import distributed, tree
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError
+from vktrace.core.source import warn_user
 from vktrace.core.tensor import host_data, type_of
 from vktrace.jit import jit
 from vktrace.optim._base import Groups
@@ -106,10 +106,9 @@ class Engine:
         if not part.learners and all(node.frozen for node in part.foreign):
             raise GraphError("Nothing would be trained: no loss reaches an unfrozen node that has weights.")
         if complete and (idle := [node.label for node in part.learnable if node not in part.learners]):
-            warnings.warn(
+            warn_user(
                 f"No gradient reaches {idle}, so their weights will not change. Gradients cross stages only "
-                "under a graph optimiser, and never another back end. Freeze them to silence this.",
-                stacklevel=4,
+                "under a graph optimiser, and never another back end. Freeze them to silence this."
             )
 
     def forward(self, part: Part, batch: Batches) -> dict[str, Output]:

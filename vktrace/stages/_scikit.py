@@ -1,7 +1,6 @@
 """A scikit-learn estimator as a stage."""
 
 import importlib
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError
+from vktrace.core.source import warn_user
 from vktrace.core.tensor import type_of
 from vktrace.core.types import ArrayType
 from vktrace.stages._foreign import ForeignModel, LossGradient, is_instance, json_as_array, json_from_array
@@ -106,10 +106,9 @@ class ScikitModel(ForeignModel):
         # A pipeline learns inside the estimators that are its settings.
         nested = any("__" in name for name in self.estimator.get_params())
         if self._is_fitted() and (holds_objects or nested):
-            warnings.warn(
+            warn_user(
                 f"What {self.estimator!r:.60} has learned cannot be saved without pickle. "
-                "Keep the estimator yourself, and hand it to `load` already fitted.",
-                stacklevel=4,
+                "Keep the estimator yourself, and hand it to `load` already fitted."
             )
             return {"unsaved": np.zeros(0, np.uint8)}
         arrays = {

@@ -48,7 +48,7 @@ def describe(
 
 def find_problems() -> list[str]:
     """Everything that is missing or unusable, each with its cure."""
-    problems = []
+    problems, adapters = [], []
     try:
         adapters = find_adapters(shared_instance())
         problems += [
@@ -61,5 +61,10 @@ def find_problems() -> list[str]:
     try:
         next(find_compilers())
     except DeviceError as error:
+        problems += [
+            f"{adapter.name} has a working driver, and lacks only a shader compiler."
+            for adapter in adapters
+            if not adapter.problem
+        ]
         problems.append(str(error))
     return problems
