@@ -9,7 +9,7 @@ import vktrace
 import vktrace.numpy as jnp
 from tests.stages.graphs import assert_trees_close, chain, changed, fusion, fusion_nodes, snapshot, table
 from vktrace import layers, optim
-from vktrace.stages import AppliedLoss, ModelGraph, ModelNode, Sampler
+from vktrace.stages import AppliedLoss, Batch, ModelGraph, ModelNode, Sampler
 
 DATA = table()
 BATCH = DATA.batch(range(8))
@@ -238,3 +238,31 @@ def test_training_that_cannot_work_says_why():
     graph.freeze()
     with pytest.raises(ValueError, match="Nothing would be trained"):
         graph.train_step(BATCH)
+
+
+def test_forward_can_be_differentiated_and_exported_even_before_the_graph_is_built():
+    graph = ModelGraph([DATA, ModelNode("m", layers.Dense(2), DATA.select("a"))])
+
+    def predict(a):
+        return graph.forward(Batch({"a": a}))["m"].value
+
+    slope = vktrace.grad(lambda a: predict(a).sum())(A)
+    params = params_of(graph, "m")["m"]
+    assert_trees_close(slope, np.tile(params["weight"].sum(1), (len(A), 1)))
+    assert_trees_close(vktrace.export(predict, A)(A), dense(params, A))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda graph: graph.train_step(BATCH),
+        lambda graph: graph.fit("batches", progress=False),
+        lambda graph: graph.set_weights("head", *graph.weights("head")),
+    ],
+)
+def test_a_traced_function_cannot_change_the_weights(change):
+    graph = fusion(DATA)
+    before = snapshot(graph)
+    with pytest.raises(vktrace.errors.GraphError, match="cannot run inside `jit`"):
+        vktrace.jit(lambda: change(graph))()
+    assert not changed(before, graph)

@@ -7,12 +7,13 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
+from types import MappingProxyType, UnionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vktrace.core.errors import ArgumentError, GraphError, IndexingError, ShapeError, suggestion
+from vktrace.core.tracer import Tracer
 from vktrace.stages._wiring import ROLES, Link, Node
 
 Columns = Mapping[str, Any]
@@ -26,11 +27,11 @@ def _row_count(owner: str, columns: Iterable[tuple[str, Any]]) -> int:
     return shapes[0][1][0]
 
 
-def _columns(role: str, columns: Columns | None) -> dict[str, Any]:
+def _columns(role: str, columns: Columns | None, kept: type | UnionType = np.ndarray) -> dict[str, Any]:
     columns = {} if columns is None else columns
     if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns):
         raise ArgumentError(f"{role} must map names to arrays.", f'write `{role}={{"name": array}}`.')
-    return {name: x if isinstance(x, np.ndarray) else np.asarray(x) for name, x in columns.items()}
+    return {name: x if isinstance(x, kept) else np.asarray(x) for name, x in columns.items()}
 
 
 def require_natural(name: str, value: Any, minimum: int) -> None:
@@ -49,7 +50,8 @@ class Batch:
 
     def __post_init__(self) -> None:
         for role in ROLES:
-            object.__setattr__(self, role, _columns(role, getattr(self, role)))
+            # A traced column would lose its gradient on the way through NumPy.
+            object.__setattr__(self, role, _columns(role, getattr(self, role), np.ndarray | Tracer))
         columns = [item for role in ROLES for item in getattr(self, role).items()]
         if self.sample_ids is None:
             object.__setattr__(self, "sample_ids", np.arange(_row_count("A batch", columns)))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vktrace import distributed, tree
-from vktrace.core import dtypes
+from vktrace.core import dtypes, tracer
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError
 from vktrace.core.source import warn_user
 from vktrace.core.tensor import host_data, type_of
@@ -72,14 +72,15 @@ class Engine:
 
     def fill(self) -> None:
         """Make the parameters that are missing, and then the optimisers' states."""
-        models = self.topology.of_type(ModelNode)
-        for node in models:
-            if node.id not in self.weights:
-                x = self.shapes.inputs[node.id][0]
-                self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps)
-        part = self.part(self.topology.of_type(AppliedLoss), training=True)
-        if self.optimizer is not None or GRAPH not in part.owners:
-            self.states_for(part)
+        # They outlive any trace in which the graph happens to be first used.
+        with tracer.suspended():
+            for node in self.topology.of_type(ModelNode):
+                if node.id not in self.weights:
+                    x = self.shapes.inputs[node.id][0]
+                    self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps)
+            part = self.part(self.topology.of_type(AppliedLoss), training=True)
+            if self.optimizer is not None or GRAPH not in part.owners:
+                self.states_for(part)
 
     def part(self, ends: Sequence[Node], training: bool) -> Part:
         key = (training, frozenset(node.id for node in ends))

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 
 from vktrace import distributed, tree
 from vktrace.array import device_put
+from vktrace.core import tracer
 from vktrace.core.errors import ArgumentError, GraphError
 from vktrace.core.types import ArrayType
 from vktrace.io.files import FilePath
@@ -36,6 +37,14 @@ def _check_optimizer(optimizer: Any) -> None:
         raise GraphError(
             f"A graph's optimiser must be vktrace's, not a {type(optimizer).__name__}.",
             "give an optimiser of another back end to the node that it trains.",
+        )
+
+
+def _refuse_tracing(action: str) -> None:
+    if tracer.is_tracing():
+        raise GraphError(
+            f"{action} changes the graph's weights, so it cannot run inside `jit`, `grad` or `vmap`.",
+            "call it outside. The graph compiles its own steps.",
         )
 
 
@@ -109,6 +118,7 @@ class ModelGraph:
 
     def set_weights(self, node: Link, params: Any, state: Any = None) -> None:
         """Give a model other parameters and, unless `state` is None, another state."""
+        _refuse_tracing("set_weights")
         found, engine = self._native(node), self._built()
         old = engine.weights[found.id]
         given = (params, old.state if state is None else state)
@@ -321,6 +331,7 @@ class ModelGraph:
         return self._built().part(ends, training=False)
 
     def _training_part(self, losses: Links) -> Part:
+        _refuse_tracing("Training")
         engine, ends = self._built(), self._losses(losses)
         if losses is None:
             # An estimator learns without a loss.

@@ -94,7 +94,7 @@ class Part:
                 continue
             with blaming(node):
                 inputs = [value_along(each, self.topology, values) for each in value_inputs(node)]
-                if self.optimizer is None:
+                if self.training and self.optimizer is None:
                     own = 1 if isinstance(node, AppliedLoss) else 0
                     inputs[own:] = map(lax.stop_gradient, inputs[own:])
                 if isinstance(node, AppliedLoss):
