@@ -110,3 +110,15 @@ def test_an_estimator_that_needs_pickle_is_handed_in_fitted(tmp_path):
         ModelGraph.load(tmp_path, {"m": DecisionTreeRegressor()})
     loaded = ModelGraph.load(tmp_path, {"m": tree})
     assert_allclose(loaded.forward(DATA.batch("train"))["m"].value, Y[:16])
+
+
+@pytest.mark.parametrize("output_shape", [None, [1]])
+def test_fitting_does_not_change_the_shape_that_one_target_column_gives(output_shape):
+    data = FeatureSet("data", {"a": A}, {"y": Y[:, :1]}).with_splits(train=slice(16))
+    estimator = DecisionTreeRegressor(random_state=0)
+    graph = alone(ScikitModel(estimator, output_shape=output_shape), data)
+    graph.add_node(ModelNode("head", layers.Dense(1), "m", optimizer=optim.sgd(0.1)))
+    graph.add_node(AppliedLoss("error", optim.squared_error, "head"))
+    graph.fit(SAMPLER, progress=False)
+    graph.freeze("m")
+    assert_allclose(graph.forward(data.batch())["m"].value, estimator.predict(A)[:, None], rtol=1e-6)

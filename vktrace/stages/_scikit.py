@@ -52,9 +52,12 @@ class ScikitModel(ForeignModel):
             self._classes = np.unique(target)
         if self._is_fitted():
             try:
-                return type_of(self.predict(np.zeros(x.shape, x.dtype)))
+                found = type_of(self.predict(np.zeros(x.shape, x.dtype)))
             except ValueError as error:
                 raise ShapeError(f"scikit-learn says: {error}") from error
+            # Estimators give [n] for a target of [n, 1], but fitting must not change what consumers get.
+            keeps_axis = found.ndim == 1 and self._declares_one_column(target)
+            return found.with_shape((*found.shape, 1)) if keeps_axis else found
         dtype = dtypes.FLOAT32
         if self.method == "predict" and self._is("classifier") and target is not None:
             dtype = type_of(target).dtype
@@ -62,6 +65,12 @@ class ScikitModel(ForeignModel):
             dtype = dtypes.INT32
         shape = self._sample_shape(x, target) if self.output_shape is None else self.output_shape
         return ArrayType((x.shape[0], *shape), dtype)
+
+    def _declares_one_column(self, target: np.ndarray | None) -> bool:
+        if self.output_shape is not None:
+            return tuple(self.output_shape) == (1,)
+        follows_target = self.method == "predict" and not self._is("clusterer")
+        return follows_target and target is not None and target.shape[1:] == (1,)
 
     def _sample_shape(self, x: ArrayType, target: np.ndarray | None) -> tuple[int, ...]:
         if self.method == "transform":
