@@ -266,3 +266,13 @@ def test_a_traced_function_cannot_change_the_weights(change):
     with pytest.raises(vktrace.errors.GraphError, match="cannot run inside `jit`"):
         vktrace.jit(lambda: change(graph))()
     assert not changed(before, graph)
+
+
+def test_setting_the_same_optimiser_again_starts_it_afresh():
+    optimizer = optim.sgd(0.1, momentum=0.9)
+    same, other = fusion(DATA, optimizer), fusion(DATA, optimizer)
+    for graph, following in (same, optimizer), (other, optim.sgd(0.1, momentum=0.9)):
+        graph.train_step(BATCH)
+        graph.set_optimizer(following)
+        graph.train_step(BATCH)
+    assert snapshot(same) == snapshot(other)

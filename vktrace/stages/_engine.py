@@ -55,8 +55,11 @@ class Engine:
         self.steps = 0
         self._parts: dict[tuple[Any, ...], Part] = {}
 
-    def inherit(self, old: Engine, fresh: Collection[str]) -> None:
-        """Take over all that belongs to the models which are still here, except those in `fresh`."""
+    def inherit(self, old: Engine, fresh: Collection[str], restart: bool) -> None:
+        """Take over all that belongs to the models which are still here, except those in `fresh`.
+
+        `restart` leaves the state of the graph's optimiser behind.
+        """
         self.steps = old.steps
         for node in self.topology.of_type(ModelNode):
             before = old.topology.nodes.get(node.id)
@@ -67,7 +70,7 @@ class Engine:
                     require_fit(by_path(self.shapes.weights.get(node.id)), by_path(kept[:2]), hint)
         gone = old.weights.keys() - self.weights.keys()
         for owner, state in old.optimizer_states.items():
-            if owner in self.weights or (owner == GRAPH and old.optimizer is self.optimizer):
+            if owner in self.weights or (owner == GRAPH and not restart):
                 self.optimizer_states[owner] = state.without(gone)
 
     def fill(self) -> None:

@@ -221,7 +221,7 @@ class ModelGraph:
     def set_optimizer(self, optimizer: Any) -> None:
         """Go on with another graph optimiser, from a fresh state, or with None stage by stage."""
         _check_optimizer(optimizer)
-        self._rebuild(self._topology, optimizer)
+        self._rebuild(self._topology, optimizer, restart=True)
 
     def freeze(self, *nodes: Link) -> None:
         """Keep these models' weights and statistics as they are; with no argument, those of all models.
@@ -350,10 +350,12 @@ class ModelGraph:
         fresh = {topology.require(each, ModelNode).id for each in as_references(reinitialize)}
         self._rebuild(topology, self._optimizer, fresh)
 
-    def _rebuild(self, topology: Topology, optimizer: Any, fresh: Collection[str] = ()) -> None:
+    def _rebuild(
+        self, topology: Topology, optimizer: Any, fresh: Collection[str] = (), *, restart: bool = False
+    ) -> None:
         if self._engine is not None:
             engine = Engine(topology, infer(topology, optimizer), optimizer, self._seed)
-            engine.inherit(self._engine, fresh)
+            engine.inherit(self._engine, fresh, restart)
             engine.fill()
             self._engine = engine
         self._topology, self._optimizer = topology, optimizer
