@@ -78,6 +78,21 @@ def test_an_interrupted_epoch_is_taken_up_where_it_stopped(tmp_path, monkeypatch
     loaded.fit("batches", progress=False)
     steady.fit("batches", 2, progress=False)
     assert snapshot(loaded) == snapshot(steady)
+    graph.fit("batches", progress=False)
+    assert loaded.history == graph.history == steady.history
+
+
+def test_an_interruption_while_waiting_for_the_last_losses_repeats_no_step(monkeypatch):
+    graph, steady = chain(DATA), chain(DATA)
+
+    def interrupt(array):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(jnp.zeros(())), "__float__", interrupt)
+        graph.fit("batches", progress=False)
+    assert graph.fit("batches", progress=False) == steady.fit("batches", progress=False)
+    assert snapshot(graph) == snapshot(steady)
 
 
 def test_a_graph_loads_without_its_data_and_with_every_setting(tmp_path):

@@ -6,7 +6,6 @@ Each save writes its arrays under a new name and replaces the JSON last, so the 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import io
 import json
@@ -68,7 +67,7 @@ def save(folder: Path, engine: Engine, progress: Progress) -> None:
         "seed": engine.seed,
         "steps": engine.steps,
         "streams": {key: weights.stream for key, weights in engine.weights.items()},
-        "progress": description.encode(dataclasses.asdict(progress)),
+        "progress": description.encode(progress.to_dict()),
     }
     if index["progress"] == description.OPAQUE:
         raise ArgumentError("The history can be saved only if it holds nothing but numbers and text.")
@@ -142,8 +141,7 @@ def load(folder: Path, supply: Mapping[str, Any], optimizer: Any) -> tuple[Engin
             if index["optimizer"] == description.OPAQUE:
                 raise GraphError("JSON could not describe the graph's optimiser.", "pass it as `optimizer=`.")
             optimizer = description.decode(index["optimizer"])
-        saved = dict(description.decode(index["progress"]))
-        progress = Progress(list(saved.pop("history")), **saved)
+        progress = Progress.from_dict(description.decode(index["progress"]))
         seed, steps = int(index["seed"]), int(index["steps"])
         streams = {node.id: int(index["streams"][node.id]) for node in topology.of_type(ModelNode)}
     engine = Engine(topology, infer(topology, optimizer), optimizer, seed)

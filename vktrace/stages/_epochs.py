@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,13 +28,52 @@ _STEPS_PER_READ = 32
 
 
 @dataclass
+class _Average:
+    """The mean of each loss over all rows, so that a short last batch counts for less."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    rows: int = 0
+    unread: list[tuple[Any, int]] = field(default_factory=list)
+
+    def add(self, report: Any, rows: int) -> None:
+        self.unread.append((report, rows))
+        if len(self.unread) >= _STEPS_PER_READ:
+            self.read()
+
+    def read(self) -> dict[str, float]:
+        # Ctrl-C mostly arrives during this wait, so nothing changes before it is over.
+        sums, total = self.sums, self.rows
+        for report, rows in self.unread:
+            if report.keys() != sums.keys():  # An interrupted epoch may go on with other losses.
+                sums, total = dict.fromkeys(report, 0.0), 0
+            sums = {name: sums[name] + (float(x) * rows if rows else 0.0) for name, x in report.items()}
+            total += rows
+        self.sums, self.rows, self.unread = sums, total, []
+        return {name: x / max(total, 1) for name, x in sums.items()}
+
+
+@dataclass
 class Progress:
     """How far `fit` has come, over all of its calls."""
 
     history: list[dict[str, float]] = field(default_factory=list)
-    # For an epoch that was interrupted: a checksum of its batches, and how many of them are done.
+    # For an epoch that was interrupted: a checksum of its batches, how many are done, and their losses.
     checksum: int = 0
     batches_done: int = 0
+    average: _Average = field(default_factory=_Average)
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {"history": self.history, "checksum": self.checksum, "batches_done": self.batches_done}
+        if self.batches_done:
+            self.average.read()
+            saved.update(sums=self.average.sums, rows=self.average.rows)
+        return saved
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Progress:
+        sums = {name: float(x) for name, x in saved.get("sums", {}).items()}
+        average = _Average(sums, int(saved.get("rows", 0)))
+        return cls(list(saved["history"]), int(saved["checksum"]), int(saved["batches_done"]), average)
 
 
 class Source:
@@ -72,28 +111,6 @@ class Source:
         return checksum
 
 
-class _Average:
-    """The mean of each loss over all rows, so that a short last batch counts for less."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, float] = {}
-        self.rows = 0
-        self.unread: list[tuple[Any, int]] = []
-
-    def add(self, report: Any, rows: int) -> None:
-        self.unread.append((report, rows))
-        if len(self.unread) >= _STEPS_PER_READ:
-            self.read()
-
-    def read(self) -> dict[str, float]:
-        for report, rows in self.unread:
-            self.rows += rows
-            for name, value in report.items():
-                self.sums[name] = self.sums.get(name, 0.0) + (float(value) * rows if rows else 0.0)
-        self.unread.clear()
-        return {name: total / max(self.rows, 1) for name, total in self.sums.items()}
-
-
 def _own_rows(rows: np.ndarray) -> tuple[np.ndarray, int]:
     """This rank's rows of a batch, and how many count. A rank with none repeats one, to keep in step."""
     own = distributed.shard(rows, drop_remainder=False)
@@ -116,10 +133,13 @@ def evaluate(engine: Engine, part: Part, source: Source) -> dict[str, float]:
 
 def train_epoch(engine: Engine, part: Part, source: Source, progress: Progress, bar: Any) -> dict[str, float]:
     ranks = distributed.size()
-    draws, average = source.draw(len(progress.history), ranks), _Average()
+    draws = source.draw(len(progress.history), ranks)
     checksum = source.checksum(draws)
-    if checksum != progress.checksum or progress.batches_done >= len(draws):
+    if checksum != progress.checksum:
         progress.checksum, progress.batches_done = checksum, 0
+    if not progress.batches_done:
+        progress.average = _Average()
+    average = progress.average
     bar.update(progress.batches_done)
     for rows in draws[progress.batches_done :]:
         own, count = _own_rows(rows)
@@ -129,8 +149,9 @@ def train_epoch(engine: Engine, part: Part, source: Source, progress: Progress, 
         if not average.unread:
             bar.set_postfix({TOTAL: f"{average.read()[TOTAL]:.4g}"}, refresh=False)
         bar.update()
+    means = average.read()
     progress.batches_done = 0
-    return average.read()
+    return means
 
 
 def any_rank(wish: bool) -> bool:

@@ -206,8 +206,8 @@ class ModelGraph:
                     _epochs.fit_whole_split_models(engine, part, source, again=False)
                     prepared = engine
                 record = {"epoch": epoch, **_epochs.train_epoch(engine, part, source, self._progress, bar)}
-                _epochs.fit_whole_split_models(engine, part, source, again=True)
                 self.history.append(record)
+                _epochs.fit_whole_split_models(engine, part, source, again=True)
                 if validation is not None:
                     scores = self.evaluate(validation, losses, data=data)
                     record.update({f"val_{name}": value for name, value in scores.items()})
