@@ -187,3 +187,9 @@ def test_a_bad_checkpoint_is_refused(tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises(vktrace.VktraceError, match=message):
         ModelGraph.load(tmp_path)
+
+
+def test_splits_survive_loading_and_saving_without_the_data(tmp_path):
+    fusion(DATA.with_splits(test=[1, 5])).save(tmp_path)
+    ModelGraph.load(tmp_path).save(tmp_path)
+    assert ModelGraph.load(tmp_path, {"data": DATA})["data"].indices("test").tolist() == [1, 5]

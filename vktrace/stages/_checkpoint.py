@@ -46,7 +46,7 @@ def _collect(engine: Engine) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for owner, state in engine.optimizer_states.items():
         yield f"optimizer/{owner}/", state.leaves()
     for data in engine.topology.of_type(FeatureSet):
-        yield f"splits/{data.id}/", data.splits
+        yield f"splits/{data.id}/", data._on_file[1] if data._on_file else data.splits
 
 
 def save(folder: Path, engine: Engine, progress: Progress) -> None:
@@ -127,8 +127,12 @@ def _nodes(index: Mapping[str, Any], arrays: Mapping[str, np.ndarray], supply: M
     nodes = []
     for label, entry in entries.items():
         node = description.restore(entry, supply.get(label))
-        if isinstance(node, FeatureSet) and not node.splits and node.rows == entry["rows"]:
-            node = node.with_splits(**_under(arrays, f"splits/{node.id}/"))
+        if isinstance(node, FeatureSet):
+            splits = _under(arrays, f"splits/{node.id}/")
+            if supply.get(label) is None:
+                node = node._changed(_on_file=(entry["rows"], splits))
+            elif not node.splits and node.rows == entry["rows"]:
+                node = node.with_splits(**splits)
         nodes.append(node)
     return Topology(nodes)
 

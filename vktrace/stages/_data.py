@@ -86,6 +86,8 @@ class FeatureSet(Node):
     """
 
     min_inputs = max_inputs = 0
+    # For a set that was loaded without its data: the rows and the splits to write when it is saved again.
+    _on_file: tuple[int, Mapping[str, np.ndarray]] | None = None
 
     def __init__(
         self, label: str, features: Columns, targets: Columns | None = None, tags: Columns | None = None

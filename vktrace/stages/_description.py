@@ -92,7 +92,7 @@ def describe(node: Node) -> dict[str, Any]:
     entry: dict[str, Any] = {"id": node.id, "label": node.label, "type": kind.__name__}
     entry["inputs"] = [dataclasses.asdict(each) for each in node.inputs]
     if isinstance(node, FeatureSet):
-        entry["rows"] = node.rows
+        entry["rows"] = node._on_file[0] if node._on_file else node.rows
         for role in ROLES:
             columns = getattr(node, role).items()
             entry[role] = {name: {"shape": x.shape[1:], "dtype": _dtype_name(x)} for name, x in columns}
