@@ -276,3 +276,11 @@ def test_setting_the_same_optimiser_again_starts_it_afresh():
         graph.set_optimizer(following)
         graph.train_step(BATCH)
     assert snapshot(same) == snapshot(other)
+
+
+def test_editing_the_trees_from_weights_leaves_the_graph_alone():
+    graph = chain(DATA)
+    before = snapshot(graph)
+    params, state = graph.weights("middle")
+    params[1]["bias"], state[1]["mean"] = jnp.ones(3), jnp.ones(3)
+    assert not changed(before, graph)

@@ -114,7 +114,9 @@ class ModelGraph:
 
     def weights(self, node: Link) -> tuple[Any, Any]:
         """A model's `(params, state)`, as its layer's `apply` takes them."""
-        return self._built().weights[self._native(node).id][:2]
+        # New containers, so that editing them does not edit the graph.
+        params, state = tree.map(lambda leaf: leaf, self._built().weights[self._native(node).id][:2])
+        return params, state
 
     def set_weights(self, node: Link, params: Any, state: Any = None) -> None:
         """Give a model other parameters and, unless `state` is None, another state."""
