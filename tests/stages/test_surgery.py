@@ -113,3 +113,11 @@ def test_a_failure_changes_nothing(graph, operate, message):
     with pytest.raises(vktrace.VktraceError, match=message):
         operate(graph)
     assert list(graph) == nodes and snapshot(graph) == before
+
+
+def test_a_node_that_takes_a_freed_label_gets_random_numbers_of_its_own():
+    graph = fusion(DATA)
+    graph.rename("head", "old")
+    graph.add_node(ModelNode("head", layers.Dense(2), "join"))
+    weights = snapshot(graph)
+    assert weights["head"] != weights["old"]

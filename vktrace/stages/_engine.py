@@ -80,7 +80,8 @@ class Engine:
             for node in self.topology.of_type(ModelNode):
                 if node.id not in self.weights:
                     x = self.shapes.inputs[node.id][0]
-                    self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps)
+                    taken = {each.stream for each in self.weights.values()}
+                    self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps, taken)
             part = self.part(self.topology.of_type(AppliedLoss), training=True)
             if self.optimizer is not None or GRAPH not in part.owners:
                 self.states_for(part)

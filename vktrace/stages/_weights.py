@@ -27,12 +27,16 @@ class Weights(NamedTuple):
     stream: int
 
 
-def stream_of(node: ModelNode) -> int:
-    return zlib.crc32(node.label.encode(errors="replace"))
+def stream_of(node: ModelNode, taken: Collection[int]) -> int:
+    stream = zlib.crc32(node.label.encode(errors="replace"))
+    # A renamed node still has the stream of its old label.
+    while stream in taken:
+        stream = (stream + 1) % 2**32
+    return stream
 
 
-def fresh_weights(node: ModelNode, x: ArrayType, seed: int, step: int) -> Weights:
-    model, stream = node.model, stream_of(node)
+def fresh_weights(node: ModelNode, x: ArrayType, seed: int, step: int, taken: Collection[int]) -> Weights:
+    model, stream = node.model, stream_of(node, taken)
     if not isinstance(model, Layer):
         return Weights((), (), stream)
     key = random.fold_in(random.fold_in(random.key(seed), stream), step)
