@@ -63,3 +63,11 @@ def test_a_sampler_depends_only_on_its_seed_and_the_epoch():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(vktrace.VktraceError, match=message):
         mistake()
+
+
+def test_an_empty_split_is_reported_as_such():
+    data = table().with_splits(test=[])
+    with pytest.raises(vktrace.errors.GraphError, match="cannot make a batch of 4 from 0 rows"):
+        Sampler("batches", data, 4, split="test").draw(data)
+    with pytest.raises(vktrace.errors.ArgumentError, match="0 rows cannot make 2 folds"):
+        data.folds(2, of="test")

@@ -34,6 +34,11 @@ def _columns(role: str, columns: Columns | None, kept: type | UnionType = np.nda
     return {name: x if isinstance(x, kept) else np.asarray(x) for name, x in columns.items()}
 
 
+def _shuffled(rows: np.ndarray, seed: int | list[int]) -> np.ndarray:
+    # NumPy shuffles an empty array in place, and a split is read-only.
+    return np.random.default_rng(seed).permutation(rows) if len(rows) else rows
+
+
 def require_natural(name: str, value: Any, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
@@ -123,7 +128,7 @@ class FeatureSet(Node):
         """A view in which all rows, or those of the split `of`, are dealt at random into new splits."""
         if not all(share > 0 for share in fractions.values()) or not math.isclose(sum(fractions.values()), 1):
             raise ArgumentError(f"The fractions must be positive and add up to 1, but are {fractions}.")
-        order = np.random.default_rng(seed).permutation(self.indices(of))
+        order = _shuffled(self.indices(of), seed)
         ends = [round(share * len(order)) for share in itertools.accumulate(fractions.values())]
         parts = np.split(order, ends[:-1])
         return self.with_splits(**{name: np.sort(part) for name, part in zip(fractions, parts, strict=True)})
@@ -138,7 +143,7 @@ class FeatureSet(Node):
             raise ArgumentError(
                 f"{self} has the splits {list(self.splits)}.", "name the one to fold in `of`."
             )
-        order = np.random.default_rng(seed).permutation(self.indices(of))
+        order = _shuffled(self.indices(of), seed)
         if count > len(order):
             raise ArgumentError(f"{len(order)} rows cannot make {count} folds.")
         return [
@@ -200,7 +205,7 @@ class Sampler(Node):
         """The row numbers of each batch of an epoch, for that many ranks together."""
         order, size = data.indices(self.split), self.batch_size * ranks
         if self.shuffle:
-            order = np.random.default_rng([self.seed, epoch]).permutation(order)
+            order = _shuffled(order, [self.seed, epoch])
         stop = len(order) - len(order) % size if self.drop_last else len(order)
         if not stop:
             raise GraphError(f"{self} cannot make a batch of {size} from {len(order)} rows of {data}.")
