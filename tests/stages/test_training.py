@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import optax
 import pytest
 
 import vktrace
@@ -284,3 +285,16 @@ def test_editing_the_trees_from_weights_leaves_the_graph_alone():
     params, state = graph.weights("middle")
     params[1]["bias"], state[1]["mean"] = jnp.ones(3), jnp.ones(3)
     assert not changed(before, graph)
+
+
+def test_mistakes_in_a_fit_are_reported_before_any_step():
+    graph = fusion(DATA)
+    graph.add_node(AppliedLoss("val_error", optim.absolute_error, "head"))
+    with pytest.raises(vktrace.errors.GraphError, match=r"overwrite the losses \['val_error'\]"):
+        graph.fit("batches", validation="batches", progress=False)
+    with pytest.raises(vktrace.errors.ArgumentError, match="A callback is a function"):
+        graph.fit("batches", callbacks=[None], progress=False)
+    with pytest.raises(vktrace.errors.GraphError, match="must be vktrace's, not a optax"):
+        graph.set_optimizer(optax.sgd(0.1))
+    assert graph.steps == 0
+    assert len(graph.fit("batches", 3, callbacks=lambda graph, record: True, progress=False)) == 1

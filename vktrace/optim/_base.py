@@ -98,6 +98,9 @@ def for_each_group(inner: GradientTransformation) -> GradientTransformation:
 
 
 def is_optimizer(candidate: Any) -> bool:
+    # Optax's have the same form, but compute with JAX.
+    if type(candidate).__module__.partition(".")[0] == "optax":
+        return False
     return all(callable(getattr(candidate, name, None)) for name in GradientTransformation._fields)
 
 

@@ -20,7 +20,7 @@ from vktrace.stages._data import FeatureSet, Output, Sampler, require_natural
 from vktrace.stages._engine import Batches, Engine
 from vktrace.stages._epochs import Progress, Source
 from vktrace.stages._inference import infer
-from vktrace.stages._nodes import AppliedLoss, MergeNode, ModelNode
+from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._programs import Part
 from vktrace.stages._routing import blaming
 from vktrace.stages._topology import Topology
@@ -34,10 +34,17 @@ Callback = Callable[["ModelGraph", dict[str, float]], Any]
 
 def _check_optimizer(optimizer: Any) -> None:
     if optimizer is not None and not is_optimizer(optimizer):
+        kind = type(optimizer)
         raise GraphError(
-            f"A graph's optimiser must be vktrace's, not a {type(optimizer).__name__}.",
+            f"A graph's optimiser must be vktrace's, not a {kind.__module__}.{kind.__name__}.",
             "give an optimiser of another back end to the node that it trains.",
         )
+
+
+def _check_validation_names(part: Part) -> None:
+    names = [*(loss.label for loss in part.losses), TOTAL]
+    if clashes := [f"val_{name}" for name in names if f"val_{name}" in names]:
+        raise GraphError(f"Validation would overwrite the losses {clashes} in the history.", "rename them.")
 
 
 def _refuse_tracing(action: str) -> None:
@@ -186,7 +193,14 @@ class ModelGraph:
         `data` stands in for the graph's feature sets: a fold, for example.
         """
         require_natural("epochs", epochs, 0)
-        callbacks, first = list(callbacks), len(self.history)
+        callbacks, first = (
+            list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
+            len(self.history),
+        )
+        if not all(map(callable, callbacks)):
+            raise ArgumentError(
+                f"A callback is a function of the graph and a record, but got {callbacks!r:.60}."
+            )
         data = data if data is None or isinstance(data, FeatureSet) else list(data)
         losses = None if losses is None else as_references(losses)
         source = Source(self._topology, sampler, data)
@@ -203,6 +217,8 @@ class ModelGraph:
                 # A callback may have frozen nodes or rewired the graph.
                 engine, part = self._built(), self._training_part(losses)
                 source = Source(self._topology, sampler, data)
+                if validation is not None:
+                    _check_validation_names(part)
                 if engine is not prepared:
                     _epochs.synchronise(engine, part)
                     _epochs.fit_whole_split_models(engine, part, source, again=False)
