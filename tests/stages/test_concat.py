@@ -80,3 +80,10 @@ def test_a_named_input_is_followed_through_surgery():
 def test_mistakes_are_named(sets, options, message):
     with pytest.raises(vktrace.VktraceError, match=message):
         joined(sets, **options)
+
+
+def test_a_pad_value_never_wraps_around():
+    sets = pair(np.ones((1, 1, 1), np.uint8), np.ones((1, 2, 1), np.uint8))
+    with pytest.raises(vktrace.errors.DTypeError, match="pad_value -1 does not fit in uint8"):
+        joined(sets, pad="constant", pad_value=-1)
+    assert joined(sets, pad="constant", pad_value=-1.0).value.tolist() == [[[1, 1], [-1, 1]]]

@@ -77,6 +77,12 @@ class ConcatNode(MergeNode):
                 options = {"constant_values": self.pad_value} if self.pad == "constant" else {}
                 # Promoting first keeps a fractional fill value from being truncated.
                 x = x.astype(jnp.result_type(*values, self.pad_value))
+                if (
+                    x.dtype.kind in "iu"
+                    and not np.iinfo(x.dtype).min <= self.pad_value <= np.iinfo(x.dtype).max
+                ):
+                    hint = "convert the inputs to a wider dtype, or give it as a float."
+                    raise DTypeError(f"The pad_value {self.pad_value} does not fit in {x.dtype}.", hint)
                 x = jnp.pad(x, [(0, n) for n in (0, *missing)], self.pad, **options)
             pieces.append(x)
         return jnp.concatenate(pieces, axis=axis + 1)
