@@ -185,3 +185,10 @@ def trace(layer, shape, made_for=None, **options):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(vktrace.VktraceError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
+def test_an_average_of_float16_does_not_overflow_in_its_sum(padding):
+    # Eagerly, since a fused kernel keeps extra precision anyway.
+    y, _ = layers.AveragePool2D(4, padding=padding).apply({}, {}, np.full((1, 4, 4, 1), 5000, np.float16))
+    assert (y.dtype, y.item()) == (np.float16, 5000)

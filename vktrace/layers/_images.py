@@ -140,11 +140,16 @@ class AveragePool2D(_Pool):
     def apply(
         self, params: Tree, state: Tree, x: Any, *, training: bool = False, key: Key = None
     ) -> tuple[Any, Tree]:
-        sums = self._fold(x, 0.0, lax.add)
+        x = _floating(x)
+        # A window's sum can overflow float16 where its mean does not.
+        sums = self._fold(x.astype(jnp.float32), 0.0, lax.add)
         (_, height, width, _), _, padding = self._geometry()
-        if padding == "VALID":
-            return sums / (height * width), state
-        return sums / self._fold(jnp.ones((1, *x.shape[1:3], 1), sums.dtype), 0.0, lax.add), state
+        counts = (
+            height * width
+            if padding == "VALID"
+            else self._fold(jnp.ones((1, *x.shape[1:3], 1)), 0.0, lax.add)
+        )
+        return (sums / counts).astype(x.dtype), state
 
 
 @dataclass(frozen=True)
