@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import vktrace
 import vktrace.numpy as jnp
 from vktrace import ShapeDtypeStruct, layers, nn, random
+from vktrace.quantization import quantize
 
 
 def weights_for(layer, x, rng):
@@ -192,3 +193,10 @@ def test_an_average_of_float16_does_not_overflow_in_its_sum(padding):
     # Eagerly, since a fused kernel keeps extra precision anyway.
     y, _ = layers.AveragePool2D(4, padding=padding).apply({}, {}, np.full((1, 4, 4, 1), 5000, np.float16))
     assert (y.dtype, y.item()) == (np.float16, 5000)
+
+
+def test_an_embedding_takes_a_quantised_table():
+    table = quantize(np.random.default_rng(0).normal(size=(3, 64)))
+    rows, _ = run(layers.Embedding(3, 64), ({"table": table}, {}), np.array([2, 0, 3, -1]))
+    assert_allclose(rows[:2], np.asarray(table.dequantize())[[2, 0]], atol=1e-6)
+    assert np.isnan(rows[2:]).all()

@@ -10,6 +10,7 @@ from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError
 from vktrace.core.tensor import type_of
 from vktrace.layers._base import Key, Layer, Tree, require_counts, require_width, shape_of
+from vktrace.quantization import QuantizedArray
 
 
 def initial_weight(key: Key, shape: tuple[int, ...]) -> Any:
@@ -61,7 +62,11 @@ class Embedding(Layer):
             raise DTypeError(f"Embedding takes integers, but got {type_of(x)}.")
         # Narrow integers could not be compared with `count`.
         x = jnp.asarray(x, jnp.int32 if type_of(x).dtype.itemsize < 4 else None)
-        rows = jnp.take(params["table"], x, axis=0, mode="clip")
+        table = params["table"]
+        if isinstance(table, QuantizedArray):
+            rows = table[jnp.clip(x, 0, self.count - 1)]
+        else:
+            rows = jnp.take(table, x, axis=0, mode="clip")
         return jnp.where(((x >= 0) & (x < self.count))[..., None], rows, jnp.nan), state
 
 
