@@ -132,3 +132,10 @@ def test_edge_cases_of_losses():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(vktrace.VktraceError, match=message):
         mistake()
+
+
+def test_accuracy_gives_no_credit_for_nan_or_for_a_single_logit():
+    logits = np.array([[np.nan, np.nan], [1, np.nan], [1, 0]])
+    assert optim.accuracy(logits, np.array([0, 1, 0])).tolist() == [0, 0, 1]
+    with pytest.raises(vktrace.errors.ShapeError, match="two or more classes"):
+        optim.accuracy(np.array([[5.0], [-5.0]]), np.array([1, 0]))

@@ -81,4 +81,11 @@ def softmax_cross_entropy_with_integer_labels(logits: Any, labels: Any) -> Any:
 def accuracy(logits: Any, labels: Any) -> Any:
     """1.0 for each row whose largest logit is its label's, and 0.0 for the others. It has no gradient."""
     _require_labels("accuracy", logits, labels)
-    return (jnp.argmax(logits, axis=-1) == labels).astype(jnp.float32)
+    if type_of(logits).shape[-1] < 2:
+        raise ShapeError(
+            f"accuracy needs a logit for each of two or more classes, but got {type_of(logits)}.",
+            "with one logit for two classes, use `(logits > 0) == labels`.",
+        )
+    # argmax picks a NaN, so a model that has diverged would be right about every label 0.
+    hits = (jnp.argmax(logits, axis=-1) == labels) & ~jnp.isnan(logits).any(axis=-1)
+    return hits.astype(jnp.float32)
