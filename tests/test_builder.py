@@ -111,3 +111,23 @@ def test_a_users_name_wins_over_one_made_inside_an_operation():
 def test_mistakes_are_named(extra, message):
     with pytest.raises(vktrace.VktraceError, match=message):
         build([*STEPS, extra])
+
+
+def test_an_operation_with_nothing_to_do_keeps_both_names():
+    builder = vktrace.GraphBuilder()
+    builder.add_tensor("x", (1, 2))
+    builder.add_operation("Flatten", "x", "flat")
+    builder.add_operation("ReLU", "flat", "active")
+    builder.add_operation("Flatten", "active", "y")
+    builder.mark_input("x")
+    builder.mark_output("y")
+    graph, x = builder.build(), np.float32([[-1, 2]])
+    assert graph.cut("flat")(x).tolist() == [[-1, 2]]
+    assert vktrace.jit(graph.cut("active"))(x).tolist() == vktrace.jit(graph)(x).tolist() == [[0, 2]]
+    assert graph.cut("y", inputs="active")(x).tolist() == [[-1, 2]]
+
+
+@pytest.mark.parametrize("shape", [(None, 3), ("batch", 3)])
+def test_an_open_axis_is_refused_by_name(shape):
+    with pytest.raises(vktrace.errors.ShapeError, match="The shape of 'x' must be a sequence of integers"):
+        vktrace.GraphBuilder().add_tensor("x", shape)

@@ -20,6 +20,7 @@ from vktrace.core.source import SourceLine, attributed_to, user_line
 from vktrace.core.tensor import host_data, type_of
 from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
+from vktrace.ops.views import reshape_p
 
 
 def _with_bias(y: Any, bias: Any) -> Any:
@@ -112,6 +113,16 @@ def _names(names: str | Sequence[str]) -> tuple[str, ...]:
     return found
 
 
+def _fixed_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return ArrayType(shape, bool).shape
+    except TypeError as error:
+        raise ShapeError(
+            f"The shape of {name!r} must be a sequence of integers, not {shape!r}.",
+            "shapes are fixed, so give every axis a length, and use `vmap` for a batch of any size.",
+        ) from error
+
+
 def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
@@ -150,7 +161,7 @@ class GraphBuilder:
         if data is not None:
             data = np.asarray(data)
             data = np.array(host_data(data, type_of(data) if dtype is None else ArrayType(data.shape, dtype)))
-        declaration = _Declaration(None if shape is None else ArrayType(shape, bool).shape, dtype, data)
+        declaration = _Declaration(None if shape is None else _fixed_shape(name, shape), dtype, data)
         if data is not None:
             declaration.check(name, ArrayType(data.shape, data.dtype), "its data is")
         self._tensors[name] = declaration
@@ -203,9 +214,14 @@ class GraphBuilder:
             tensors.update({name: literal(constants[name]) for name in sorted(constants)})
             for operation in operations:
                 with attributed_to(operation.source):
-                    results = operation.apply([tensors[name] for name in operation.inputs])
+                    operands = [tensors[name] for name in operation.inputs]
+                    results = operation.apply(operands)
                     for name, result in zip(operation.outputs, results, strict=True):
-                        tensors[name] = as_tensor(result)
+                        tensor = as_tensor(result)
+                        # An operation with nothing to do returns its operand, which has a name already.
+                        if any(tensor is each for each in operands):
+                            tensor = reshape_p(tensor, shape=tensor.shape)
+                        tensors[name] = tensor
                         if name in self._tensors:
                             self._tensors[name].check(name, result.type, f"`{operation}` gives")
             return [tensors[name] for name in self._outputs]
