@@ -101,3 +101,10 @@ def test_profile_makes_up_inputs_and_names_the_nodes(capsys, tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert main(["profile", "model.onnx", "--dim", "length=5"]) == 1
     assert "no dynamic axis named 'length'" in capsys.readouterr().err
+
+
+def test_a_path_may_hold_an_equals_sign():
+    np.savez("lr=0.1.npz", x=X, ids=IDS)
+    assert main(["run", "model.onnx", "--input", "lr=0.1.npz", "--output", "out.npz"]) == 0
+    with np.load("out.npz") as outputs:
+        assert outputs["y"].tolist() == (X @ WEIGHT).tolist()

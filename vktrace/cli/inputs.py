@@ -2,6 +2,7 @@
 
 import argparse
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,9 @@ def read_inputs(model: Any, specifications: list[str]) -> dict[str, np.ndarray]:
     inputs: dict[str, np.ndarray] = {}
     for text in specifications:
         name, separator, path = text.partition("=")
+        # A path may hold "=" too, as in runs/lr=0.1/x.npy.
+        if name not in ports and Path(text).is_file():
+            separator = ""
         found = _read_arrays(path if separator else text)
         if isinstance(found, dict):
             if separator:
