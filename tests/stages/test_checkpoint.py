@@ -78,6 +78,21 @@ def test_an_interrupted_epoch_is_taken_up_where_it_stopped(tmp_path, monkeypatch
     loaded.fit("batches", progress=False)
     steady.fit("batches", 2, progress=False)
     assert snapshot(loaded) == snapshot(steady)
+    graph.fit("batches", progress=False)
+    assert loaded.history == graph.history == steady.history
+
+
+def test_an_interruption_while_waiting_for_the_last_losses_repeats_no_step(monkeypatch):
+    graph, steady = chain(DATA), chain(DATA)
+
+    def interrupt(array):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(jnp.zeros(())), "__float__", interrupt)
+        graph.fit("batches", progress=False)
+    assert graph.fit("batches", progress=False) == steady.fit("batches", progress=False)
+    assert snapshot(graph) == snapshot(steady)
 
 
 def test_a_graph_loads_without_its_data_and_with_every_setting(tmp_path):
@@ -172,3 +187,9 @@ def test_a_bad_checkpoint_is_refused(tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises(vktrace.VktraceError, match=message):
         ModelGraph.load(tmp_path)
+
+
+def test_splits_survive_loading_and_saving_without_the_data(tmp_path):
+    fusion(DATA.with_splits(test=[1, 5])).save(tmp_path)
+    ModelGraph.load(tmp_path).save(tmp_path)
+    assert ModelGraph.load(tmp_path, {"data": DATA})["data"].indices("test").tolist() == [1, 5]

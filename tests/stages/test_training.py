@@ -3,13 +3,14 @@
 import dataclasses
 
 import numpy as np
+import optax
 import pytest
 
 import vktrace
 import vktrace.numpy as jnp
 from tests.stages.graphs import assert_trees_close, chain, changed, fusion, fusion_nodes, snapshot, table
 from vktrace import layers, optim
-from vktrace.stages import AppliedLoss, ModelGraph, ModelNode, Sampler
+from vktrace.stages import AppliedLoss, Batch, ModelGraph, ModelNode, Sampler
 
 DATA = table()
 BATCH = DATA.batch(range(8))
@@ -238,3 +239,62 @@ def test_training_that_cannot_work_says_why():
     graph.freeze()
     with pytest.raises(ValueError, match="Nothing would be trained"):
         graph.train_step(BATCH)
+
+
+def test_forward_can_be_differentiated_and_exported_even_before_the_graph_is_built():
+    graph = ModelGraph([DATA, ModelNode("m", layers.Dense(2), DATA.select("a"))])
+
+    def predict(a):
+        return graph.forward(Batch({"a": a}))["m"].value
+
+    slope = vktrace.grad(lambda a: predict(a).sum())(A)
+    params = params_of(graph, "m")["m"]
+    assert_trees_close(slope, np.tile(params["weight"].sum(1), (len(A), 1)))
+    assert_trees_close(vktrace.export(predict, A)(A), dense(params, A))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda graph: graph.train_step(BATCH),
+        lambda graph: graph.fit("batches", progress=False),
+        lambda graph: graph.set_weights("head", *graph.weights("head")),
+    ],
+)
+def test_a_traced_function_cannot_change_the_weights(change):
+    graph = fusion(DATA)
+    before = snapshot(graph)
+    with pytest.raises(vktrace.errors.GraphError, match="cannot run inside `jit`"):
+        vktrace.jit(lambda: change(graph))()
+    assert not changed(before, graph)
+
+
+def test_setting_the_same_optimiser_again_starts_it_afresh():
+    optimizer = optim.sgd(0.1, momentum=0.9)
+    same, other = fusion(DATA, optimizer), fusion(DATA, optimizer)
+    for graph, following in (same, optimizer), (other, optim.sgd(0.1, momentum=0.9)):
+        graph.train_step(BATCH)
+        graph.set_optimizer(following)
+        graph.train_step(BATCH)
+    assert snapshot(same) == snapshot(other)
+
+
+def test_editing_the_trees_from_weights_leaves_the_graph_alone():
+    graph = chain(DATA)
+    before = snapshot(graph)
+    params, state = graph.weights("middle")
+    params[1]["bias"], state[1]["mean"] = jnp.ones(3), jnp.ones(3)
+    assert not changed(before, graph)
+
+
+def test_mistakes_in_a_fit_are_reported_before_any_step():
+    graph = fusion(DATA)
+    graph.add_node(AppliedLoss("val_error", optim.absolute_error, "head"))
+    with pytest.raises(vktrace.errors.GraphError, match=r"overwrite the losses \['val_error'\]"):
+        graph.fit("batches", validation="batches", progress=False)
+    with pytest.raises(vktrace.errors.ArgumentError, match="A callback is a function"):
+        graph.fit("batches", callbacks=[None], progress=False)
+    with pytest.raises(vktrace.errors.GraphError, match="must be vktrace's, not a optax"):
+        graph.set_optimizer(optax.sgd(0.1))
+    assert graph.steps == 0
+    assert len(graph.fit("batches", 3, callbacks=lambda graph, record: True, progress=False)) == 1

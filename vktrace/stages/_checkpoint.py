@@ -6,7 +6,6 @@ Each save writes its arrays under a new name and replaces the JSON last, so the 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import io
 import json
@@ -47,7 +46,7 @@ def _collect(engine: Engine) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for owner, state in engine.optimizer_states.items():
         yield f"optimizer/{owner}/", state.leaves()
     for data in engine.topology.of_type(FeatureSet):
-        yield f"splits/{data.id}/", data.splits
+        yield f"splits/{data.id}/", data._on_file[1] if data._on_file else data.splits
 
 
 def save(folder: Path, engine: Engine, progress: Progress) -> None:
@@ -68,7 +67,7 @@ def save(folder: Path, engine: Engine, progress: Progress) -> None:
         "seed": engine.seed,
         "steps": engine.steps,
         "streams": {key: weights.stream for key, weights in engine.weights.items()},
-        "progress": description.encode(dataclasses.asdict(progress)),
+        "progress": description.encode(progress.to_dict()),
     }
     if index["progress"] == description.OPAQUE:
         raise ArgumentError("The history can be saved only if it holds nothing but numbers and text.")
@@ -128,8 +127,12 @@ def _nodes(index: Mapping[str, Any], arrays: Mapping[str, np.ndarray], supply: M
     nodes = []
     for label, entry in entries.items():
         node = description.restore(entry, supply.get(label))
-        if isinstance(node, FeatureSet) and not node.splits and node.rows == entry["rows"]:
-            node = node.with_splits(**_under(arrays, f"splits/{node.id}/"))
+        if isinstance(node, FeatureSet):
+            splits = _under(arrays, f"splits/{node.id}/")
+            if supply.get(label) is None:
+                node = node._changed(_on_file=(entry["rows"], splits))
+            elif not node.splits and node.rows == entry["rows"]:
+                node = node.with_splits(**splits)
         nodes.append(node)
     return Topology(nodes)
 
@@ -142,8 +145,7 @@ def load(folder: Path, supply: Mapping[str, Any], optimizer: Any) -> tuple[Engin
             if index["optimizer"] == description.OPAQUE:
                 raise GraphError("JSON could not describe the graph's optimiser.", "pass it as `optimizer=`.")
             optimizer = description.decode(index["optimizer"])
-        saved = dict(description.decode(index["progress"]))
-        progress = Progress(list(saved.pop("history")), **saved)
+        progress = Progress.from_dict(description.decode(index["progress"]))
         seed, steps = int(index["seed"]), int(index["steps"])
         streams = {node.id: int(index["streams"][node.id]) for node in topology.of_type(ModelNode)}
     engine = Engine(topology, infer(topology, optimizer), optimizer, seed)

@@ -7,12 +7,13 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
+from types import MappingProxyType, UnionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vktrace.core.errors import ArgumentError, GraphError, IndexingError, ShapeError, suggestion
+from vktrace.core.tracer import Tracer
 from vktrace.stages._wiring import ROLES, Link, Node
 
 Columns = Mapping[str, Any]
@@ -26,11 +27,16 @@ def _row_count(owner: str, columns: Iterable[tuple[str, Any]]) -> int:
     return shapes[0][1][0]
 
 
-def _columns(role: str, columns: Columns | None) -> dict[str, Any]:
+def _columns(role: str, columns: Columns | None, kept: type | UnionType = np.ndarray) -> dict[str, Any]:
     columns = {} if columns is None else columns
     if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns):
         raise ArgumentError(f"{role} must map names to arrays.", f'write `{role}={{"name": array}}`.')
-    return {name: x if isinstance(x, np.ndarray) else np.asarray(x) for name, x in columns.items()}
+    return {name: x if isinstance(x, kept) else np.asarray(x) for name, x in columns.items()}
+
+
+def _shuffled(rows: np.ndarray, seed: int | list[int]) -> np.ndarray:
+    # NumPy shuffles an empty array in place, and a split is read-only.
+    return np.random.default_rng(seed).permutation(rows) if len(rows) else rows
 
 
 def require_natural(name: str, value: Any, minimum: int) -> None:
@@ -49,7 +55,8 @@ class Batch:
 
     def __post_init__(self) -> None:
         for role in ROLES:
-            object.__setattr__(self, role, _columns(role, getattr(self, role)))
+            # A traced column would lose its gradient on the way through NumPy.
+            object.__setattr__(self, role, _columns(role, getattr(self, role), np.ndarray | Tracer))
         columns = [item for role in ROLES for item in getattr(self, role).items()]
         if self.sample_ids is None:
             object.__setattr__(self, "sample_ids", np.arange(_row_count("A batch", columns)))
@@ -84,6 +91,8 @@ class FeatureSet(Node):
     """
 
     min_inputs = max_inputs = 0
+    # For a set that was loaded without its data: the rows and the splits to write when it is saved again.
+    _on_file: tuple[int, Mapping[str, np.ndarray]] | None = None
 
     def __init__(
         self, label: str, features: Columns, targets: Columns | None = None, tags: Columns | None = None
@@ -119,7 +128,7 @@ class FeatureSet(Node):
         """A view in which all rows, or those of the split `of`, are dealt at random into new splits."""
         if not all(share > 0 for share in fractions.values()) or not math.isclose(sum(fractions.values()), 1):
             raise ArgumentError(f"The fractions must be positive and add up to 1, but are {fractions}.")
-        order = np.random.default_rng(seed).permutation(self.indices(of))
+        order = _shuffled(self.indices(of), seed)
         ends = [round(share * len(order)) for share in itertools.accumulate(fractions.values())]
         parts = np.split(order, ends[:-1])
         return self.with_splits(**{name: np.sort(part) for name, part in zip(fractions, parts, strict=True)})
@@ -134,7 +143,7 @@ class FeatureSet(Node):
             raise ArgumentError(
                 f"{self} has the splits {list(self.splits)}.", "name the one to fold in `of`."
             )
-        order = np.random.default_rng(seed).permutation(self.indices(of))
+        order = _shuffled(self.indices(of), seed)
         if count > len(order):
             raise ArgumentError(f"{len(order)} rows cannot make {count} folds.")
         return [
@@ -196,7 +205,7 @@ class Sampler(Node):
         """The row numbers of each batch of an epoch, for that many ranks together."""
         order, size = data.indices(self.split), self.batch_size * ranks
         if self.shuffle:
-            order = np.random.default_rng([self.seed, epoch]).permutation(order)
+            order = _shuffled(order, [self.seed, epoch])
         stop = len(order) - len(order) % size if self.drop_last else len(order)
         if not stop:
             raise GraphError(f"{self} cannot make a batch of {size} from {len(order)} rows of {data}.")

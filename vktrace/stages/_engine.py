@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vktrace import distributed, tree
-from vktrace.core import dtypes
+from vktrace.core import dtypes, tracer
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError
 from vktrace.core.source import warn_user
 from vktrace.core.tensor import host_data, type_of
@@ -55,8 +55,11 @@ class Engine:
         self.steps = 0
         self._parts: dict[tuple[Any, ...], Part] = {}
 
-    def inherit(self, old: Engine, fresh: Collection[str]) -> None:
-        """Take over all that belongs to the models which are still here, except those in `fresh`."""
+    def inherit(self, old: Engine, fresh: Collection[str], restart: bool) -> None:
+        """Take over all that belongs to the models which are still here, except those in `fresh`.
+
+        `restart` leaves the state of the graph's optimiser behind.
+        """
         self.steps = old.steps
         for node in self.topology.of_type(ModelNode):
             before = old.topology.nodes.get(node.id)
@@ -67,19 +70,21 @@ class Engine:
                     require_fit(by_path(self.shapes.weights.get(node.id)), by_path(kept[:2]), hint)
         gone = old.weights.keys() - self.weights.keys()
         for owner, state in old.optimizer_states.items():
-            if owner in self.weights or (owner == GRAPH and old.optimizer is self.optimizer):
+            if owner in self.weights or (owner == GRAPH and not restart):
                 self.optimizer_states[owner] = state.without(gone)
 
     def fill(self) -> None:
         """Make the parameters that are missing, and then the optimisers' states."""
-        models = self.topology.of_type(ModelNode)
-        for node in models:
-            if node.id not in self.weights:
-                x = self.shapes.inputs[node.id][0]
-                self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps)
-        part = self.part(self.topology.of_type(AppliedLoss), training=True)
-        if self.optimizer is not None or GRAPH not in part.owners:
-            self.states_for(part)
+        # They outlive any trace in which the graph happens to be first used.
+        with tracer.suspended():
+            for node in self.topology.of_type(ModelNode):
+                if node.id not in self.weights:
+                    x = self.shapes.inputs[node.id][0]
+                    taken = {each.stream for each in self.weights.values()}
+                    self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps, taken)
+            part = self.part(self.topology.of_type(AppliedLoss), training=True)
+            if self.optimizer is not None or GRAPH not in part.owners:
+                self.states_for(part)
 
     def part(self, ends: Sequence[Node], training: bool) -> Part:
         key = (training, frozenset(node.id for node in ends))

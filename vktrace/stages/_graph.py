@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 
 from vktrace import distributed, tree
 from vktrace.array import device_put
+from vktrace.core import tracer
 from vktrace.core.errors import ArgumentError, GraphError
 from vktrace.core.types import ArrayType
 from vktrace.io.files import FilePath
@@ -19,7 +20,7 @@ from vktrace.stages._data import FeatureSet, Output, Sampler, require_natural
 from vktrace.stages._engine import Batches, Engine
 from vktrace.stages._epochs import Progress, Source
 from vktrace.stages._inference import infer
-from vktrace.stages._nodes import AppliedLoss, MergeNode, ModelNode
+from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._programs import Part
 from vktrace.stages._routing import blaming
 from vktrace.stages._topology import Topology
@@ -33,9 +34,24 @@ Callback = Callable[["ModelGraph", dict[str, float]], Any]
 
 def _check_optimizer(optimizer: Any) -> None:
     if optimizer is not None and not is_optimizer(optimizer):
+        kind = type(optimizer)
         raise GraphError(
-            f"A graph's optimiser must be vktrace's, not a {type(optimizer).__name__}.",
+            f"A graph's optimiser must be vktrace's, not a {kind.__module__}.{kind.__name__}.",
             "give an optimiser of another back end to the node that it trains.",
+        )
+
+
+def _check_validation_names(part: Part) -> None:
+    names = [*(loss.label for loss in part.losses), TOTAL]
+    if clashes := [f"val_{name}" for name in names if f"val_{name}" in names]:
+        raise GraphError(f"Validation would overwrite the losses {clashes} in the history.", "rename them.")
+
+
+def _refuse_tracing(action: str) -> None:
+    if tracer.is_tracing():
+        raise GraphError(
+            f"{action} changes the graph's weights, so it cannot run inside `jit`, `grad` or `vmap`.",
+            "call it outside. The graph compiles its own steps.",
         )
 
 
@@ -105,10 +121,13 @@ class ModelGraph:
 
     def weights(self, node: Link) -> tuple[Any, Any]:
         """A model's `(params, state)`, as its layer's `apply` takes them."""
-        return self._built().weights[self._native(node).id][:2]
+        # New containers, so that editing them does not edit the graph.
+        params, state = tree.map(lambda leaf: leaf, self._built().weights[self._native(node).id][:2])
+        return params, state
 
     def set_weights(self, node: Link, params: Any, state: Any = None) -> None:
         """Give a model other parameters and, unless `state` is None, another state."""
+        _refuse_tracing("set_weights")
         found, engine = self._native(node), self._built()
         old = engine.weights[found.id]
         given = (params, old.state if state is None else state)
@@ -174,7 +193,14 @@ class ModelGraph:
         `data` stands in for the graph's feature sets: a fold, for example.
         """
         require_natural("epochs", epochs, 0)
-        callbacks, first = list(callbacks), len(self.history)
+        callbacks, first = (
+            list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
+            len(self.history),
+        )
+        if not all(map(callable, callbacks)):
+            raise ArgumentError(
+                f"A callback is a function of the graph and a record, but got {callbacks!r:.60}."
+            )
         data = data if data is None or isinstance(data, FeatureSet) else list(data)
         losses = None if losses is None else as_references(losses)
         source = Source(self._topology, sampler, data)
@@ -191,13 +217,15 @@ class ModelGraph:
                 # A callback may have frozen nodes or rewired the graph.
                 engine, part = self._built(), self._training_part(losses)
                 source = Source(self._topology, sampler, data)
+                if validation is not None:
+                    _check_validation_names(part)
                 if engine is not prepared:
                     _epochs.synchronise(engine, part)
                     _epochs.fit_whole_split_models(engine, part, source, again=False)
                     prepared = engine
                 record = {"epoch": epoch, **_epochs.train_epoch(engine, part, source, self._progress, bar)}
-                _epochs.fit_whole_split_models(engine, part, source, again=True)
                 self.history.append(record)
+                _epochs.fit_whole_split_models(engine, part, source, again=True)
                 if validation is not None:
                     scores = self.evaluate(validation, losses, data=data)
                     record.update({f"val_{name}": value for name, value in scores.items()})
@@ -211,7 +239,7 @@ class ModelGraph:
     def set_optimizer(self, optimizer: Any) -> None:
         """Go on with another graph optimiser, from a fresh state, or with None stage by stage."""
         _check_optimizer(optimizer)
-        self._rebuild(self._topology, optimizer)
+        self._rebuild(self._topology, optimizer, restart=True)
 
     def freeze(self, *nodes: Link) -> None:
         """Keep these models' weights and statistics as they are; with no argument, those of all models.
@@ -321,6 +349,7 @@ class ModelGraph:
         return self._built().part(ends, training=False)
 
     def _training_part(self, losses: Links) -> Part:
+        _refuse_tracing("Training")
         engine, ends = self._built(), self._losses(losses)
         if losses is None:
             # An estimator learns without a loss.
@@ -339,10 +368,12 @@ class ModelGraph:
         fresh = {topology.require(each, ModelNode).id for each in as_references(reinitialize)}
         self._rebuild(topology, self._optimizer, fresh)
 
-    def _rebuild(self, topology: Topology, optimizer: Any, fresh: Collection[str] = ()) -> None:
+    def _rebuild(
+        self, topology: Topology, optimizer: Any, fresh: Collection[str] = (), *, restart: bool = False
+    ) -> None:
         if self._engine is not None:
             engine = Engine(topology, infer(topology, optimizer), optimizer, self._seed)
-            engine.inherit(self._engine, fresh)
+            engine.inherit(self._engine, fresh, restart)
             engine.fill()
             self._engine = engine
         self._topology, self._optimizer = topology, optimizer
