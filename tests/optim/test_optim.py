@@ -122,6 +122,7 @@ def test_edge_cases_of_losses():
         (lambda: optim.accuracy(np.ones((3, 2)), np.ones(3)), "integer labels"),
         (lambda: optim.accuracy(np.ones((3, 2)), np.ones((3, 1), int)), "one label for each row"),
         (lambda: optim.sgd(-1.0), "learning rate"),
+        (lambda: optim.adam("0.1"), "learning rate must be a number"),
         (lambda: optim.sgd(0.1, nesterov=True), "needs a momentum"),
         (lambda: optim.adam(0.1, b2=1.0), "b2"),
         (lambda: optim.chain(optim.adam), "chain takes optimisers"),

@@ -1,5 +1,6 @@
 """Saving and loading."""
 
+import copy
 import json
 import os
 import sys
@@ -193,3 +194,8 @@ def test_splits_survive_loading_and_saving_without_the_data(tmp_path):
     fusion(DATA.with_splits(test=[1, 5])).save(tmp_path)
     ModelGraph.load(tmp_path).save(tmp_path)
     assert ModelGraph.load(tmp_path, {"data": DATA})["data"].indices("test").tolist() == [1, 5]
+
+
+def test_copying_a_graph_points_to_save_and_load():
+    with pytest.raises(vktrace.VktraceError, match="use `save` and `load`"):
+        copy.deepcopy(chain())

@@ -16,9 +16,11 @@ Rate = float | Schedule
 
 def _require_range(name: str, value: Any, limit: float = math.inf) -> None:
     # A traced value, as in a sweep under vmap, cannot be checked.
-    if not isinstance(value, Tensor) and not 0 <= value < limit:
+    if isinstance(value, Tensor):
+        return
+    if not hasattr(value, "__float__") or not 0 <= value < limit:
         bound = "finite" if limit == math.inf else f"below {limit}"
-        raise ArgumentError(f"{name} must be at least 0 and {bound}, not {value!r}.")
+        raise ArgumentError(f"{name} must be a number, at least 0 and {bound}, not {value!r}.")
 
 
 def _zeros(params: Tree) -> Tree:

@@ -88,6 +88,12 @@ class ModelGraph:
     def __repr__(self) -> str:
         return f"ModelGraph({', '.join(repr(node.label) for node in self)})"
 
+    def __reduce__(self) -> str:
+        raise ArgumentError(
+            "A ModelGraph cannot be copied or pickled, because it holds compiled steps.",
+            "use `save` and `load`, or keep a model's `weights()` for `set_weights`.",
+        )
+
     @property
     def history(self) -> list[dict[str, float]]:
         """One record for each epoch of every `fit` so far."""
