@@ -31,7 +31,7 @@ FROM_JAX = {
 RETURNED = (DeviceArray, Indexed, Jitted, Program, Profile, KernelTime)
 # Members that are there for other layers of vktrace.
 INTERNAL = {
-    "Tensor": {"to_host"},
+    "Tensor": {"peek", "to_host"},
     "DeviceArray": {"alias", "live_storage"},
     "Device": {"compile", "compile_tuned", "upload"},
     "Graph": {"apply", "has_effects", "interpret"},

@@ -152,9 +152,9 @@ def device_put(x: Any, device: Device | None = None) -> Any:
 
 
 def device_get(x: Any) -> Any:
-    """`x` with every array replaced by a NumPy array."""
+    """`x` with every array replaced by a NumPy array. Traced values stay as they are."""
     leaves, structure = tree.flatten(x)
-    return structure.unflatten(np.asarray(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    return structure.unflatten(np.asarray(leaf) if isinstance(leaf, DeviceArray) else leaf for leaf in leaves)
 
 
 def block_until_ready(x: Any) -> Any:

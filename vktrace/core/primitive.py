@@ -84,6 +84,11 @@ class Primitive:
         has_rules = self.jvp or self.joint_jvp or self.joint_vjp
         return self.expand is not None and (self.has_kernel or not has_rules)
 
+    def has_derivative_for(self, operand: int) -> bool:
+        if self.joint_jvp or self.joint_vjp or self.differentiates_expansion:
+            return True
+        return operand < len(self.jvp) and self.jvp[operand] is not None
+
     def __repr__(self) -> str:
         return self.name
 

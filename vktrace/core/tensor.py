@@ -5,7 +5,7 @@ Users know it as `vktrace.Array`, and `ArrayType` as `vktrace.ShapeDtypeStruct`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +33,10 @@ class Tensor:
     def to_host(self, purpose: str) -> np.ndarray:
         """The data, read-only. `purpose` says what needs it, for the error when there is none."""
         raise NotImplementedError
+
+    def peek(self, purpose: str) -> np.ndarray:
+        """The data, for a use that has no derivative, such as a branch or a shape. `grad` allows it."""
+        return self.to_host(purpose)
 
     @property
     def shape(self) -> Shape:
@@ -77,32 +81,32 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
-    def _scalar(self, purpose: str) -> Any:
+    def _scalar(self, purpose: str, read: Callable[[str], np.ndarray]) -> Any:
         if self.size != 1:
             hint = "reduce it first, with `.any()`, `.all()` or `.sum()`, or pick one element."
             raise ShapeError(f"{purpose} needs a single element, but got {self.type}.", hint)
-        return self.to_host(purpose).item()
+        return read(purpose).item()
 
     def __bool__(self) -> bool:
-        return bool(self._scalar("`if`, `while` or `bool()`"))
+        return bool(self._scalar("`if`, `while` or `bool()`", self.peek))
 
     def __int__(self) -> int:
-        return int(self._scalar("`int()`"))
+        return int(self._scalar("`int()`", self.peek))
 
     def __float__(self) -> float:
-        return float(self._scalar("`float()`"))
+        return float(self._scalar("`float()`", self.to_host))
 
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS or self.ndim:
             raise DTypeError(f"Only an integer scalar can serve as a Python integer, not {self.type}.")
-        return int(self._scalar("A size, an axis or a Python index"))
+        return int(self._scalar("A size, an axis or a Python index", self.peek))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_host("Conversion to a NumPy array"), dtype=dtype, copy=copy)
 
     def item(self, *position: int) -> Any:
         """The only element, or the one at `position`, as a Python scalar. It waits for the device."""
-        return self.to_host("`.item()`").item(*position)
+        return self.peek("`.item()`").item(*position)
 
     def tolist(self) -> Any:
         """The elements as nested Python lists. It waits for the device."""

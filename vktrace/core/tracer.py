@@ -6,16 +6,18 @@ extra input, so every graph is closed and the transformations never meet each ot
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from vktrace.core.dtypes import FLOATS
 from vktrace.core.errors import ConcretizationError, LeakedTracerError
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.source import user_line
-from vktrace.core.tensor import Tensor
+from vktrace.core.tensor import Tensor, host_data
 from vktrace.core.types import ArrayType
 
 if TYPE_CHECKING:
@@ -69,10 +71,21 @@ class Tracer(Tensor):
         self.recorder, self.value, self.type = trace, value, value.type
 
     def to_host(self, purpose: str) -> np.ndarray:
-        return self.evaluate(purpose).to_host(purpose)
+        data = self.peek(purpose)
+        if (argument := _differentiated_source(self)) is not None:
+            raise ConcretizationError(
+                f"{purpose} would cut a traced {self.type} off from its derivative.\n"
+                f"It depends on `{argument.name}`, which is being differentiated.",
+                "compute with `vktrace.numpy`. If no derivative is wanted, apply `lax.stop_gradient` first.",
+            )
+        return data
 
-    def evaluate(self, purpose: str) -> Tensor:
-        """This tensor as an array on a device, if everything that it depends on is known."""
+    def peek(self, purpose: str) -> np.ndarray:
+        found = self.evaluate(purpose)
+        return found.to_host(purpose) if isinstance(found, Tensor) else host_data(found, self.type)
+
+    def evaluate(self, purpose: str) -> Any:
+        """Its value, if all that it depends on is known: a device array, or an argument as it was given."""
         if self.recorder.finished:
             raise self.leaked()
         with suspended():
@@ -103,11 +116,23 @@ class Traced(NamedTuple):
     captured: tuple[Tracer, ...]
 
 
+class Derivatives(enum.Enum):
+    """What becomes of derivatives at a trace's arguments."""
+
+    PASS = "those of the enclosing traces go on"
+    START = "the arguments are being differentiated"
+    STOP = "a custom rule gives them instead"
+
+
 class Trace:
     """Records the nodes of one graph, while it is the innermost trace of its thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, derivatives: Derivatives = Derivatives.PASS) -> None:
         self.finished = False
+        self.differentiated: set[Value] = set()
+        # For an input that may carry a derivative in, what it stands for in an enclosing trace.
+        self.origins: dict[Value, tuple[Trace, Value]] = {}
+        self._derivatives = derivatives
         self.producers: dict[Value, Node] = {}
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
@@ -121,6 +146,7 @@ class Trace:
     def __exit__(self, *error: object) -> None:
         state.trace, self.finished = self._outer, True
         self._known.clear()
+        self.origins.clear()
 
     def add_inputs(
         self, types: Sequence[ArrayType], known: Sequence[Any] | None, names: Sequence[str] | None
@@ -129,6 +155,11 @@ class Trace:
         self._inputs = [Value(type, name) for type, name in zip(types, names, strict=True)]
         if known is not None:
             self._known.update(zip(self._inputs, known, strict=False))
+        if self._derivatives is Derivatives.START:
+            self.differentiated.update(self._inputs)
+        if self._derivatives is Derivatives.PASS:
+            outer = {value: x for value, x in self._known.items() if isinstance(x, Tracer)}
+            self.origins.update({value: (x.recorder, x.value) for value, x in outer.items()})
         return [Tracer(self, value) for value in self._inputs]
 
     def record(
@@ -153,6 +184,7 @@ class Trace:
             value = Value(outer.type, f"captured_{len(self._captures)}")
             self._captures[outer.value] = outer, value
             self._known[value] = outer
+            self.origins[value] = outer.recorder, outer.value
         return self._captures[outer.value][1]
 
     def check_capture(self, outer: Tracer) -> None:
@@ -165,7 +197,7 @@ class Trace:
         captured = tuple(outer for outer, _ in self._captures.values())
         return Traced(Graph(inputs, tuple(self._nodes), outputs), captured)
 
-    def evaluate(self, wanted: Value, purpose: str) -> Tensor:
+    def evaluate(self, wanted: Value, purpose: str) -> Any:
         """Run the part of the graph that `wanted` depends on, and keep the values for the next request."""
         known, pending = self._known, [wanted]
         while pending:
@@ -188,3 +220,21 @@ class Trace:
             else:
                 known.update(zip(node.outputs, node.apply([known[x] for x in node.inputs]), strict=True))
         return known[wanted]
+
+
+def _differentiated_source(x: Tracer) -> Value | None:
+    """An argument of an enclosing `grad` or `jvp` whose derivative reaches `x`, if there is one."""
+    pending, seen = [(x.recorder, x.value)], set()
+    while pending:
+        trace, value = pending.pop()
+        if value in seen or value.type.dtype not in FLOATS:
+            continue
+        seen.add(value)
+        if value in trace.differentiated:
+            return value
+        if value in trace.origins:
+            pending.append(trace.origins[value])
+        elif (node := trace.producers.get(value)) is not None:
+            inputs = enumerate(node.inputs)
+            pending += [(trace, each) for n, each in inputs if node.primitive.has_derivative_for(n)]
+    return None

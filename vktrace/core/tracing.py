@@ -6,7 +6,7 @@ from typing import Any
 from vktrace.core.errors import ArgumentError
 from vktrace.core.primitive import as_operand
 from vktrace.core.tensor import Tensor, type_of
-from vktrace.core.tracer import Trace, Traced
+from vktrace.core.tracer import Derivatives, Trace, Traced
 from vktrace.core.tree import Structure, flatten, leaf_names, with_sorted_keys
 from vktrace.core.types import ArrayType
 
@@ -34,6 +34,7 @@ def trace_tree(
     kwargs: dict[str, Any] | None = None,
     *,
     known: bool = False,
+    derivatives: Derivatives = Derivatives.PASS,
     names: Sequence[str] | None = None,
 ) -> tuple[Traced, Structure]:
     """Trace a function of pytrees; the graph takes and returns their leaves.
@@ -54,7 +55,7 @@ def trace_tree(
         return results
 
     types = [_argument_type(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
-    traced = trace(flat, types, known=leaves if known else None, names=names)
+    traced = trace(flat, types, known=leaves if known else None, names=names, recorder=Trace(derivatives))
     return traced, result_structures[0]
 
 

@@ -60,7 +60,7 @@ def on_host(x: Any, purpose: str) -> np.ndarray:
     """The values of an argument that decides a shape."""
     if isinstance(x, list | tuple):
         return np.array([on_host(item, purpose) for item in x])
-    return x.to_host(purpose) if isinstance(x, Tensor) else np.asarray(x)
+    return x.peek(purpose) if isinstance(x, Tensor) else np.asarray(x)
 
 
 def array_list(operation: str, arrays: Any) -> list[Any]:

@@ -36,7 +36,8 @@ class _Data(NamedTuple):
     @classmethod
     def of(cls, value: Value, purpose: str) -> _Data:
         try:
-            host = np.asarray(bare(value))
+            data = bare(value)
+            host = data.peek(purpose) if isinstance(data, Tensor) else np.asarray(data)
         except ConcretizationError:
             raise ConcretizationError(
                 f"{purpose}, so its value must be known, but it is being traced.",

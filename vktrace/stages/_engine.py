@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vktrace import distributed, tree
+from vktrace import distributed, lax, tree
 from vktrace.core import dtypes, tracer
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError
 from vktrace.core.source import warn_user
@@ -161,7 +161,7 @@ class Engine:
         for node in self._foreign_order(part):
             if node is skipping:
                 continue
-            x = np.asarray(part.input_of(node.inputs[0], feed))
+            x = np.asarray(lax.stop_gradient(part.input_of(node.inputs[0], feed)))
             with blaming(node):
                 feed.given[node.id] = self._run_foreign(part, node, x, sole_target(routes[node.id]), feed)
         return feed, routes

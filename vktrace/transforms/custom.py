@@ -11,7 +11,7 @@ from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from vktrace.core.primitive import Primitive, as_tensor
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracer import Tracer, is_tracing
+from vktrace.core.tracer import Derivatives, Tracer, is_tracing
 from vktrace.core.tracing import trace_tree
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
@@ -101,7 +101,9 @@ class _Custom:
             return self.fun(*args)
         fixed = {n: _held_constant(args[n]) for n in sorted(n % len(args) for n in self.nondiff_argnums)}
         varying = tuple(argument for n, argument in enumerate(args) if n not in fixed)
-        traced, results = trace_tree(lambda *own: self.fun(*_merged(fixed, own)), varying, known=True)
+        traced, results = trace_tree(
+            lambda *own: self.fun(*_merged(fixed, own)), varying, known=True, derivatives=Derivatives.STOP
+        )
         call = _Call(self._name, fixed, *tree.flatten_tensors(varying), traced.graph.output_types, results)
 
         # Rules that are traced late may still use the arguments that are not differentiated.

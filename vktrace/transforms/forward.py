@@ -10,6 +10,7 @@ from vktrace.core.graph import Graph, Node, remove_dead_nodes
 from vktrace.core.primitive import as_tensor
 from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Derivatives
 from vktrace.core.tracing import trace_tree
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
@@ -105,7 +106,8 @@ def jvp(
         raise ArgumentError("jvp takes its primals and tangents as tuples.", "write `jvp(f, (x,), (v,))`.")
     leaves, structure = tree.flatten_tensors(tuple(primals))
     directions = matching_tangents("tangent", tuple(tangents), [x.type for x in leaves], structure)
-    (graph, captured), result_structure = trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
+    point: Any = structure.unflatten(leaves)
+    (graph, captured), result_structure = trace_tree(fun, point, known=True, derivatives=Derivatives.START)
     outputs, slopes = jvp_graph(
         remove_dead_nodes(graph), [*captured, *leaves], [None] * len(captured) + directions
     )

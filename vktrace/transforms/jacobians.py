@@ -11,6 +11,7 @@ from vktrace.core import dtypes, tree
 from vktrace.core.errors import DTypeError
 from vktrace.core.graph import Graph, remove_dead_nodes, without_effects
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Derivatives
 from vktrace.core.tracing import trace, trace_tree
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
@@ -143,7 +144,7 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
     2.0
     """
     leaves, structure = tree.flatten_tensors(primals)
-    (graph, captured), result_structure = trace_tree(fun, primals, known=True)
+    (graph, captured), result_structure = trace_tree(fun, primals, known=True, derivatives=Derivatives.START)
     value_structure, aux_structure = split_aux(result_structure, has_aux)
     graph, operands, count = remove_dead_nodes(graph), [*captured, *leaves], value_structure.num_leaves
     floats = [x.dtype in dtypes.FLOATS for x in leaves]
@@ -155,7 +156,8 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
         )
         return views.or_zeros(found[:count], outputs[:count])
 
-    linear = _specialize(trace(slopes, types_of([*operands, *chosen(leaves, floats)])).graph, operands)
+    types = types_of([*operands, *chosen(leaves, floats)])
+    linear = _specialize(trace(slopes, types, known=operands).graph, operands)
 
     signature = Signature("tangent", tuple(types_of(leaves)), structure, value_structure)
     values, aux = split(graph.apply(operands), count)

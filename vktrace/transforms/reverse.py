@@ -12,6 +12,7 @@ from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_ef
 from vktrace.core.reference import expansion
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Derivatives
 from vktrace.core.tracing import trace, trace_tree
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import full, or_zeros, zeros
@@ -119,7 +120,8 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     >>> (slope,) = pullback(1.0)
     """
     leaves, structure = tree.flatten_tensors(primals)
-    (graph, captured), result_structure = trace_tree(fun, structure.unflatten(leaves), known=True)  # type: ignore[arg-type]
+    point: Any = structure.unflatten(leaves)
+    (graph, captured), result_structure = trace_tree(fun, point, known=True, derivatives=Derivatives.START)
     active = [False] * len(captured) + [leaf.dtype in dtypes.FLOATS for leaf in leaves]
     outputs, pullback = vjp_graph(remove_dead_nodes(graph), [*captured, *leaves], active)
     value_structure, aux_structure = split_aux(result_structure, has_aux)
