@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 import vktrace.numpy as jnp
+from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, GraphError, ShapeError
 from vktrace.stages._data import Columns
 from vktrace.stages._nodes import MergeNode
@@ -77,10 +78,8 @@ class ConcatNode(MergeNode):
                 options = {"constant_values": self.pad_value} if self.pad == "constant" else {}
                 # Promoting first keeps a fractional fill value from being truncated.
                 x = x.astype(jnp.result_type(*values, self.pad_value))
-                if (
-                    x.dtype.kind in "iu"
-                    and not np.iinfo(x.dtype).min <= self.pad_value <= np.iinfo(x.dtype).max
-                ):
+                lowest, highest = dtypes.extremes(x.dtype)
+                if x.dtype in dtypes.INTEGERS and not lowest <= self.pad_value <= highest:
                     hint = "convert the inputs to a wider dtype, or give it as a float."
                     raise DTypeError(f"The pad_value {self.pad_value} does not fit in {x.dtype}.", hint)
                 x = jnp.pad(x, [(0, n) for n in (0, *missing)], self.pad, **options)

@@ -199,10 +199,8 @@ class ModelGraph:
         `data` stands in for the graph's feature sets: a fold, for example.
         """
         require_natural("epochs", epochs, 0)
-        callbacks, first = (
-            list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
-            len(self.history),
-        )
+        first = len(self.history)
+        callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not all(map(callable, callbacks)):
             raise ArgumentError(
                 f"A callback is a function of the graph and a record, but got {callbacks!r:.60}."
