@@ -19,7 +19,8 @@ float np_erf(float x) {
     q = fma(q, t, -1.2164017);
     q = fma(q, t, -3.8072214);
     q = fma(q, t, -2.6684167);
-    precise float near = fma(p, a, a), far = 1.0 - exp2(q);
+    // Scaled up, because a device with no fused fma may flush p * a to zero for the smallest normal floats.
+    precise float scaled = a * 16.0, near = fma(p, scaled, scaled) * 0.0625, far = 1.0 - exp2(q);
     return np_flip_sign(a >= 1.0 ? far : near, x);
 }
 

@@ -154,7 +154,7 @@ def test_special_literals_in_either_place(name):
         assert_within(3, actual, getattr(np, name)(x, y, dtype=np.float64), x, y)
 
 
-@pytest.mark.parametrize("name", ["exp", "sin"])
+@pytest.mark.parametrize("name", UNARY)
 def test_accuracy_does_not_rest_on_optional_features(device, x, name):
     reference, bound = UNARY[name]
     primitive, plain = getattr(transcendental, name), device.sibling(minimal=True)
