@@ -45,7 +45,21 @@ def full(
     shape: Any, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Device | None = None
 ) -> Tensor:
     """An array with `fill_value` everywhere."""
-    return placed(broadcast_to(asarray(fill_value, dtype), as_shape(shape)), device)
+    return placed(broadcast_to(asarray(fill_value, dtype), shape), device)
+
+
+_constant_array = fused()(views.full)
+
+
+def _filled(type: ArrayType, value: int, device: Device | None) -> Tensor:
+    """`full` for a value that is the same in every call, and so needs no converting and sending."""
+    return placed(_constant_array(type, value) if type.ndim else views.full(type, value), device)
+
+
+def _type_like(a: ArrayLike, dtype: DTypeLike, shape: Any) -> ArrayType:
+    model = type_of(a)
+    model = model if dtype is None else model.with_dtype(dtypes.canonical(dtype))
+    return model if shape is None else model.with_shape(as_shape(shape))
 
 
 def zeros(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
@@ -54,12 +68,12 @@ def zeros(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) 
     >>> jnp.zeros((2, 3)).dtype
     dtype('float32')
     """
-    return placed(broadcast_to(literal(np.zeros((), dtype_or(dtype, dtypes.FLOAT32))), shape), device)
+    return _filled(ArrayType(as_shape(shape), dtype_or(dtype, dtypes.FLOAT32)), 0, device)
 
 
 def ones(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
     """An array of ones, float32 by default."""
-    return placed(broadcast_to(literal(np.ones((), dtype_or(dtype, dtypes.FLOAT32))), shape), device)
+    return _filled(ArrayType(as_shape(shape), dtype_or(dtype, dtypes.FLOAT32)), 1, device)
 
 
 def empty(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
@@ -76,23 +90,22 @@ def full_like(
     device: Device | None = None,
 ) -> Tensor:
     """An array with the shape and dtype of `a`, and `fill_value` everywhere."""
-    model = type_of(a)
-    value = cast(fill_value, dtype_or(dtype, model.dtype), dtype is None and model.weak_type)
-    return full(model.shape if shape is None else shape, value, device=device)
+    model = _type_like(a, dtype, shape)
+    return placed(broadcast_to(cast(fill_value, model.dtype, model.weak_type), model.shape), device)
 
 
 def zeros_like(
     a: ArrayLike, dtype: DTypeLike = None, shape: Any = None, *, device: Device | None = None
 ) -> Tensor:
     """Zeros with the shape and dtype of `a`."""
-    return full_like(a, 0, dtype, shape, device=device)
+    return _filled(_type_like(a, dtype, shape), 0, device)
 
 
 def ones_like(
     a: ArrayLike, dtype: DTypeLike = None, shape: Any = None, *, device: Device | None = None
 ) -> Tensor:
     """Ones with the shape and dtype of `a`."""
-    return full_like(a, 1, dtype, shape, device=device)
+    return _filled(_type_like(a, dtype, shape), 1, device)
 
 
 def empty_like(

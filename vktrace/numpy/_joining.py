@@ -23,6 +23,8 @@ __all__ = [
 
 # An eager call joins this many arrays at a time, so that a long list reuses one small program.
 _GROUP = 64
+# An eager split into more parts than this takes them one at a time, for the same reason.
+_MAX_PARTS = 8
 
 
 @fused("arrays")
@@ -130,9 +132,16 @@ def block(arrays: Any) -> Tensor:
     return assemble(arrays, depth)
 
 
-def _cut_at(x: Tensor, edges: Sequence[int], axis: int) -> list[Tensor]:
+def _parts(x: Tensor, edges: tuple[int, ...], axis: int) -> list[Tensor]:
     spans = itertools.pairwise([0, *edges, x.shape[axis]])
     return [x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in spans]
+
+
+_few_parts = fused("x")(_parts)
+
+
+def _cut_at(x: Tensor, edges: Sequence[int], axis: int) -> list[Tensor]:
+    return (_few_parts if len(edges) < _MAX_PARTS else _parts)(x, tuple(edges), axis)
 
 
 def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
@@ -141,10 +150,10 @@ def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list
     axis = one_axis(axis, x.ndim)
     if places.ndim == 1:
         return _cut_at(x, places.tolist(), axis)
-    if places.ndim or places < 1 or places != int(places):
+    if places.ndim or (count := places.item()) < 1 or count != int(count):
         raise ArgumentError(f"A split needs a positive count or a list of positions, not {places}.")
-    length, longer = divmod(x.shape[axis], int(places))
-    return _cut_at(x, [part * length + min(part, longer) for part in range(1, int(places))], axis)
+    length, longer = divmod(x.shape[axis], int(count))
+    return _cut_at(x, [part * length + min(part, longer) for part in range(1, int(count))], axis)
 
 
 def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
@@ -173,9 +182,16 @@ def dsplit(ary: ArrayLike, indices_or_sections: Any) -> list[Tensor]:
     return split(ary, indices_or_sections, 2)
 
 
+def _slices(x: Tensor, axis: int) -> tuple[Tensor, ...]:
+    return tuple(x[(slice(None),) * axis + (position,)] for position in range(x.shape[axis]))
+
+
+_few_slices = fused("x")(_slices)
+
+
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis."""
     check_rank("unstack", x, 1)
     x = as_tensor(x)
     axis = one_axis(axis, x.ndim)
-    return tuple(x[(slice(None),) * axis + (position,)] for position in range(x.shape[axis]))
+    return (_few_slices if x.shape[axis] <= _MAX_PARTS else _slices)(x, axis)

@@ -46,8 +46,8 @@ def _pairs(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
         raise ShapeError(
             f"pad needs one value, a pair or {ndim} pairs for `{name}`, not the shape {grid.shape}."
         )
-    stretch = views.broadcast_to if isinstance(grid, Tensor) else np.broadcast_to
-    return tuple((row[0], row[1]) for row in stretch(grid, (ndim, 2)))
+    pairs = tuple((row[0], row[-1]) for row in (grid if grid.ndim == 2 else grid.reshape(1, -1)))
+    return pairs if len(pairs) == ndim else pairs * ndim
 
 
 def _lengths(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
@@ -55,7 +55,7 @@ def _lengths(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
         given = {one_axis(axis, ndim): _lengths(name, pair, 1)[0] for axis, pair in values.items()}
         return tuple(given.get(axis, (0, 0)) for axis in range(ndim))
     host = on_host(values, f"The `{name}` of `pad`")
-    if host.size and (host.dtype.kind not in "iu" or host.min() < 0):
+    if host.size and (host.dtype.kind not in "iu" or min(host.flat) < 0):
         raise ArgumentError(f"pad needs non-negative integers for `{name}`, not {values}.")
     return _pairs(name, host, ndim)
 

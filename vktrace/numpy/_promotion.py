@@ -41,7 +41,10 @@ def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
         host = np.asarray(x)
         if host.dtype.itemsize > 4 and (dtype.itemsize > 4 or np.any(host >= 2**31)):
             return literal(dtypes.narrow(host, dtype), weak_type)
-    return convert(literal(host_data(x, declared), declared.weak_type), dtype, weak_type)
+    host = host_data(x, declared)
+    if not declared.ndim and (dtype in dtypes.FLOATS or dtype == declared.dtype):
+        return literal(dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
+    return convert(literal(host, declared.weak_type), dtype, weak_type)
 
 
 def promote(*operands: ArrayLike, to_float: bool = False) -> list[Tensor]:

@@ -160,6 +160,10 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 
 @fused("x")
 def _stretch(x: Tensor, shape: Shape) -> Tensor:
+    if x.ndim > len(shape) or any(
+        old not in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ShapeError(f"{x.type} cannot be broadcast to the shape {shape}.")
     return views.broadcast_to(x, shape)
 
 
@@ -167,10 +171,6 @@ def _stretch(x: Tensor, shape: Shape) -> Tensor:
 def broadcast_to(array: ArrayLike, shape: Any) -> Tensor:
     """`array` stretched to `shape`."""
     x, shape = as_tensor(array), as_shape(shape)
-    if x.ndim > len(shape) or any(
-        old not in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
-        raise ShapeError(f"{x.type} cannot be broadcast to the shape {shape}.")
     return x if x.shape == shape else _stretch(x, shape)
 
 
