@@ -47,3 +47,11 @@ def test_a_running_total_and_a_sort_past_the_loop_cap(rng):
     totals, order = vktrace.jit(lambda x: (x.cumsum(), x.argsort()))(x)
     np.testing.assert_array_equal(totals, x.cumsum())
     np.testing.assert_array_equal(order, x.argsort(kind="stable"))
+
+
+@pytest.mark.parametrize("columns", [3, 7, 10, 21, 32])
+def test_rows_so_many_that_few_lanes_share_each(device, columns, rng):
+    x = rng.integers(-9, 9, (1024 * device.target.cores + 5, columns)).astype(np.float32)
+    lowered, total = vktrace.jit(lambda x: (x - x.max(1, keepdims=True), x.sum(1)))(x)
+    np.testing.assert_array_equal(lowered, x - x.max(1, keepdims=True))
+    np.testing.assert_array_equal(total, x.sum(1))

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Sequence
 
 from vktrace.compiler.allocations import Gate
-from vktrace.compiler.codegen import attention, maps, matmul, rows
+from vktrace.compiler.codegen import attention, maps, matmul, rows, sorting
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.codegen.user import user_kernel
 from vktrace.compiler.fusion import Fusion, Group
-from vktrace.compiler.primitives import flash, merge_runs
+from vktrace.compiler.primitives import flash, merge_runs, sort_runs
 from vktrace.compiler.program import Binding, Dispatch
 from vktrace.core.errors import UnsupportedError
 from vktrace.ops.indexing import scatter
@@ -22,7 +22,8 @@ _ANCHOR_KERNELS = {
     flash: attention.attention_kernel,
     matmul_p: matmul.matmul_kernel,
     scatter: maps.scatter_kernel,
-    merge_runs: maps.merge_kernel,
+    sort_runs: sorting.sort_kernel,
+    merge_runs: sorting.merge_kernel,
     kernel_p: user_kernel,
 }
 

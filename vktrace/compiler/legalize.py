@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vktrace.compiler import control, flash, tiles, tiling
-from vktrace.compiler.primitives import copy, merge_runs, rearranged
+from vktrace.compiler.primitives import copy, merge_runs, rearranged, sort_runs
 from vktrace.compiler.simplify import beneath, producer, simplify, uniform_value
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
@@ -22,8 +22,10 @@ from vktrace.ops.reductions import Cumulative, Reduction, reduce_sum
 # A fused concatenation reads all of its pieces for every element.
 MAX_PIECES = 6
 # One invocation runs through this many elements of a running total.
-CUMULATIVE_BLOCK = 32
-MERGE_WAYS = 8
+CUMULATIVE_BLOCK = 16
+# As many 64-bit keys as fit, with their positions, into the least shared memory that Vulkan allows.
+MAX_SORTED_RUN = 1024
+MERGE_WAYS = 4
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
@@ -199,9 +201,12 @@ def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
         )
     elif keys.itemsize < 4:
         keys = ew.convert(keys, dtypes.INT32)
-    order, run = views.iota(keys.shape, -1), 1
+    if keys.shape[-1] < 2 or not keys.size:
+        return keys, views.iota(keys.shape, -1)
+    run = min(tiling.power_of_two_above(keys.shape[-1]), MAX_SORTED_RUN)
+    keys, order = sort_runs.bind([keys], {"run": run})
     while run < keys.shape[-1]:
-        ways = min(MERGE_WAYS if run > 1 else MERGE_WAYS**2, -(-keys.shape[-1] // run))
+        ways = min(MERGE_WAYS, -(-keys.shape[-1] // run))
         keys, order = merge_runs.bind([keys, order], {"run": run, "ways": ways})
         run *= ways
     return keys, order

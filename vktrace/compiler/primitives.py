@@ -25,6 +25,8 @@ empty = Primitive("empty", infer=lambda type: type)
 repeat = Primitive("repeat", infer=lambda *operands, body, count: body.output_types)
 repeat_while = Primitive("repeat_while", infer=lambda *operands, body: body.output_types)
 
+# Sorts every `run` keys along the last axis, and gives them with the positions that they came from.
+sort_runs = Primitive("sort_runs", infer=lambda keys, run: [keys, keys.with_dtype(dtypes.INT32)])
 # One round of a merge sort of (keys, order) along the last axis: `ways` sorted runs become one.
 merge_runs = Primitive("merge_runs", infer=lambda keys, order, run, ways: [keys, order])
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from vktrace.compiler import tiles
-from vktrace.compiler.primitives import copy, overwritten
+from vktrace.compiler.primitives import copy, overwritten, sort_runs
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import Primitive, constant
 from vktrace.ops import indexing, views
@@ -68,6 +68,7 @@ def _fuses_operands(primitive: Primitive) -> bool:
     return isinstance(primitive, Reduction | Cumulative) or primitive in (
         indexing.update_slice,
         indexing.scatter,
+        sort_runs,
     )
 
 

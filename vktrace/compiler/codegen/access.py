@@ -1,5 +1,6 @@
 """Which elements of which roots an operation reads, found by a dry run of writing its GLSL."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from vktrace.compiler.primitives import overwritten
 from vktrace.compiler.storage import Roots, is_formula
 from vktrace.core.graph import Node, Value
 from vktrace.ops.indexing import update_slice
-from vktrace.ops.reductions import Reduction
+from vktrace.ops.reductions import Cumulative, Reduction
 
 
 class Access(NamedTuple):
@@ -71,6 +72,41 @@ def is_contiguous(offset: Index, name: str, step: int = 1) -> bool:
         return atom.divisor == step and str(atom.base) == name
 
     return any(abs(weight) == 1 and follows(atom) for atom, weight in offset.terms)
+
+
+class Crossing(NamedTuple):
+    """Elements seen as sheets of `lines` by `columns`, whose source holds each sheet transposed."""
+
+    lines: int
+    columns: int
+
+
+def crossing(roots: Roots, node: Node, size: int) -> Crossing | None:
+    """How a formula or a running total of `size` elements reads a large array transposed, if it does."""
+
+    def fastest_digits(offset: Index) -> Iterator[Digit]:
+        for atom in (atom for atom, weight in offset.terms if abs(weight) == 1):
+            if not isinstance(atom, Digit):
+                yield from fastest_digits(atom.origin) if atom.origin else ()
+            elif str(atom.base) == "element":
+                yield atom
+            elif atom.divisor == 1:
+                yield from fastest_digits(atom.base)
+
+    if isinstance(node.primitive, Cumulative):
+        run = DryRun(roots)
+        run.element(node.inputs[0], variable("element", size))
+        reads = tuple(run.reads)
+    else:
+        reads = accesses(roots, node).reads
+    found = (
+        Crossing(digit.size, digit.divisor)
+        for root, offset in reads
+        if 4 * root.type.size > size and not is_contiguous(offset, "element")
+        for digit in fastest_digits(offset)
+    )
+    # With fewer lines or columns, the cache serves the plain order well enough.
+    return min((each for each in found if min(each) >= 8 and size % math.prod(each) == 0), default=None)
 
 
 def run_of_rows(access: Access, columns: int) -> int | None:

@@ -1,12 +1,15 @@
-"""Kernels in which invocations work alone: maps, short running totals, scatters and merges."""
+"""Kernels in which invocations work alone: maps, short running totals and scatters."""
 
 import contextlib
+import itertools
+import math
 
 from vktrace.compiler import tiling
 from vktrace.compiler.codegen import scalars
+from vktrace.compiler.codegen.access import Crossing, crossing
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
-from vktrace.compiler.index import variable
+from vktrace.compiler.index import Index, unravel, variable
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.ops.indexing import SCATTER_MODES
@@ -14,6 +17,9 @@ from vktrace.ops.reductions import Cumulative
 
 # Below this many elements, more invocations beat wider loads.
 MIN_VECTOR_SIZE = 1 << 14
+# In a transpose, this many vectors lie side by side in the result, and the next ones do so in the source.
+SIDE_BY_SIDE = 8
+MAX_PATCH_NODES = 1200
 
 
 def _launch(shader: Shader, template: str, items: int, **slots: object) -> Launch:
@@ -21,8 +27,17 @@ def _launch(shader: Shader, template: str, items: int, **slots: object) -> Launc
     return shader.launch(template, tiling.ceil_div(items, threads), threads=threads, items=items, **slots)  # type: ignore[arg-type]
 
 
+def _crossing(shader: Shader) -> Crossing | None:
+    if shader.group.size < tiling.SMALL_SIZE:
+        return None
+    found = (crossing(shader.fusion.roots, member.node, shader.group.size) for member in shader.group.members)
+    return next(filter(None, found), None)
+
+
 def map_kernel(shader: Shader) -> Launch:
     """Sibling groups take consecutive ranges of the items, each of whole workgroups."""
+    if len(shader.groups) == 1 and (across := _crossing(shader)):
+        return _transposing_kernel(shader, across)
     block, start = Block(shader), 0
     for group in shader.groups:
         width = (
@@ -42,15 +57,49 @@ def map_kernel(shader: Shader) -> Launch:
     return _launch(shader, "map", start, body=block.text())
 
 
+def _crosswise(size: int, across: Crossing, side: int) -> tuple[int, Index, Index]:
+    """Cover `size` places by going down strips of `side` columns, of which the last may overhang.
+
+    Returns the number of items, and the line and the column of each.
+    """
+    strips = tiling.ceil_div(across.columns, side)
+    shape = size // (across.lines * across.columns), strips, across.lines, side
+    sheet, strip, line, column = unravel(variable("item", math.prod(shape)), shape)
+    return math.prod(shape), sheet * across.lines + line, strip * side + column
+
+
+def _transposing_kernel(shader: Shader, across: Crossing) -> Launch:
+    """A map whose items are square patches, so that its loads are vectors as well as its stores."""
+    block, group = Block(shader), shader.group
+    most = shader.vector_width(group)
+    while most > 1 and most * most * group.nodes > MAX_PATCH_NODES:
+        most //= 2
+    height, width = (tiling.dividing_width(length, most) for length in across)
+    patches = Crossing(across.lines // height, across.columns // width)
+    side = min(SIDE_BY_SIDE * (2 if width == 1 else 1), patches.columns)
+    items, line, column = _crosswise(group.size // (height * width), patches, side)
+    conditions: list[str] = []
+    corner = line * (height * across.columns) + block.confine(column, patches.columns, conditions) * width
+    for down, along in itertools.product(range(height), range(width)):
+        block.run(group.members, corner + (down * across.columns + along))
+    block.flush(conditions)
+    return _launch(shader, "map", items, body=block.text())
+
+
 def cumulative_kernel(shader: Shader, node: Node) -> Launch:
     """A map whose items are whole rows, which are short by now."""
     (x,), (result,) = node.inputs, node.outputs
     assert isinstance(node.primitive, Cumulative)
     length, dtype = x.type.shape[-1], x.type.dtype
     block, row = Block(shader), variable("item", x.type.size // length)
+    if (across := _crossing(shader)) and across.columns % length == 0:
+        # A total down the columns of a matrix: neighbouring invocations take neighbouring columns.
+        blocks = across.columns // length
+        _, line, column = _crosswise(x.type.size // length, Crossing(across.lines, blocks), 1)
+        row = line * blocks + column
     total = None
-    for column in range(length):
-        name = block.element(x, row * length + column)
+    for position in range(length):
+        name = block.element(x, row * length + position)
         total = (
             block.let(
                 scalars.glsl_type(dtype),
@@ -59,7 +108,7 @@ def cumulative_kernel(shader: Shader, node: Node) -> Launch:
             if total
             else name
         )
-        block.write(result, row * length + column, total)
+        block.write(result, row * length + position, total)
     return _launch(shader, "map", x.type.size // length, body=block.text())
 
 
@@ -94,14 +143,3 @@ def scatter_kernel(shader: Shader, node: Node) -> Launch:
             [scalars.operation(combine, [scalars.from_bits("old", dtype), "update"], dtype, dtype)], dtype
         ),
     )
-
-
-def merge_kernel(shader: Shader, node: Node) -> Launch:
-    keys = node.inputs[0].type
-    load, move = Block(shader), Block(shader)
-    source, destination = variable("source", keys.size), variable("destination", keys.size)
-    load.lines.append(f"return {load.element(node.inputs[0], source)};")
-    for operand, result in zip(node.inputs, node.outputs, strict=True):
-        move.write(result, destination, move.element(operand, source))
-    slots = {"load": load.text(), "move": move.text(), "type": scalars.glsl_type(keys.dtype), **node.params}
-    return _launch(shader, "merge", keys.size, length=keys.shape[-1], **slots)

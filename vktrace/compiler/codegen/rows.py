@@ -19,6 +19,8 @@ from vktrace.ops.reductions import Reduction
 MAX_HELD = 32
 # With this many, a core has room for more invocations.
 USUAL_HELD = 16
+# With many rows, fewer than this are not worth the folding across lanes.
+LEAST_HELD = 8
 MAX_UNROLLED_NODES = 2400
 
 
@@ -66,6 +68,8 @@ def _layout(shader: Shader) -> Layout:
     chunks = columns // width
     # A subgroup's worth of lanes reads whole cache lines and folds with no barrier.
     lanes = max(min(32, power_of_two_above(chunks)), power_of_two_above(ceil_div(columns, USUAL_HELD)))
+    if rows >= enough_threads:
+        lanes = min(lanes, power_of_two_above(ceil_div(columns, min(LEAST_HELD, 4 * width))))
     if lanes == 64 and chunks % 64 and ceil_div(chunks, 32) * width <= MAX_HELD:
         lanes = 32  # Fewer of them idle.
     while rows * lanes < enough_threads and lanes * 4 <= chunks:

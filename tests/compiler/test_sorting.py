@@ -1,0 +1,29 @@
+"""Sorts around the sizes at which runs end and merging starts."""
+
+import numpy as np
+import pytest
+
+import vktrace
+import vktrace.numpy as jnp
+from tests.compiler.lowering import f32, lower
+
+
+@pytest.mark.parametrize(
+    "shape", [(700, 2), (301, 3), (33, 64), (5, 65), (3, 513), (2, 1024), (3, 1025), (2, 8193), (70001,)]
+)
+def test_ties_keep_their_order(rng, shape):
+    x = rng.choice(np.float32([-np.inf, -2, -0.0, 0.0, 1, 3, np.inf, np.nan]), shape)
+    np.testing.assert_array_equal(jnp.argsort(x), np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_the_largest_key_is_not_taken_for_filling(rng, dtype):
+    limits = np.iinfo(dtype)
+    x = rng.choice(np.array([limits.min, 1, limits.max - 1, limits.max], dtype), (3, 1100))
+    np.testing.assert_array_equal(
+        vktrace.jit(jnp.argsort)(jnp.asarray(x, dtype)), np.argsort(x, kind="stable")
+    )
+
+
+def test_short_rows_take_one_kernel():
+    assert lower(lambda x: jnp.argsort(x * 2), f32(100, 1000)).dispatch_count == 1
