@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -172,3 +173,45 @@ def test_convolutions_and_their_gradients_store_no_patches(tier, rng, layout, in
     fused = vktrace.jit(lambda x, w: vktrace.nn.relu(convolve(x, w) + 1), device=tier).lower(x, w)
     assert fused.scratch_bytes <= 4 * x.nbytes
     assert fused.dispatches[-1].bindings[-1].region == fused.outputs[0]
+
+
+def test_a_chain_of_channels_first_convolutions_copies_only_its_input_and_filters(tier, rng):
+    x, w = normal(rng, np.float16, 4, 32, 48, 48), normal(rng, np.float16, 32, 32, 3, 3) / 16
+
+    def chain(x, w):
+        for _ in range(3):
+            x = vktrace.nn.relu(lax.conv(x, w, (1, 1), "SAME"))
+        return x
+
+    jitted = vktrace.jit(chain, device=tier)
+    expected = vktrace.jit(chain, device=vktrace.devices()[-1])(x.astype(np.float32), w.astype(np.float32))
+    assert error(jitted(x, w), np.asarray(expected, np.float64)) < 1e-3
+    *copies, first, second, third = jitted.lower(x, w).dispatches
+    assert [each.kernel.name for each in copies] == ["map", "map"]
+    for product in (first, second, third):
+        assert product.kernel.name.startswith("matmul") and "ReadShort(buffer" not in product.kernel.source
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "HWIO", "NCHW")])
+@pytest.mark.parametrize(("channels", "outputs", "window"), [(1, 1, 5), (1, 3, 4), (8, 8, 7), (8, 16, 5)])
+def test_wide_depthwise_and_single_channel_convolutions(rng, layout, channels, outputs, window):
+    x = normal(rng, np.float32, *map({"N": 3, "H": 64, "W": 96, "C": channels}.get, layout[0]))
+    w = normal(rng, np.float32, window, window, 1, outputs)
+
+    def with_gradients(x, w):
+        options = {"dimension_numbers": layout, "feature_group_count": channels}
+        out, pull_back = vktrace.vjp(
+            lambda *xs: lax.conv_general_dilated(*xs, (1, 1), "SAME", **options), x, w
+        )
+        return out, *pull_back(out)
+
+    out, pull_back = jax.vjp(
+        lambda *xs: jax.lax.conv_general_dilated(*xs, (1, 1), "SAME", None, None, layout, channels), x, w
+    )
+    for ours, theirs in zip(vktrace.jit(with_gradients)(x, w), (out, *pull_back(out)), strict=True):
+        assert error(ours, np.asarray(theirs, np.float64)) < 1e-5
+
+
+def test_a_single_channel_convolution_of_more_terms_than_32_bits_count():
+    x, w = (vktrace.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 1, 4096, 4096), (4, 1, 11, 11)])
+    assert vktrace.jit(lambda x, w: lax.conv(x, w, (1, 1), "SAME")).lower(x, w).dispatch_count == 1

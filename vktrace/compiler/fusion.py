@@ -17,6 +17,7 @@ from vktrace.compiler import storage
 from vktrace.compiler.codegen.access import Access, accesses, is_strided
 from vktrace.compiler.codegen.tensors import result_block, store_unless_strided
 from vktrace.compiler.index import Index, Stripe, undo_permutation, variable
+from vktrace.compiler.operands import store_for_vector_loads
 from vktrace.compiler.primitives import copy, empty, flash, overwritten
 from vktrace.compiler.program import MAX_BINDINGS
 from vktrace.compiler.tiling import SMALL_SIZE
@@ -84,6 +85,7 @@ class Fusion:
         self.roots = storage.Roots(graph)
         for node in graph.nodes:
             store_unless_strided(self.roots, node)
+            store_for_vector_loads(self.roots, node)
         self.remarks = self.roots.remarks
         self.groups: list[Group] = []
         # Copies that need no kernel, and the value whose memory each takes over.

@@ -94,6 +94,9 @@ class Roots:
     def add(self, value: Value) -> None:
         self._roots.add(value)
 
+    def remove(self, value: Value) -> None:
+        self._roots.remove(value)
+
     def unreshaped(self, value: Value) -> Value:
         """The value that has the same bytes, under any reshapes. A reshape that is a root has its own."""
         while value not in self._roots and (node := self.producers[value]).primitive is views.reshape_p:

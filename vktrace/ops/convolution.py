@@ -26,7 +26,7 @@ class Geometry(NamedTuple):
     padding: tuple[tuple[int, int], ...]
     input_dilation: Shape
     filter_dilation: Shape
-    # Whether the caller keeps channels last in memory. It changes no value, only a depthwise result's layout.
+    # Whether the caller keeps channels last in memory. It changes no value, only the order of depthwise work.
     channels_last: bool = False
 
     def input_padding(self) -> list[tuple[int, int, int]]:
@@ -59,7 +59,7 @@ def _as_matmul(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, 
     patches = _patches(x, filters.shape[1:-2], geometry)
     matrix = views.reshape(filters, (len(x), patches.shape[-1], filters.shape[-1]))
     shape = _convolution_type(x.type, filters.type, geometry, dtype, precision).shape
-    if not _is_depthwise(filters):
+    if not _is_depthwise(patches, filters):
         return views.reshape(matmul(patches, matrix, dtype, precision), shape)
     # [group, example, position, out, offset], computed in the order that the caller will read it.
     groups, examples, outputs, offsets = *shape[:2], shape[-1], patches.shape[-1]
@@ -67,24 +67,19 @@ def _as_matmul(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, 
     order = (1, 2, 0, 3, 4) if geometry.channels_last else (1, 0, 3, 2, 4)
     left = views.restore_axes(patches, [3], whole)
     right = views.restore_axes(swap_last(matrix), [1, 2], whole)
-    summed = _dot_last(views.transpose(left, order), views.transpose(right, order), dtype)
+    summed = _dot(views.transpose(left, order), views.transpose(right, order), 4, dtype)
     return views.reshape(views.transpose(summed, views.inverse_order(order[:-1])), shape)
 
 
-def _is_depthwise(filters: Tensor) -> bool:
+def _is_depthwise(patches: Tensor, filters: Tensor) -> bool:
     """With one channel in each group there is nothing for a matrix product to reuse."""
-    return (
-        len(filters) > 1
-        and filters.shape[-2] == 1
-        and filters.shape[-1] <= 4
-        and filters.dtype in dtypes.FLOATS
-    )
+    if len(filters) == 1 and patches.size * filters.shape[-1] >= 1 << 31:
+        return False  # A reduction numbers every term, and kernels count in 32 bits.
+    return filters.shape[-2] == 1 and filters.shape[-1] <= 4 and filters.dtype in dtypes.FLOATS
 
 
-def _dot_last(a: Tensor, b: Tensor, dtype: np.dtype) -> Tensor:
-    return convert(
-        reduce_sum.over(convert(a, dtypes.FLOAT32) * convert(b, dtypes.FLOAT32), [a.ndim - 1]), dtype
-    )
+def _dot(a: Tensor, b: Tensor, axis: int, dtype: np.dtype) -> Tensor:
+    return convert(reduce_sum.over(convert(a, dtypes.FLOAT32) * convert(b, dtypes.FLOAT32), [axis]), dtype)
 
 
 def _input_transpose(
@@ -122,10 +117,13 @@ def _filter_transpose(
 ) -> Tensor:
     patches = _patches(convert(x, cotangent.dtype), filters.shape[1:-2], geometry)
     rows = views.reshape(cotangent, (*patches.shape[:2], filters.shape[-1]))
-    if _is_depthwise(filters):
+    if _is_depthwise(patches, filters):
         whole = (patches.shape[-1], len(rows), rows.shape[-1], rows.shape[1])  # [offset, group, out, place]
         left = views.restore_axes(views.move_axis(patches, 2, 0), [2], whole)
-        summed = _dot_last(left, views.restore_axes(swap_last(rows), [0], whole), filters.dtype)
+        right = views.restore_axes(swap_last(rows), [0], whole)
+        # The compiler takes the place of the summed axis as a hint of how it lies in memory.
+        axis = 0 if geometry.channels_last and len(rows) > 1 else 3
+        summed = _dot(views.move_axis(left, 3, axis), views.move_axis(right, 3, axis), axis, filters.dtype)
         return views.reshape(views.move_axis(summed, 0, 1), filters.shape)
     return views.reshape(matmul(swap_last(patches), rows, filters.dtype, precision), filters.shape)
 

@@ -22,6 +22,7 @@ USUAL_HELD = 16
 # With many rows, fewer than this are not worth the folding across lanes.
 LEAST_HELD = 8
 MAX_UNROLLED_NODES = 2400
+MAX_WINDOW_SIDE = 15
 
 
 class Layout(NamedTuple):
@@ -148,9 +149,11 @@ class _Rows:
                 visit_chunk(block.confine(self.lane + turn * lanes, self.chunks, conditions), conditions)
             return
         # Several chunks a round keep several loads in flight.
-        together = max(
-            1, min(4, MAX_UNROLLED_NODES // (8 * width * len(self.own_rows) * self.shader.group.nodes or 1))
-        )
+        affordable = MAX_UNROLLED_NODES // (width * len(self.own_rows) * self.shader.group.nodes or 1)
+        together = max(1, min(4, affordable // 8))
+        side = math.isqrt(self.turns)
+        if lanes == 1 and side * side == self.turns and side <= min(affordable, MAX_WINDOW_SIDE):
+            together = side  # One line of a square window, whose offsets are then constants.
         rounds = ceil_div(self.turns, together)
         with block.scope(f"[[dont_unroll]] for (uint round = 0u; round < {rounds}u; round++)"):
             for turn in range(together):
