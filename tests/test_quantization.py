@@ -68,6 +68,15 @@ def test_every_weight_is_within_half_a_level(rng, bits, group_size, shape, axis,
     )
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_float16_stays_finite(bits):
+    ends = [(-65504, 65504), (-65504, 0), (0, 65504), (-65504, -65504), (65504, 65504)]
+    weights = np.array([np.linspace(*pair, 64) for pair in ends], np.float16)
+    q = quantize(weights, bits)
+    wrong = np.abs(np.asarray(q.dequantize(), np.float64) - weights.astype(np.float64))
+    assert (wrong <= np.asarray(q.scales, np.float64) + 16).all()
+
+
 def test_a_group_with_nan_or_infinity_becomes_nan_and_no_other_does():
     weights = np.ones((7, 128), np.float32)
     weights[[0, 1, 2], [5, 70, 0]] = np.nan, np.inf, -np.inf

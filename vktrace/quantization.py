@@ -209,9 +209,11 @@ def _quantize(weights: Any, bits: int, group_size: int, axis: int) -> QuantizedA
     offsets = -_bfloat16_above(-x.min(-1, keepdims=True))
     scales = _bfloat16_above((x.max(-1, keepdims=True) - offsets) / top)
     scales = jnp.where(jnp.isfinite(scales), scales, np.nan)
-    levels = jnp.clip(jnp.round((x - offsets) / jnp.where(scales > 0, scales, 1)), 0, top).astype(
-        dtypes.UINT32
-    )
+    step, largest = jnp.where(scales > 0, scales, 1), float(jnp.finfo(weights.dtype).max)
+    # An outermost level may lie past the dtype's range, and would unpack to an infinity.
+    lowest, highest = jnp.ceil((-largest - offsets) / step), jnp.floor((largest - offsets) / step)
+    levels = jnp.clip(jnp.round((x - offsets) / step), jnp.maximum(lowest, 0), jnp.minimum(highest, top))
+    levels = levels.astype(dtypes.UINT32)
     shifts = jnp.arange(per_word, dtype=dtypes.UINT32) * bits
     words = (levels.reshape(*lines, groups * group_size // per_word, per_word) << shifts).sum(-1)
     scales, offsets = (part[..., 0].astype(dtypes.BFLOAT16) for part in (scales, offsets))
