@@ -21,6 +21,8 @@ def eager() -> None:
         "x[1:5]": lambda: x[1:5],
         "x.at[3].set(1.0)": lambda: x.at[3].set(1.0),
         "zeros(1024)": lambda: jnp.zeros(1024),
+        "full(1024, 2.0)": lambda: jnp.full(1024, 2.0),
+        "split(x, 2)": lambda: jnp.split(x, 2),
     }
     for name, call in calls.items():
         print(f"eager {name}: {median_seconds(vktrace, call) * 1e6:.1f} us a call")

@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from operations import OPERATIONS
 from workloads import WORKLOADS
 
 # Neither library may fall back to the CPU unnoticed, or take the card's memory up front.
 os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+CASES = WORKLOADS | OPERATIONS
 BATCHES, BATCH_SECONDS, MAX_CALLS = 9, 0.03, 300
 # An H100 that has stood idle takes a quarter of a second to raise its clock for Vulkan.
 WARM_UP_SECONDS = 0.4
@@ -55,7 +57,7 @@ def sample(lib: Any, result: Any) -> list[np.ndarray]:
 
 
 def measure(lib: Any, name: str, profile: bool) -> Measured:
-    case = WORKLOADS[name][0](lib)
+    case = CASES[name][0](lib)
     call = case.call or (lambda: case.function(*case.arguments))
     lib.block_until_ready(case.arguments)
     start = time.perf_counter()

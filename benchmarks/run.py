@@ -1,6 +1,6 @@
 """Times each workload under vktrace and under JAX, checks that they agree, and prints the ratios.
 
-python benchmarks/run.py [--only NAME ...] [--no-peer] [--profile] [--json FILE] [--chart FILE]
+python benchmarks/run.py [--only NAME ... | --operations] [--no-peer] [--profile] [--json FILE] [--chart FILE]
 """
 
 import argparse
@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import report
-from measuring import Measured, measure_all
+from measuring import CASES, Measured, measure_all
+from operations import OPERATIONS
 from workloads import WORKLOADS
 
 # The workloads whose first call is also timed with a warm disk cache.
@@ -62,7 +63,14 @@ def add_cold_and_warm(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(WORKLOADS), metavar="NAME")
+    parser.add_argument(
+        "--operations",
+        dest="only",
+        action="store_const",
+        const=list(OPERATIONS),
+        help="time single operations",
+    )
     parser.add_argument("--no-peer", action="store_true", help="skip JAX, and so the check of the outputs")
     parser.add_argument("--profile", action="store_true", help="print each workload's kernels to stderr")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -71,7 +79,7 @@ def main() -> int:
     if options.chart and options.no_peer:
         parser.error("--chart draws ratios to JAX, so it cannot go with --no-peer")
 
-    rows: report.Rows = {name: {"target": WORKLOADS[name][1]} for name in options.only}
+    rows: report.Rows = {name: {"target": CASES[name][1]} for name in options.only}
     title, ours = add_cold_and_warm(list(rows), rows, options.profile)
     with_nv2 = [name for name in rows if ours[name].figures["uses_nv2"]]
     without_nv2 = apart("vktrace", with_nv2, VKTRACE_MATMUL="khr")[1] if with_nv2 else {}
