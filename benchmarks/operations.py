@@ -31,6 +31,11 @@ def convolution(
     )
 
 
+def conv_transpose(lib: Any) -> Case:
+    x, w = normal(0, 32, 32, 32, 256, dtype=np.float16), normal(1, 4, 4, 256, 128, dtype=np.float16)
+    return on_device(lib, lambda x, w: lib.lax.conv_transpose(x, w, (2, 2), "SAME"), x, w, tolerance=3e-3)
+
+
 _dense = functools.partial(convolution, images=(64, 128, 28, 28), filters=(128, 128, 3, 3), layout=NCHW)
 _depthwise = functools.partial(convolution, images=(64, 56, 56, 128), layout=NHWC)
 
@@ -44,6 +49,7 @@ _CASES: dict[str, Callable[[Any], Case]] = {
     "sort": unary(lambda x: x.sort(), 1 << 22),
     "conv_nchw": functools.partial(_dense, gradients=False),
     "conv_nchw_grad": functools.partial(_dense, gradients=True),
+    "conv_transpose": conv_transpose,
     "depthwise_7x7": functools.partial(_depthwise, filters=(7, 7, 1, 128), gradients=False),
     "depthwise_grad": functools.partial(_depthwise, filters=(3, 3, 1, 128), gradients=True),
 }

@@ -215,3 +215,22 @@ def test_wide_depthwise_and_single_channel_convolutions(rng, layout, channels, o
 def test_a_single_channel_convolution_of_more_terms_than_32_bits_count():
     x, w = (vktrace.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 1, 4096, 4096), (4, 1, 11, 11)])
     assert vktrace.jit(lambda x, w: lax.conv(x, w, (1, 1), "SAME")).lower(x, w).dispatch_count == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_dilated_input_in_phases(monkeypatch, seed):
+    monkeypatch.setattr("vktrace.ops.convolution.MIN_MULTIPLICATIONS_IN_PHASES", 0)
+    rng = np.random.default_rng(seed)
+    spacing = [(2,), (5,), (2, 2), (3, 2), (1, 4), (2, 2, 2)][seed % 6]
+    rank, groups = len(spacing), int(rng.choice([1, 2, 4]))
+    x = rng.integers(-3, 4, (2, 4, *rng.integers(5, 9, rank))).astype(np.float32)
+    w = rng.integers(-3, 4, (8, 4 // groups, *rng.integers(1, 6, rank))).astype(np.float32)
+    options = (1,) * rank, rng.integers(-2, 6, (rank, 2)).tolist(), spacing, None, None, groups
+    ours = vktrace.jit(lambda x, w: lax.conv_general_dilated(x, w, *options))(x, w)
+    np.testing.assert_array_equal(ours, jax.lax.conv_general_dilated(x, w, *options), strict=True)
+
+
+def test_a_transposed_convolution_multiplies_no_zeros():
+    x, w = (vktrace.ShapeDtypeStruct(shape, np.float16) for shape in [(32, 32, 32, 64), (4, 4, 64, 128)])
+    program = vktrace.jit(lambda x, w: lax.conv_transpose(x, w, (2, 2), "SAME")).lower(x, w)
+    assert sum(each.flops for each in program.dispatches) == 2 * x.size * 4 * 4 * 128

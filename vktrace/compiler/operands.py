@@ -16,7 +16,7 @@ from vktrace.core.graph import Node, Value
 from vktrace.ops.matmul import matmul_p
 
 # A copy pays once each element is loaded this often.
-MIN_READS = 4
+MIN_READS = 2
 # A workgroup's loads serve about this many lines of the other operand.
 TILE_LINES = 128
 

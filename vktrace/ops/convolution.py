@@ -12,11 +12,15 @@ from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import views
-from vktrace.ops.checks import check_dtype, check_same_dtype
+from vktrace.ops.checks import check_dtype, check_same_dtype, replaced
 from vktrace.ops.elementwise import convert
 from vktrace.ops.matmul import matmul, swap_last
 from vktrace.ops.reductions import reduce_sum
 from vktrace.ops.windows import window_count, windows
+
+# Each phase of a dilated input is a kernel, so there may be only a few, with work enough to repay them.
+MAX_PHASES = 8
+MIN_MULTIPLICATIONS_IN_PHASES = 1 << 29
 
 
 class Geometry(NamedTuple):
@@ -69,6 +73,44 @@ def _as_matmul(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, 
     right = views.restore_axes(swap_last(matrix), [1, 2], whole)
     summed = _dot(views.transpose(left, order), views.transpose(right, order), 4, dtype)
     return views.reshape(views.transpose(summed, views.inverse_order(order[:-1])), shape)
+
+
+def _expand(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, precision: str) -> Tensor:
+    result = _convolution_type(x.type, filters.type, geometry, dtype, precision)
+    is_large = result.size * math.prod(filters.shape[1:-1]) >= MIN_MULTIPLICATIONS_IN_PHASES
+    is_dense = max((*geometry.strides, *geometry.filter_dilation), default=1) == 1
+    if is_large and is_dense and math.prod(geometry.input_dilation) <= MAX_PHASES:
+        return _in_phases(x, filters, geometry, dtype, precision)
+    return _as_matmul(x, filters, geometry, dtype, precision)
+
+
+def _in_phases(x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, precision: str) -> Tensor:
+    """Skips the zeros of a dilated input, as in a transposed convolution or the gradient of a strided one.
+
+    With a dilation of `step`, every `step`-th result meets data under the same taps, and zeros under the
+    others. So each such phase is a plain convolution with its own taps, and the phases interleave.
+    """
+    axis = next((axis for axis, step in enumerate(geometry.input_dilation) if step > 1), None)
+    if axis is None:
+        return _as_matmul(x, filters, geometry, dtype, precision)
+    shape = _convolution_type(x.type, filters.type, geometry, dtype, precision).shape
+    step, (before, _), size = geometry.input_dilation[axis], geometry.padding[axis], filters.shape[axis + 1]
+    count = -(-shape[axis + 2] // step)
+    phases, phase_shape = [], replaced(shape, axis + 2, count, 1)
+    for phase in range(step):
+        first = (before - phase) % step
+        if first >= size:
+            phases.append(views.zeros(ArrayType(phase_shape, dtype)))
+            continue
+        taps, lead = views.cut_axis(filters, axis + 1, first, size, step), (before - phase) // step
+        ends = lead, count + taps.shape[axis + 1] - 1 - x.shape[axis + 2] - lead
+        plain = geometry._replace(
+            padding=(*geometry.padding[:axis], ends, *geometry.padding[axis + 1 :]),
+            input_dilation=replaced(geometry.input_dilation, axis, 1),
+        )
+        phases.append(views.reshape(_in_phases(x, taps, plain, dtype, precision), phase_shape))
+    joined = views.reshape(views.concatenate(phases, axis + 3), replaced(shape, axis + 2, count * step))
+    return views.cut_axis(joined, axis + 2, 0, shape[axis + 2])
 
 
 def _is_depthwise(patches: Tensor, filters: Tensor) -> bool:
@@ -145,7 +187,7 @@ def _convolution_batch(operands: Sequence[Tensor], batched: Sequence[bool], size
 convolution: Primitive = Primitive(
     "convolution",
     infer=_convolution_type,
-    expand=_as_matmul,
+    expand=_expand,
     jvp=(
         lambda tangent, out, x, filters, **params: convolution(tangent, filters, **params),
         lambda tangent, out, x, filters, **params: convolution(x, tangent, **params),

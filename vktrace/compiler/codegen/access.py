@@ -102,7 +102,7 @@ def crossing(roots: Roots, node: Node, size: int) -> Crossing | None:
     found = (
         Crossing(digit.size, digit.divisor)
         for root, offset in reads
-        if 4 * root.type.size > size and not is_contiguous(offset, "element")
+        if 4 * root.type.size >= size and not is_contiguous(offset, "element")
         for digit in fastest_digits(offset)
     )
     # With fewer lines or columns, the cache serves the plain order well enough.
