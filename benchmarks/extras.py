@@ -22,6 +22,9 @@ def eager() -> None:
         "x.at[3].set(1.0)": lambda: x.at[3].set(1.0),
         "zeros(1024)": lambda: jnp.zeros(1024),
         "full(1024, 2.0)": lambda: jnp.full(1024, 2.0),
+        "full(1024, 2, int8)": lambda: jnp.full(1024, 2, np.int8),
+        "arange(1024)": lambda: jnp.arange(1024),
+        "pad(x, 1)": lambda: jnp.pad(x, 1),
         "split(x, 2)": lambda: jnp.split(x, 2),
     }
     for name, call in calls.items():

@@ -147,3 +147,13 @@ def test_huge_indices_stay_out_of_range():
 def test_booleans_add_as_or():
     flags = jnp.array([False, True, False]).at[jnp.array([0, 0, 1])].add(jnp.array([True, True, False]))
     assert flags.tolist() == [True, True, False]
+
+
+def test_indices_that_python_holds_equal_keep_their_meanings():
+    x = jnp.asarray(X)
+    for index in [1, True, (1, 0), (True, 0), np.s_[1:3], (1, 3, None), np.s_[1:, ::2], np.s_[True:3]]:
+        np.testing.assert_array_equal(x[index], X[index], strict=True)
+        np.testing.assert_array_equal(vktrace.jit(lambda x, index=index: x[index])(x), X[index], strict=True)
+    for index in [1.0, np.s_[1.0:3]]:
+        with pytest.raises(IndexError):
+            x[index]

@@ -1,6 +1,7 @@
 """The dtypes that we have, and JAX's rules for promoting them."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
@@ -65,16 +66,20 @@ def narrow(host: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if host.dtype == dtype:
         return host
     if dtype in INTEGERS and host.size:
-        lowest, highest = extremes(dtype)
         # NumPy's reductions take microseconds to start, which an eager call would pay for each scalar.
-        for extreme in map(int, host.flat if host.size <= 2 else (host.min(), host.max())):
-            if not lowest <= extreme <= highest:
-                raise IntegerOverflowError(
-                    f"The integer {extreme} does not fit in {dtype}.",
-                    "ask for a wider dtype, as in `jnp.asarray(x, dtype=jnp.int64)`, or use a float.",
-                )
+        require_fit(map(int, host.flat if host.size <= 2 else (host.min(), host.max())), dtype)
     with np.errstate(over="ignore"):
         return host.astype(dtype)
+
+
+def require_fit(integers: Iterable[int], dtype: np.dtype) -> None:
+    lowest, highest = extremes(dtype)
+    for integer in integers:
+        if not lowest <= integer <= highest:
+            raise IntegerOverflowError(
+                f"The integer {integer} does not fit in {dtype}.",
+                "ask for a wider dtype, as in `jnp.asarray(x, dtype=jnp.int64)`, or use a float.",
+            )
 
 
 @functools.cache

@@ -33,7 +33,9 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def out_of_range_mode(mode: Any, default: str) -> str:
     """What happens out of range: "clip", "drop" (for reads, fill), or "promise_in_bounds"."""
-    name = default if mode is None else getattr(mode, "name", mode)
+    if mode is None:
+        return default
+    name = getattr(mode, "name", mode)
     name = name.lower() if isinstance(name, str) else name
     name = "drop" if name in ("fill", "fill_or_drop") else name
     check_choice("Indexing", "mode", name, ("promise_in_bounds", "clip", "drop", "fill"))
@@ -232,7 +234,7 @@ def _update(operation: str, summary: str) -> Callable[..., Tensor]:
         wrap_negative_indices: bool = True,
     ) -> Tensor:
         x, index, chosen = self._array, self._index, out_of_range_mode(mode, "drop")
-        values = asarray(values) if isinstance(values, list | tuple) else values
+        values = asarray(values) if isinstance(values, (list, tuple)) else values
         covers = is_mask(index) and type_of(index).ndim and index.shape == x.shape[: index.ndim]
         if covers and not type_of(values).ndim:  # One value needs no count, so this works under jit too.
             return _write_masked(x, index, values, operation)

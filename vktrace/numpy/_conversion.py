@@ -42,7 +42,7 @@ def _promoted(leaves: list[Any]) -> np.dtype:
     )
 
 
-def _from_host(data: Any, dtype: np.dtype | None) -> Tensor:
+def from_host_data(data: Any, dtype: np.dtype | None) -> Tensor:
     if isinstance(data, np.ma.MaskedArray):
         type_of(data)  # It refuses to lose the mask.
     try:
@@ -69,7 +69,7 @@ def _from_nested(nested: Any, dtype: np.dtype) -> Tensor:
         return convert(nested, dtype)
     if holds_tensor(nested):
         return stack([_from_nested(item, dtype) for item in nested])
-    return _from_host(nested, dtype)
+    return from_host_data(nested, dtype)
 
 
 def array(
@@ -99,7 +99,7 @@ def array(
     elif holds_tensor(object):
         result = _from_nested(object, dtype or _promoted(_leaves(object)))
     else:
-        result = _from_host(object, dtype)
+        result = from_host_data(object, dtype)
     return placed(views.reshape(result, (1,) * (ndmin - result.ndim) + result.shape), device)
 
 

@@ -14,7 +14,7 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType, Shape
 from vktrace.eager import fused
 from vktrace.numpy import _exponentials
-from vktrace.numpy._conversion import asarray
+from vktrace.numpy._conversion import asarray, from_host_data
 from vktrace.numpy._logic import where
 from vktrace.numpy._options import check_choice, check_rank, count_of, dtype_or, on_host, placed
 from vktrace.numpy._promotion import (
@@ -45,7 +45,16 @@ def full(
     shape: Any, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Device | None = None
 ) -> Tensor:
     """An array with `fill_value` everywhere."""
-    return placed(broadcast_to(asarray(fill_value, dtype), shape), device)
+    shape = as_shape(shape)
+    if not shape or type(fill_value) not in (bool, int, float):
+        return placed(broadcast_to(asarray(fill_value, dtype), shape), device)
+    value = fill_value if dtype is None else from_host_data(fill_value, dtypes.canonical(dtype))
+    return placed(_repeated(value, shape), device)
+
+
+@fused("value")
+def _repeated(value: ArrayLike, shape: Shape) -> Tensor:
+    return broadcast_to(value, shape)
 
 
 _constant_array = fused()(views.full)
@@ -158,7 +167,7 @@ def arange(
         if max(abs(first), abs(last)) > 2**31 and dtype in dtypes.FLOATS:
             work = dtypes.FLOAT32
     if work in dtypes.INTEGERS and length:
-        dtypes.narrow(np.array([first, first + stride * (length - 1)], object), work)
+        dtypes.require_fit((first, first + stride * (length - 1)), work)
     offset = literal(np.asarray(first).astype(work)) if first else None
     factor = literal(np.asarray(stride).astype(work)) if stride != 1 else None
     return placed(_progression(offset, factor, length, work, dtype), device)

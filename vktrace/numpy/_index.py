@@ -1,5 +1,6 @@
 """Reads what stands between square brackets into a static plan and the arrays that it needs."""
 
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from vktrace.numpy._conversion import asarray
 from vktrace.numpy._nonzero import nonzero
 
 _MAY_BE_MASKS = (bool, np.bool_, np.ndarray, Tensor)
+_PLAIN = frozenset({int, type(None), type(Ellipsis)})
 
 
 class Span(NamedTuple):
@@ -108,12 +110,31 @@ class TracedMaskError(ConcretizationError, IndexError):
     """A boolean index has no values yet."""
 
 
-def parse(indexed: ArrayType, index: Any) -> tuple[Plan, list[Any]]:
+def parse(indexed: ArrayType, index: Any) -> tuple[Plan, tuple[Any, ...]]:
     """The plan, and for each of its axes the data that it left out, or None.
 
     Eagerly, integers and the starts of slices count as data, so that a loop over them compiles once.
     """
-    items = [_checked(item) for item in (index if isinstance(index, tuple) else (index,))]
+    items, eager, key = index if isinstance(index, tuple) else (index,), not is_tracing(), list[Any]()
+    for item in items:
+        if type(item) in _PLAIN:
+            key.append(item)
+        elif type(item) is slice and _PLAIN.issuperset(
+            map(type, bounds := (item.start, item.stop, item.step))
+        ):
+            key.append(bounds)
+        else:
+            return _parse(indexed, list(map(_checked, items)), eager)
+    return _parse_plain(indexed, eager, *key)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_plain(indexed: ArrayType, eager: bool, *key: Any) -> tuple[Plan, tuple[Any, ...]]:
+    """Parsing takes as long as the rest of an eager call. Slices come as tuples, which can be hashed."""
+    return _parse(indexed, [slice(*item) if type(item) is tuple else item for item in key], eager)
+
+
+def _parse(indexed: ArrayType, items: list[Any], eager: bool) -> tuple[Plan, tuple[Any, ...]]:
     spare = indexed.ndim - sum(map(_axes_used, items))
     ellipses = sum(item is Ellipsis for item in items)
     if spare < 0:
@@ -122,7 +143,7 @@ def parse(indexed: ArrayType, index: Any) -> tuple[Plan, list[Any]]:
         )
     if ellipses > 1:
         raise IndexingError("An index can hold only one `...`.")
-    eager, remaining = not is_tracing(), list(indexed.shape)
+    remaining = list(indexed.shape)
     axes: list[tuple[int, Span | Pick, Any]] = []
     picking: list[int] = []
     for number, item in enumerate(items if ellipses else [*items, Ellipsis]):
@@ -143,7 +164,7 @@ def parse(indexed: ArrayType, index: Any) -> tuple[Plan, list[Any]]:
     # NumPy's rule: picks that stand together stay in their place, and otherwise they go to the front.
     together = bool(picking) and picking[-1] - picking[0] == len(picking) - 1
     picks_at = [isinstance(selector, Pick) for selector in selectors].index(True) if together else 0
-    return Plan(shape, selectors, picks_at), list(data)
+    return Plan(shape, selectors, picks_at), data
 
 
 def _picks(item: Any, lengths: Shape, indexed: ArrayType, eager: bool) -> list[tuple[int, Span | Pick, Any]]:

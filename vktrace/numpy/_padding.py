@@ -41,6 +41,8 @@ _OPTIONS: dict[str, tuple[str | None, Any]] = {
 
 def _pairs(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
     """A (before, after) pair for each axis, of Python scalars unless `values` holds tensors."""
+    if type(values) in (int, float):
+        return ((values, values),) * ndim
     grid: Any = asarray(values) if holds_tensor(values) else np.array(values, object)
     if grid.shape not in ((), (1,), (2,), (1, 1), (1, 2), (ndim, 1), (ndim, 2)):
         raise ShapeError(
@@ -57,7 +59,7 @@ def _lengths(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
     host = on_host(values, f"The `{name}` of `pad`")
     if host.size and (host.dtype.kind not in "iu" or min(host.flat) < 0):
         raise ArgumentError(f"pad needs non-negative integers for `{name}`, not {values}.")
-    return _pairs(name, host, ndim)
+    return _pairs(name, host if host.ndim else host.item(), ndim)
 
 
 def _constant(x: Tensor, widths: _Pair, values: _Pair) -> Tensor:
