@@ -29,7 +29,7 @@ from vktrace.numpy._promotion import (
     one_axis,
     widened,
 )
-from vktrace.numpy._shapes import broadcast_to
+from vktrace.numpy._shapes import broadcast_to, stretch
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.runtime.device import Device
@@ -49,12 +49,7 @@ def full(
     if not shape or type(fill_value) not in (bool, int, float):
         return placed(broadcast_to(asarray(fill_value, dtype), shape), device)
     value = fill_value if dtype is None else from_host_data(fill_value, dtypes.canonical(dtype))
-    return placed(_repeated(value, shape), device)
-
-
-@fused("value")
-def _repeated(value: ArrayLike, shape: Shape) -> Tensor:
-    return broadcast_to(value, shape)
+    return placed(stretch(value, shape), device)
 
 
 _constant_array = fused()(views.full)

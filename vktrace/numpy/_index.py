@@ -115,7 +115,8 @@ def parse(indexed: ArrayType, index: Any) -> tuple[Plan, tuple[Any, ...]]:
 
     Eagerly, integers and the starts of slices count as data, so that a loop over them compiles once.
     """
-    items, eager, key = index if isinstance(index, tuple) else (index,), not is_tracing(), list[Any]()
+    items, eager = index if isinstance(index, tuple) else (index,), not is_tracing()
+    key: list[Any] = []
     for item in items:
         if type(item) in _PLAIN:
             key.append(item)

@@ -159,7 +159,8 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 
 
 @fused("x")
-def _stretch(x: Tensor, shape: Shape) -> Tensor:
+def stretch(x: ArrayLike, shape: Shape) -> Tensor:
+    x = as_tensor(x)
     if x.ndim > len(shape) or any(
         old not in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
@@ -171,7 +172,7 @@ def _stretch(x: Tensor, shape: Shape) -> Tensor:
 def broadcast_to(array: ArrayLike, shape: Any) -> Tensor:
     """`array` stretched to `shape`."""
     x, shape = as_tensor(array), as_shape(shape)
-    return x if x.shape == shape else _stretch(x, shape)
+    return x if x.shape == shape else stretch(x, shape)
 
 
 def broadcast_arrays(*args: ArrayLike) -> list[Tensor]:
