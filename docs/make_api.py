@@ -24,7 +24,7 @@ UNDOCUMENTED = "**Undocumented.**"
 
 # These go on the second page, and every other public module on the first.
 FROM_JAX = {
-    "checkpoint_policies", "flatten_util", "lax", "nn", "numpy", "ops", "random", "scipy", "tree",
+    "checkpoint_policies", "dtypes", "flatten_util", "lax", "nn", "numpy", "ops", "random", "scipy", "tree",
     "tree_util", "typing",
 }  # fmt: skip
 # Users hold these, but never import them.
@@ -32,7 +32,8 @@ RETURNED = (DeviceArray, Indexed, Jitted, Program, Profile, KernelTime)
 # Members that are there for other layers of vktrace.
 INTERNAL = {
     "Tensor": {"peek", "to_host"},
-    "DeviceArray": {"alias", "live_storage"},
+    "ArrayType": {"as_words"},
+    "DeviceArray": {"alias", "live_storage", "retyped"},
     "Device": {"compile", "compile_tuned", "upload"},
     "Graph": {"apply", "has_effects", "interpret"},
     "Jitted": {"prepare", "run", "trace"},

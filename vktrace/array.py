@@ -8,6 +8,7 @@ import numpy as np
 
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, DeletedArrayError
+from vktrace.core.key_dtype import KEY, words_of
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.tracer import Tracer, is_tracing
 from vktrace.core.types import ArrayType
@@ -92,6 +93,14 @@ class DeviceArray(Tensor):
         assert self.placed is not None
         return DeviceArray(self.placed, storage)
 
+    def retyped(self, type: ArrayType) -> DeviceArray:
+        """The same bytes as another type."""
+        storage = self.alias().live_storage()
+        if isinstance(storage, np.ndarray):
+            storage = storage.reshape(-1).view(type.dtype).reshape(type.shape)
+        assert self.placed is not None
+        return DeviceArray(Placed(type, *self.placed[1:]), storage)
+
     def __copy__(self) -> DeviceArray:
         return self.alias()
 
@@ -102,14 +111,18 @@ class DeviceArray(Tensor):
         return from_host, (self.to_host(), self.type)
 
     def __format__(self, spec: str) -> str:
+        if self.dtype is KEY:
+            return format(repr(self), spec)
         return format(self.item() if spec and not self.ndim else self.to_host(), spec)
 
     def __str__(self) -> str:
-        return str(self.to_host())
+        return repr(self) if self.dtype is KEY else str(self.to_host())
 
     def __repr__(self) -> str:
         if self.is_deleted():
             return f"Array({self.type}, deleted)"
+        if self.dtype is KEY:
+            return f"Array({self.shape}, dtype={KEY}) overlaying:\n{words_of(self.to_host())}"
         data = np.array2string(self.to_host(), separator=", ", prefix="Array(")
         shape = f", shape={self.shape}" if self.size == 0 else ""
         return f"Array({data}{shape}, dtype={self.dtype}{', weak_type=True' if self.weak_type else ''})"
@@ -122,6 +135,11 @@ def from_host(data: np.ndarray, type: ArrayType, device: Device | None = None) -
         return DeviceArray(Placed(type), np.array(data))
     home = device or current_device()
     return DeviceArray(Placed(type, home, device is not None), home.upload(data))
+
+
+def keys_on_host(records: np.ndarray) -> DeviceArray:
+    """An array of keys that holds no device's memory. NumPy has no keys, so this stands in for its array."""
+    return DeviceArray(Placed(ArrayType(records.shape, KEY)), records)
 
 
 def device_put(x: Any, device: Device | None = None) -> Any:
@@ -152,9 +170,15 @@ def device_put(x: Any, device: Device | None = None) -> Any:
 
 
 def device_get(x: Any) -> Any:
-    """`x` with every array replaced by a NumPy array. Traced values stay as they are."""
+    """`x` with every array replaced by a NumPy array. Traced values stay as they are, and keys stay keys."""
+
+    def get(leaf: Any) -> Any:
+        if not isinstance(leaf, DeviceArray):
+            return leaf
+        return keys_on_host(leaf.to_host()) if leaf.dtype is KEY else leaf.to_host()
+
     leaves, structure = tree.flatten(x)
-    return structure.unflatten(np.asarray(leaf) if isinstance(leaf, DeviceArray) else leaf for leaf in leaves)
+    return structure.unflatten(map(get, leaves))
 
 
 def block_until_ready(x: Any) -> Any:

@@ -7,14 +7,17 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from vktrace import arguments
-from vktrace.array import from_host
+from vktrace.array import DeviceArray, from_host
 from vktrace.core import tracer
 from vktrace.core.errors import IntegerOverflowError
 from vktrace.core.primitive import Primitive, constant
 from vktrace.core.tensor import Tensor
 from vktrace.jit import Jitted
+from vktrace.ops.keys import keys_to_words, words_to_keys
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_RETYPINGS = (keys_to_words, words_to_keys)
 
 
 def fused(*array_parameters: str) -> Callable[[F], F]:
@@ -56,6 +59,8 @@ def _evaluate(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[
     if primitive is constant:
         data = params["value"].data
         return [from_host(data, params["value"].type) if isinstance(data, np.ndarray) else data]
+    if primitive in _RETYPINGS and type(x := operands[0]) is DeviceArray:
+        return [x.retyped(primitive.infer(x.type))]
     call = arguments.Call((operands, None), {}, ((1, tuple(params.items())),))
     return _jitted_primitive(primitive).run(call)
 

@@ -9,6 +9,7 @@ import numpy as np
 from vktrace.core import dtypes, reference, tree
 from vktrace.core.errors import ArgumentError, DeviceError, VktraceError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
+from vktrace.core.key_dtype import KEY_RECORD, words_of
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.tracing import trace, trace_tree
 from vktrace.runtime.device import Device
@@ -27,6 +28,8 @@ class MismatchError(VktraceError, AssertionError):
 
 def _difference(got: np.ndarray, wanted: np.ndarray, rtol: float | None, atol: float | None) -> str | None:
     """How `got` differs from `wanted`, in words, if it does."""
+    if got.dtype == KEY_RECORD:
+        got, wanted = words_of(got), words_of(wanted)
     if got.dtype.kind in "biu":
         wrong = got != wanted
     else:

@@ -39,6 +39,9 @@ def on_host(name, array):
 def assert_same(found, expected):
     assert vktrace.tree.structure(found) == vktrace.tree.structure(expected)
     for a, b in zip(vktrace.tree.leaves(found), vktrace.tree.leaves(expected), strict=True):
+        if isinstance(b, vktrace.random.KeyArray):
+            assert a.dtype == b.dtype
+            a, b = map(vktrace.random.key_data, (a, b))
         a, b = np.asarray(a), np.asarray(b)
         assert (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
 

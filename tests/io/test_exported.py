@@ -140,7 +140,7 @@ def packed(text, constants, version=1):
         (lambda text, data: b"", "not an exported function"),
         (lambda text, data: packed(text, data)[:20], "cut off"),
         (lambda text, data: packed(text, data)[:-1], "should have"),
-        (lambda text, data: packed(text, data, version=2), "has format 2"),
+        (lambda text, data: packed(text, data, version=3), "has format 3"),
         (lambda text, data: packed(text, data)[:-1] + b"?", "checksum"),
         (lambda text, data: packed(text, data[:8]), "outside the file"),
         (lambda text, data: packed(b"[" * 100_000, data), "malformed"),

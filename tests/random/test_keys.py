@@ -64,9 +64,9 @@ def test_64_bit_draws_match_jax():
         (lambda: random.key(1.5), "integer scalar"),
         (lambda: random.key(0, impl="rbg"), "only generator"),
         (lambda: [*random.key(0)], "single key"),
-        (lambda: vktrace.vmap(random.normal)(random.key(0)), "axis 0 of keys"),
-        (lambda: vktrace.vmap(random.key, out_axes=1)(np.arange(2)), "axis 1 of keys"),
-        (lambda: vktrace.lax.map(random.normal, random.key(0)), "Expected a random key"),
+        (lambda: vktrace.vmap(random.normal)(random.key(0)), "axis 0 of key<fry>"),
+        (lambda: vktrace.vmap(random.key, out_axes=1)(np.arange(2)), "no such axis"),
+        (lambda: vktrace.lax.map(random.normal, random.key(0)), "leading axis"),
     ],
 )
 def test_misuse_raises(call, message):

@@ -6,6 +6,7 @@ from vktrace.compiler import control, memory
 from vktrace.compiler.allocations import check_size, relocate
 from vktrace.compiler.barriers import place_barriers
 from vktrace.compiler.hazards import check_hazards
+from vktrace.compiler.keys import keys_as_words
 from vktrace.compiler.legalize import legalize
 from vktrace.compiler.program import Program, Region, Space
 from vktrace.compiler.schedule import Scheduler
@@ -27,7 +28,7 @@ def _simplify_deeply(graph: Graph) -> Graph:
 
 def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozenset()) -> Program:
     """`donated` numbers the inputs whose memory the program may overwrite."""
-    graph = legalize(_simplify_deeply(graph), target)
+    graph = legalize(_simplify_deeply(keys_as_words(graph)), target)
 
     scheduler = Scheduler(target)
     for type in graph.input_types:

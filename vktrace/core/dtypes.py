@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from vktrace.core.errors import DTypeError, IntegerOverflowError, UnsupportedError
+from vktrace.core.key_dtype import KEY, KEY_RECORD, not_numbers
 from vktrace.core.source import warn_user
 
 BOOL = np.dtype(np.bool_)
@@ -40,9 +41,13 @@ def canonical(dtype: Any) -> np.dtype:
     try:
         found = np.dtype(dtype)
     except TypeError:
+        if isinstance(dtype, str) and dtype == KEY.name:
+            return KEY
         raise DTypeError(f"{dtype!r} is not a dtype.") from None
     if found in ALL:
         return found
+    if found == KEY_RECORD:
+        return KEY
     if found == np.float64:
         warn_user("vktrace has no float64, so float32 is used instead.")
     return of_host(found) if found.kind not in "iu" else found.newbyteorder("=")
@@ -121,6 +126,8 @@ def promote(operands: frozenset[tuple[np.dtype, bool]]) -> tuple[np.dtype, bool]
     """The narrowest `(dtype, weak)` that all of the `(dtype, weak)` operands promote to."""
     if len(operands) == 1:
         return next(iter(operands))
+    if (KEY, False) in operands:
+        raise not_numbers("Promotion", " and ".join(sorted(dtype.name for dtype, _ in operands)))
     kinds = {("float" if dtype in FLOATS else "int") if weak else dtype.name for dtype, weak in operands}
     common = frozenset.intersection(*map(_at_least, kinds))
     least = max(common, key=lambda kind: len(_at_least(kind)))

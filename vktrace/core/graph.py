@@ -163,6 +163,11 @@ class Graph:
         return f"```mermaid\n{self.to_mermaid()}\n```"
 
 
+def holds_graph(param: Any) -> bool:
+    """Whether a node's attribute is a graph, or a tuple of them."""
+    return any(map(holds_graph, param)) if type(param) is tuple else isinstance(param, Graph)
+
+
 def remove_dead_nodes(graph: Graph) -> Graph:
     """Drop the nodes that no output or effect depends on.
 

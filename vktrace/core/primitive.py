@@ -11,6 +11,8 @@ import numpy as np
 
 from vktrace.core import tracer
 from vktrace.core.errors import ArgumentError
+from vktrace.core.graph import holds_graph
+from vktrace.core.key_dtype import KEY, not_numbers, words_of
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import ArrayType
 
@@ -59,6 +61,10 @@ class Primitive:
     # (operands, which have the leading axis, its length) -> (results, which have it).
     joint_batch: Rule | None = None
 
+    # (*operands) -> the result, where keys among either are uint32 with a last axis for their words.
+    # A primitive takes and makes keys only if it has this rule, or else passes them on to graphs.
+    on_words: Rule | None = None
+
     def __post_init__(self) -> None:
         if PRIMITIVES.setdefault(self.name, self) is not self:
             raise ArgumentError(
@@ -75,8 +81,14 @@ class Primitive:
         return result
 
     def result_types(self, types: Sequence[ArrayType], params: Mapping[str, Any]) -> Sequence[ArrayType]:
+        for type in types:
+            if type.dtype is KEY and not self._takes_keys(params):
+                raise not_numbers(self.name, " and ".join(map(str, types)))
         inferred = self.infer(*types, **params)
         return (inferred,) if isinstance(inferred, ArrayType) else inferred
+
+    def _takes_keys(self, params: Mapping[str, Any]) -> bool:
+        return self.on_words is not None or self.has_effect or any(map(holds_graph, params.values()))
 
     @property
     def differentiates_expansion(self) -> bool:
@@ -89,8 +101,15 @@ class Primitive:
             return True
         return operand < len(self.jvp) and self.jvp[operand] is not None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _primitive_named, (self.name,)  # Primitives are told apart by identity.
+
     def __repr__(self) -> str:
         return self.name
+
+
+def _primitive_named(name: str) -> Primitive:
+    return PRIMITIVES[name]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +118,15 @@ class Literal:
 
     data: np.ndarray | Tensor
     type: ArrayType
+
+    def to_host(self) -> np.ndarray:
+        host = self.data.to_host("A constant") if isinstance(self.data, Tensor) else self.data
+        return host if host.ndim == self.type.ndim else words_of(host)
+
+    def as_words(self) -> Literal:
+        """Keys as uint32. A device array has the right bytes already."""
+        data = self.data if isinstance(self.data, Tensor) else words_of(self.data)
+        return Literal(data, self.type.as_words())
 
     def _identity(self) -> tuple[Any, ...]:
         if isinstance(self.data, Tensor):
@@ -115,7 +143,12 @@ class Literal:
         return str(self.data) if isinstance(self.data, np.ndarray) and not self.type.ndim else "..."
 
 
-constant = Primitive("constant", infer=lambda value: value.type, numpy=lambda value: np.asarray(value.data))
+constant: Primitive = Primitive(
+    "constant",
+    infer=lambda value: value.type,
+    numpy=lambda value: value.to_host(),
+    on_words=lambda value: constant(value=value.as_words()),
+)
 
 
 def literal(data: np.ndarray, weak_type: bool = False) -> Tensor:
@@ -140,5 +173,5 @@ def as_operand(x: Any) -> Tensor:
         return x
     # Scalars become part of the kernels' text. Larger arrays stay on their device, and are copied by
     # reference, so that a later donation of `x` does not take the constant away.
-    data = copy.copy(x) if x.ndim else x.to_host("A constant")
+    data = copy.copy(x) if x.type.as_words().ndim else x.to_host("A constant")
     return constant(value=Literal(data, x.type))

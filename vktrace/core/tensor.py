@@ -12,6 +12,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
+from vktrace.core.key_dtype import KEY, not_numbers
 from vktrace.core.types import ArrayType, Shape
 
 _WEAK_SCALARS = {
@@ -37,6 +38,12 @@ class Tensor:
     def peek(self, purpose: str) -> np.ndarray:
         """The data, for a use that has no derivative, such as a branch or a shape. `grad` allows it."""
         return self.to_host(purpose)
+
+    def _numbers(self, purpose: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        """The data for the user, who may not see keys as numbers."""
+        if self.type.dtype is KEY:
+            raise not_numbers(purpose, str(self.type))
+        return read(purpose)
 
     @property
     def shape(self) -> Shape:
@@ -75,7 +82,8 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise ShapeError(f"The scalar {self.type} has no length and cannot be iterated over.")
+            hint = "a single key becomes several with `random.split(key)`." if self.dtype is KEY else None
+            raise ShapeError(f"The scalar {self.type} has no length and cannot be iterated over.", hint)
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -85,7 +93,7 @@ class Tensor:
         if self.size != 1:
             hint = "reduce it first, with `.any()`, `.all()` or `.sum()`, or pick one element."
             raise ShapeError(f"{purpose} needs a single element, but got {self.type}.", hint)
-        return read(purpose).item()
+        return self._numbers(purpose, read).item()
 
     def __bool__(self) -> bool:
         return bool(self._scalar("`if`, `while` or `bool()`", self.peek))
@@ -102,15 +110,15 @@ class Tensor:
         return int(self._scalar("A size, an axis or a Python index", self.peek))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.to_host("Conversion to a NumPy array"), dtype=dtype, copy=copy)
+        return np.array(self._numbers("Conversion to a NumPy array", self.to_host), dtype=dtype, copy=copy)
 
     def item(self, *position: int) -> Any:
         """The only element, or the one at `position`, as a Python scalar. It waits for the device."""
-        return self.peek("`.item()`").item(*position)
+        return self._numbers("`.item()`", self.peek).item(*position)
 
     def tolist(self) -> Any:
         """The elements as nested Python lists. It waits for the device."""
-        return self.to_host("`.tolist()`").tolist()
+        return self._numbers("`.tolist()`", self.to_host).tolist()
 
     if TYPE_CHECKING:
 
@@ -155,4 +163,6 @@ def host_data(x: Any, declared: ArrayType) -> np.ndarray:
         return np.asarray(x, declared.dtype)  # It fits, and NumPy's range check outlasts an eager call.
     if isinstance(x, ArrayType):
         raise ArgumentError(f"{x!r} has no data.", "it suits `eval_shape`, `make_graph` and `lower` only.")
+    if declared.dtype is KEY:
+        return x.to_host("A copy on the host")
     return dtypes.narrow(np.asarray(x), declared.dtype)

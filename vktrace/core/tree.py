@@ -19,11 +19,6 @@ flatten: Callable[[Any], tuple[list[Any], Structure]] = functools.partial(
 )
 
 
-def hidden_axes(x: Any) -> Any:
-    """An array of random keys is a node around one leaf, of which this many last axes are not the user's."""
-    return getattr(type(x), "hidden_axes", 0)
-
-
 def _sorted_node(node: Structure) -> Structure:
     if node.type not in (dict, defaultdict):
         return node

@@ -13,6 +13,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
+from vktrace.core.key_dtype import KEY, WORDS_PER_KEY
 
 Shape = tuple[int, ...]
 
@@ -43,7 +44,7 @@ class ArrayType:
         if any(length < 0 for length in shape):
             raise ShapeError(f"The shape {shape} has a negative length.")
         made, size = super().__new__(cls), math.prod(shape)
-        weak_type = weak_type and dtype != dtypes.BOOL
+        weak_type = weak_type and dtype in dtypes.NUMBERS
         fields = {"shape": shape, "dtype": dtype, "weak_type": weak_type, "ndim": len(shape), "size": size}
         for name, field in {**fields, "nbytes": size * dtype.itemsize}.items():
             object.__setattr__(made, name, field)
@@ -57,6 +58,10 @@ class ArrayType:
     def with_dtype(self, dtype: np.dtype) -> ArrayType:
         """The same shape in another dtype, which is not weak."""
         return ArrayType(self.shape, dtype)
+
+    def as_words(self) -> ArrayType:
+        """For keys, the type of the same bytes as uint32. Any other type stays as it is."""
+        return ArrayType((*self.shape, WORDS_PER_KEY), dtypes.UINT32) if self.dtype is KEY else self
 
     def matches(self, other: ArrayType) -> bool:
         """Whether shape and dtype agree, weak or not."""

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vktrace.array import keys_on_host
 from vktrace.core import dtypes, tree
 from vktrace.core.errors import ArgumentError
+from vktrace.core.key_dtype import KEY_RECORD
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer, is_tracing
 from vktrace.transforms.reports import report_p
@@ -22,7 +24,7 @@ class _Call:
     leaves: tuple[Any, ...]
 
     def __call__(self, *values: np.ndarray) -> None:
-        remaining = iter(values)
+        remaining = (keys_on_host(x) if x.dtype == KEY_RECORD else x for x in values)
         filled: Any = self.structure.unflatten(next(remaining) if x is None else x for x in self.leaves)
         self.function(*filled[0], **filled[1])
 
@@ -40,7 +42,7 @@ def _report(call: _Call, tensors: list[Tensor]) -> None:
     if is_tracing() or any(isinstance(x, Tracer) for x in tensors):
         report_p.bind([True, *tensors], {"reader": call})
     else:
-        call(*map(np.asarray, tensors))
+        call(*(x.to_host("A callback") for x in tensors))
 
 
 def callback(callback: Callable[..., Any], *args: Any, ordered: bool = False, **kwargs: Any) -> None:

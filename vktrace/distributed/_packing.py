@@ -7,6 +7,7 @@ import numpy as np
 
 import vktrace.numpy as jnp
 from vktrace.core import dtypes
+from vktrace.core.key_dtype import KEY, not_numbers
 from vktrace.core.types import ArrayType
 from vktrace.jit import jit
 
@@ -24,6 +25,8 @@ class Layout(NamedTuple):
 
 def accumulator(dtype: np.dtype) -> np.dtype:
     """The dtype in which values of `dtype` are summed."""
+    if dtype is KEY:
+        raise not_numbers("A sum over the ranks", str(dtype))
     if dtype in dtypes.FLOATS:
         return dtypes.FLOAT32
     return dtype if dtype.itemsize >= 4 else dtypes.INT32

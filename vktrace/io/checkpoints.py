@@ -21,13 +21,13 @@ from vktrace.core.errors import (
     ShapeError,
     suggestion,
 )
+from vktrace.core.key_dtype import KEY, records_of
 from vktrace.core.types import ArrayType
 from vktrace.io import descriptions, npz_format, safetensors_format, shards
-from vktrace.io.descriptions import VALUES, Exact, Saved, is_compound
+from vktrace.io.descriptions import VALUES, Exact, Keys, Saved, is_compound
 from vktrace.io.files import FilePath, replacing
 from vktrace.io.signatures import SIGNATURE_BYTES, recognized_format
 from vktrace.io.stored import Contents, Stored, is_count, listed
-from vktrace.quantization import QuantizedArray
 from vktrace.runtime.device import Device
 
 DEFAULT_SHARD_BYTES = 2 << 30
@@ -159,7 +159,9 @@ def _is_floating(dtype: np.dtype) -> bool:
 def _summary(leaf: Any) -> str:
     """All that must agree between a saved leaf and the one that it is to replace."""
     if is_compound(leaf):
-        return f"{'quantised weights' if isinstance(leaf, QuantizedArray) else 'keys'} {list(leaf.shape)}"
+        return f"quantised weights {list(leaf.shape)}"
+    if isinstance(leaf, Keys) or getattr(leaf, "dtype", None) is KEY:
+        return f"keys {list(leaf.shape)}"
     if isinstance(leaf, str):
         return "a string"
     x = leaf.tensor if isinstance(leaf, Exact) else np.asarray(leaf) if type(leaf) in VALUES else leaf
@@ -197,15 +199,13 @@ class _Loader:
 
     def leaf(self, name: str, saved: Any, like: Any = None) -> Any:
         wanted = getattr(like, "dtype", None)
+        if isinstance(saved, Keys):
+            return self._upload(records_of(saved.words.fetch()))
         if is_compound(saved):
             whole = tree.map(
                 lambda part: self._upload(part.fetch()), saved, is_leaf=lambda x: isinstance(x, Stored)
             )
-            return (
-                whole.astype(self.dtype or wanted or whole.dtype)
-                if isinstance(whole, QuantizedArray)
-                else whole
-            )
+            return whole.astype(self.dtype or wanted or whole.dtype)
         if type(saved) in VALUES and wanted is None:
             return saved
         weak_type = False

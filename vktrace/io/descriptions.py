@@ -16,12 +16,13 @@ from vktrace import tree, tree_util
 from vktrace.array import DeviceArray
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, FileFormatError, UsageError
+from vktrace.core.key_dtype import KEY, WORDS_PER_KEY
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.io import safetensors_format, stored
 from vktrace.io.stored import Contents, Stored
+from vktrace.ops.keys import keys_to_words
 from vktrace.quantization import QuantizedArray, check_layout
-from vktrace.random._keys import KeyArray, key_data
 
 VERSION = 1
 MAX_NESTING = 100
@@ -38,17 +39,27 @@ class Exact(NamedTuple):
     weak_type: bool
 
 
+class Keys(NamedTuple):
+    """Typed random keys, which a file holds as their words."""
+
+    words: Stored
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.words.shape[:-1]
+
+
 class Saved(NamedTuple):
     """A checkpoint's tree, with none of its data read yet."""
 
     # The tree, with each leaf's name in its place.
     names: Any
-    # By name: a Stored, an Exact, one of VALUES, or a QuantizedArray or KeyArray that holds Storeds.
+    # By name: a Stored, an Exact, Keys, one of VALUES, or a QuantizedArray that holds Storeds.
     leaves: dict[str, Any]
 
 
 def is_compound(x: Any) -> bool:
-    return isinstance(x, QuantizedArray | KeyArray)
+    return isinstance(x, QuantizedArray)
 
 
 def named_leaves(nest: Any) -> tuple[dict[str, Any], tree_util.PyTreeDef]:
@@ -125,8 +136,8 @@ def describe(nest: Any) -> Contents:
             settings = {setting: getattr(leaf, setting) for setting in _SETTINGS}
             notes[name] = {"kind": "quantized", "dtype": leaf.dtype.name, **settings}
             parts = {f"{name}.{part}": getattr(leaf, part) for part in _PARTS}
-        elif isinstance(leaf, KeyArray):
-            notes[name], parts = {"kind": "key"}, {name: key_data(leaf)}
+        elif isinstance(leaf, Tensor) and leaf.dtype is KEY:
+            notes[name], parts = {"kind": "key"}, {name: keys_to_words(leaf)}
         elif type(leaf) in VALUES:
             notes[name], parts = {"kind": "value", "value": leaf}, {}
         elif isinstance(leaf, Tensor) and (leaf.weak_type or leaf.itemsize == 8):
@@ -157,6 +168,10 @@ def interpret(contents: Contents, path: Path) -> Saved:
         fault = f"{error.args[0]!r:.120} is missing" if isinstance(error, KeyError) else error.args[0]
         raise FileFormatError(f"The description of the tree in {path} is damaged: {fault}") from None
     return Saved(names, reader.leaves)
+
+
+def _holds_words(tensor: Stored) -> bool:
+    return tensor.dtype == dtypes.UINT32 and tensor.shape[-1:] == (WORDS_PER_KEY,)
 
 
 class _Reader:
@@ -196,10 +211,8 @@ class _Reader:
                 return value
             case {"kind": "exact", "weak_type": bool(weak_type)} if self.unused[name].dtype in dtypes.ALL:
                 return Exact(self.unused.pop(name), weak_type)
-            case {"kind": "key"} if self.unused[name].dtype == dtypes.UINT32 and self.unused[name].shape[
-                -1:
-            ] == (2,):
-                return KeyArray(self.unused.pop(name))
+            case {"kind": "key"} if _holds_words(self.unused[name]):
+                return Keys(self.unused.pop(name))
             case {"kind": "quantized", "dtype": str(dtype)} if all(
                 type(notes[each]) is int for each in _SETTINGS
             ):

@@ -24,7 +24,8 @@ from vktrace.io.graphs import MAX_NESTING, Decoder, Encoder, KernelRefusedError,
 from vktrace.jit import Jitted
 
 MAGIC = b"\x89VKTRACE"
-VERSION = 1
+# Format 2 added typed random keys to format 1, so one reader serves both.
+VERSION = 2
 MAX_JSON_BYTES = 64 << 20
 _HEADER = struct.Struct("<8sIIQQ")
 
@@ -93,7 +94,7 @@ def _encode_structure(structure: tree.Structure) -> Any:
         return None
     raise UnsupportedError(
         f"An exported function cannot take or return {structure}, because a file holds no classes.",
-        "use tuples, lists and dicts with plain keys. Close over a model, and pass `random.key_data(key)`.",
+        "use tuples, lists and dicts with plain keys. Close over a model.",
     )
 
 
@@ -161,7 +162,9 @@ def _read(path: FilePath) -> tuple[bytes, bytes]:
         require(header.startswith(MAGIC), "it is not an exported function")
         require(len(header) == _HEADER.size, "it is cut off")
         _, version, checksum, text_size, constants_size = _HEADER.unpack(header)
-        require(version == VERSION, f"it has format {version}, and this vktrace reads format {VERSION}")
+        require(
+            1 <= version <= VERSION, f"it has format {version}, and this vktrace reads formats 1 to {VERSION}"
+        )
         expected, size = _HEADER.size + text_size + constants_size, os.fstat(file.fileno()).st_size
         require(size == expected, f"it has {size:,} bytes but should have {expected:,}")
         require(text_size <= MAX_JSON_BYTES, f"its graph takes more than {MAX_JSON_BYTES:,} bytes")

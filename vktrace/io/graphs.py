@@ -9,6 +9,7 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import FileFormatError, UnsupportedError
 from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import PRIMITIVES, Literal, Primitive
 from vktrace.core.source import SourceLine
 from vktrace.core.types import ArrayType
@@ -21,7 +22,7 @@ from vktrace.transforms.user_kernel import UserKernel, extent
 MAX_RANK = 64
 MAX_NESTING = 32
 
-_DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+_DTYPES = {dtype.name: dtype for dtype in (*dtypes.ALL, KEY)}
 # The kind of each attribute that has but one. Shape rules trust their callers with these.
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(
@@ -102,7 +103,7 @@ class Encoder:
     def _offset(self, literal: Literal) -> int:
         if literal not in self._offsets:
             self._offsets[literal] = self._size
-            self.constants.append(np.asarray(literal.data))
+            self.constants.append(literal.to_host())
             self._size += literal.type.nbytes
         return self._offsets[literal]
 

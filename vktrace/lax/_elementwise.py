@@ -13,7 +13,6 @@ from vktrace.core.tracer import Tracer
 from vktrace.core.types import ArrayType
 from vktrace.eager import fused
 from vktrace.numpy._promotion import ArrayLike, DTypeLike, broadcast, cast, promote
-from vktrace.numpy._typed_keys import holds_keys, on_key_data
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental as real
 from vktrace.ops import views
@@ -189,9 +188,6 @@ def select_n(which: ArrayLike, *cases: ArrayLike) -> Tensor:
     check_dtype("select_n", which.type, dtypes.BITS)
     if not cases or (which.dtype == dtypes.BOOL and len(cases) > 2):
         raise ArgumentError(f"select_n cannot choose among {len(cases)} cases with {which.type}.")
-    if holds_keys(cases):
-        both_words = views.restore_axes(which, [which.ndim], (*which.shape, 2)) if which.ndim else which
-        return on_key_data(lambda data: select_n(both_words, *data), cases)
     result, *others = same_dtype("select", *cases)
     which = which if which.ndim else views.broadcast_to(which, result.shape)
     for number, case in enumerate(others):

@@ -7,6 +7,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ConcretizationError, IndexingError, ShapeError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import Shape
@@ -129,7 +130,7 @@ class _Selection:
 
 def _missing(dtype: np.dtype) -> Any:
     """What a read out of range gives when it has no `fill_value`."""
-    lowest, highest = dtypes.extremes(dtype)
+    lowest, highest = dtypes.extremes(dtypes.UINT32 if dtype is KEY else dtype)
     return np.nan if dtype in dtypes.FLOATS else lowest if dtype in dtypes.SIGNED else highest
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from vktrace.core.primitive import literal
+from vktrace.core.key_dtype import KEY
+from vktrace.core.primitive import as_tensor, literal
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._joining import stack
 from vktrace.numpy._options import check_choice, dtype_or, holds_tensor, placed
 from vktrace.numpy._promotion import ArrayLike, DTypeLike
-from vktrace.numpy._typed_keys import holds_keys, on_key_data
 from vktrace.ops import views
 from vktrace.ops.elementwise import convert, convert_p
 from vktrace.runtime.device import Device
@@ -51,6 +51,8 @@ def from_host_data(data: Any, dtype: np.dtype | None) -> Tensor:
         raise ShapeError(f"array needs nested sequences of equal lengths: {error}") from None
     if host.dtype == object and all(isinstance(item, int | float) for item in host.flat):
         return literal(dtypes.narrow(host, dtype or _promoted(list(host.flat))))  # Integers past 64 bits.
+    if dtype is not None and dtype is KEY:
+        return convert(as_tensor(host), dtype)  # It says why numbers are not keys.
     natural = dtypes.of_host(host.dtype)
     weak = dtype is None and type(data) in (int, float)
     if dtype is None:
@@ -87,8 +89,6 @@ def array(
     (2, 2)
     """
     check_choice("array", "order", order, ("K", "C", "A", None))
-    if holds_keys(object) and dtype is None:
-        return on_key_data(lambda data: array(data, None, copy, order, ndmin + 1, device=device), object)
     dtype = None if dtype is None else dtypes.canonical(dtype)
     if isinstance(object, Tensor):
         result = object if dtype is None else convert(object, dtype)

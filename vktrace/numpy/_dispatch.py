@@ -92,7 +92,7 @@ def _to_device(x: Tensor, device: Any, /, *, stream: None = None) -> Tensor:
 def _dlpack(x: Tensor, /, *, copy: bool | None = None, **options: Any) -> Any:
     if copy is False:
         raise BufferError("A vktrace array goes through DLPack as a copy on the host, so copy=False fails.")
-    return np.array(x.to_host("DLPack")).__dlpack__(**options)
+    return np.array(x._numbers("DLPack", x.to_host)).__dlpack__(**options)
 
 
 def _attach() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._conversion import asarray
 from vktrace.numpy._promotion import DTypeLike
@@ -92,14 +93,10 @@ def issubdtype(arg1: DTypeLike, arg2: DTypeLike) -> builtins.bool:
     """Whether the first dtype is the second, or of its kind. bfloat16 counts as floating."""
     if arg1 == dtypes.BFLOAT16.type or (isinstance(arg1, np.dtype | str) and arg1 == dtypes.BFLOAT16):
         arg1 = np.float32 if any(arg2 is kind for kind in _ABSTRACT) else arg1
-    try:
-        return np.issubdtype(arg1, arg2)
-    except TypeError:
-        # The dtype of random keys is not one of NumPy's, but it has a scalar type as they do.
-        types: list[Any] = [getattr(arg, "type", arg) for arg in (arg1, arg2)]
-        if not all(isinstance(found, type) for found in types):
-            raise
-        return issubclass(*types)
+    if arg1 is KEY or arg2 is KEY:
+        kind = KEY.type if arg2 is KEY else arg2
+        return arg1 is KEY and isinstance(kind, type) and issubclass(KEY.type, kind)
+    return np.issubdtype(arg1, arg2)
 
 
 def isdtype(dtype: DTypeLike, kind: Any) -> builtins.bool:
@@ -115,7 +112,7 @@ def isdtype(dtype: DTypeLike, kind: Any) -> builtins.bool:
 
 
 def _dtype_and_weakness(x: Any) -> tuple[np.dtype, builtins.bool]:
-    if isinstance(x, type | str | np.dtype):
+    if x is KEY or isinstance(x, type | str | np.dtype):
         return dtypes.canonical(x), x is int or x is float
     return type_of(x).dtype, type_of(x).weak_type
 

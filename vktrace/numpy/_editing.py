@@ -27,7 +27,6 @@ from vktrace.numpy._promotion import (
 )
 from vktrace.numpy._shapes import broadcast_to
 from vktrace.numpy._sorting import argsort, searchsorted
-from vktrace.numpy._typed_keys import rearranges_keys
 from vktrace.ops import views
 from vktrace.ops.checks import check_dtype, replaced
 from vktrace.ops.indexing import dynamic_slice
@@ -51,7 +50,6 @@ def _repeat_unevenly(x: Tensor, counts: ArrayLike, axis: int, total: int) -> Ten
     return x[_along(axis, searchsorted(ends, views.iota([total]), "right").clip(max=x.shape[axis] - 1))]
 
 
-@rearranges_keys
 def repeat(
     a: ArrayLike, repeats: ArrayLike, axis: int | None = None, *, total_repeat_length: int | None = None
 ) -> Tensor:
@@ -102,7 +100,6 @@ def _roll(a: ArrayLike, shift: Any, axes: tuple[int, ...] | None) -> Tensor:
     return views.reshape(x, original.shape)
 
 
-@rearranges_keys
 def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Tensor:
     """`a` shifted along some axes, or flattened, with what falls off the end coming back at the start."""
     return _roll(a, shift, None if axis is None else as_shape(axis))

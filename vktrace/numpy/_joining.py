@@ -12,7 +12,6 @@ from vktrace.eager import fused
 from vktrace.numpy._options import array_list, check_rank, dtype_or, on_host, refuse_out
 from vktrace.numpy._promotion import ArrayLike, DTypeLike, cast, common_dtype, one_axis
 from vktrace.numpy._shapes import atleast_1d, atleast_2d, atleast_3d, expand_dims, ravel
-from vktrace.numpy._typed_keys import holds_keys, on_key_data
 from vktrace.ops import views
 from vktrace.ops.checks import listed
 
@@ -56,9 +55,6 @@ def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0, dtype: DTypeL
     >>> jnp.concatenate([jnp.zeros(2), jnp.ones(1)]).tolist()
     [0.0, 0.0, 1.0]
     """
-    if holds_keys(arrays) and axis is not None and dtype is None:
-        axis = one_axis(axis, arrays[0].ndim)
-        return on_key_data(lambda data: concatenate(data, axis), arrays)
     return _join(array_list("concatenate", arrays), axis, dtype)
 
 
@@ -70,9 +66,6 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Tensor:
 def stack(arrays: Sequence[ArrayLike], axis: int = 0, out: None = None, dtype: DTypeLike = None) -> Tensor:
     """Join arrays of one shape along a new axis."""
     refuse_out("stack", out)
-    if holds_keys(arrays) and dtype is None:
-        axis = one_axis(axis, arrays[0].ndim + 1)
-        return on_key_data(lambda data: stack(data, axis), arrays)
     arrays = array_list("stack", arrays)
     distinct = {found.shape: found for found in map(type_of, arrays)}
     if len(distinct) > 1:

@@ -14,7 +14,6 @@ from vktrace.numpy._conversion import asarray
 from vktrace.numpy._nonzero import nonzero
 from vktrace.numpy._options import refuse_out
 from vktrace.numpy._promotion import ArrayLike, align, broadcast, cast, numeric, promote, truth
-from vktrace.numpy._typed_keys import holds_keys, on_key_data
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.reductions import reduce_and
@@ -159,8 +158,6 @@ def where(
         return nonzero(condition, size=size, fill_value=fill_value)
     if x is None or y is None or size is not None or fill_value is not None:
         raise ArgumentError("where takes either both of `x` and `y`, or else `size` and `fill_value`.")
-    if holds_keys((x, y)):
-        return on_key_data(lambda data: _where(as_tensor(condition)[..., None], *data), (x, y))
     return _where(condition, x, y)
 
 

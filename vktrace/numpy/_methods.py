@@ -110,7 +110,7 @@ def _compress(x: Tensor, condition: ArrayLike, *args: Any, **options: Any) -> Te
 
 def _tobytes(x: Tensor, order: Any = "C") -> bytes:
     """The raw bytes of the elements. It waits for the device."""
-    return x.to_host("`.tobytes()`").tobytes(order)
+    return x._numbers("`.tobytes()`", x.to_host).tobytes(order)
 
 
 def _unsigned(itemsize: int) -> np.dtype:

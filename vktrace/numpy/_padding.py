@@ -7,6 +7,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, ShapeError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
@@ -64,8 +65,8 @@ def _lengths(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
 
 def _constant(x: Tensor, widths: _Pair, values: _Pair) -> Tensor:
     for side, (width, value) in enumerate(zip(widths, values, strict=True)):
-        if isinstance(value, Tensor):
-            border = views.broadcast_to(like(value, x), (width, *x.shape[1:]))
+        if isinstance(value, Tensor) or x.dtype is KEY:
+            border = views.broadcast_to(like(as_tensor(value), x), (width, *x.shape[1:]))
             x = views.concatenate([x, border] if side else [border, x], 0)
         else:
             padding = [(0, width, 0) if side else (width, 0, 0)] + [(0, 0, 0)] * (x.ndim - 1)

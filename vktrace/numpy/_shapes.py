@@ -14,7 +14,6 @@ from vktrace.core.types import Shape
 from vktrace.eager import fused
 from vktrace.numpy._options import check_choice, check_rank
 from vktrace.numpy._promotion import ArrayLike, Axes, as_shape, broadcast, many_axes, one_axis
-from vktrace.numpy._typed_keys import rearranges_keys
 from vktrace.ops import views
 
 __all__ = [
@@ -42,7 +41,6 @@ def size(a: Any, axis: Axes = None) -> int:
     return math.prod(shape(a)[one] for one in many_axes(axis, ndim(a)))
 
 
-@rearranges_keys
 def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, in which one length may be -1.
 
@@ -60,13 +58,11 @@ def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = N
     return reshaped.copy() if copy else reshaped
 
 
-@rearranges_keys
 def ravel(a: ArrayLike, order: str = "C") -> Tensor:
     """The elements along one axis."""
     return reshape(a, type_of(a).size, order)
 
 
-@rearranges_keys
 def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> Tensor:
     """`a` with its axes in the given order, or reversed."""
     a = as_tensor(a)
@@ -78,7 +74,6 @@ def permute_dims(a: ArrayLike, /, axes: Sequence[int]) -> Tensor:
     return transpose(a, axes)
 
 
-@rearranges_keys
 def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Tensor:
     """`a` with two axes exchanged."""
     a = as_tensor(a)
@@ -92,7 +87,6 @@ def matrix_transpose(x: ArrayLike, /) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
-@rearranges_keys
 def moveaxis(a: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """`a` with some axes moved, and the others in their old order."""
     a = as_tensor(a)
@@ -111,7 +105,6 @@ def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Tensor:
     return views.move_axis(a, axis, start - (start > axis))
 
 
-@rearranges_keys
 def squeeze(a: ArrayLike, axis: Axes = None) -> Tensor:
     """`a` without the given axes of length 1, or without all of them."""
     a = as_tensor(a)
@@ -121,7 +114,6 @@ def squeeze(a: ArrayLike, axis: Axes = None) -> Tensor:
     return views.reshape(a, [length for one, length in enumerate(a.shape) if length != 1 or one not in axes])
 
 
-@rearranges_keys
 def expand_dims(a: ArrayLike, axis: int | Sequence[int]) -> Tensor:
     """`a` with new axes of length 1, at these positions of the result."""
     a = as_tensor(a)
@@ -168,7 +160,6 @@ def stretch(x: ArrayLike, shape: Shape) -> Tensor:
     return views.broadcast_to(x, shape)
 
 
-@rearranges_keys
 def broadcast_to(array: ArrayLike, shape: Any) -> Tensor:
     """`array` stretched to `shape`."""
     x, shape = as_tensor(array), as_shape(shape)
@@ -180,7 +171,6 @@ def broadcast_arrays(*args: ArrayLike) -> list[Tensor]:
     return broadcast("broadcast_arrays", *args)
 
 
-@rearranges_keys
 def flip(m: ArrayLike, axis: Axes = None) -> Tensor:
     """`m` reversed along the given axes, or along all."""
     m = as_tensor(m)
@@ -209,7 +199,6 @@ def rot90(m: ArrayLike, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
     return m
 
 
-@rearranges_keys
 @fused("A")
 def tile(A: ArrayLike, reps: int | Sequence[int]) -> Tensor:
     """`A` repeated as a whole, `reps` times along each axis."""

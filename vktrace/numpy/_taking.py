@@ -22,7 +22,6 @@ from vktrace.numpy._options import (
 )
 from vktrace.numpy._promotion import ArrayLike, as_index, broadcast, cast, flat_or_axis, numeric, truth
 from vktrace.numpy._shapes import ravel, resize
-from vktrace.numpy._typed_keys import rearranges_keys
 from vktrace.ops import views
 
 __all__ = [
@@ -31,7 +30,6 @@ __all__ = [
 ]  # fmt: skip
 
 
-@rearranges_keys
 @fused("a", "indices", "fill_value")
 def take(
     a: ArrayLike,

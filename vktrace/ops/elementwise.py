@@ -1,5 +1,6 @@
 """The elementwise family, and its members for arithmetic, comparison, logic and conversion."""
 
+import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,12 +9,13 @@ import numpy as np
 
 from vktrace.core.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, SIGNED
 from vktrace.core.errors import ArgumentError, DTypeError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import Primitive, Rule
 from vktrace.core.reference import widened
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.ops.checks import check_dtype, check_same_dtype, check_same_shape
-from vktrace.ops.views import full, zeros
+from vktrace.ops.views import cut_axis, full, reshape, restore_axes, zeros
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +36,7 @@ def elementwise(
     jvp: tuple[Rule | None, ...] = (),
     result: np.dtype | None = None,
     cost: int = 1,
+    on_words: Rule | None = None,
 ) -> Elementwise:
     """A primitive over operands of one shape and dtype. `glsl` may map sets of dtypes to expressions."""
 
@@ -42,7 +45,8 @@ def elementwise(
             raise ArgumentError(f"{name} takes {arity} operands, but got {len(operands)}.")
         check_same_shape(name, operands)
         check_same_dtype(name, operands)
-        check_dtype(name, operands[0], dtypes)
+        if not (on_words and operands[0].dtype is KEY):
+            check_dtype(name, operands[0], dtypes)
         weak = result is None and all(operand.weak_type for operand in operands)
         return ArrayType(operands[0].shape, result or operands[0].dtype, weak)
 
@@ -57,6 +61,7 @@ def elementwise(
         batch=lambda *operands: primitive(*operands),
         glsl={dtype: text for family, text in by_family.items() for dtype in family},
         cost=cost,
+        on_words=on_words,
     )
     return primitive
 
@@ -155,26 +160,34 @@ minimum = elementwise(
 )
 
 
-def _comparison(name: str, symbol: str) -> Elementwise:
+def _comparison(name: str, symbol: str, compare: Rule, on_words: Rule | None = None) -> Elementwise:
     glsl = {
         FLOATS: f"np_{name}({{x}}, {{y}})",
         INTEGERS: f"{{x}} {symbol} {{y}}",
         BOOLS: f"uint({{x}}) {symbol} uint({{y}})",
     }
-    return elementwise(name, dtypes=ALL, numpy=getattr(np, name), glsl=glsl, result=BOOL)
+    return elementwise(name, dtypes=ALL, numpy=compare, glsl=glsl, result=BOOL, on_words=on_words)
 
 
-equal = _comparison("equal", "==")
-not_equal = _comparison("not_equal", "!=")
-less = _comparison("less", "<")
-less_equal = _comparison("less_equal", "<=")
+def _both_words(x: Tensor) -> list[Tensor]:
+    return [reshape(cut_axis(x, -1, word, word + 1), x.shape[:-1]) for word in (0, 1)]
+
+
+equal: Elementwise = _comparison(
+    "equal", "==", operator.eq, lambda x, y: bitwise_and(*_both_words(equal(x, y)))
+)
+not_equal: Elementwise = _comparison(
+    "not_equal", "!=", operator.ne, lambda x, y: bitwise_or(*_both_words(not_equal(x, y)))
+)
+less = _comparison("less", "<", operator.lt)
+less_equal = _comparison("less_equal", "<=", operator.le)
 is_nan = elementwise("is_nan", dtypes=FLOATS, numpy=np.isnan, glsl="np_isnan({x})", result=BOOL)
 is_finite = elementwise("is_finite", dtypes=FLOATS, numpy=np.isfinite, glsl="np_isfinite({x})", result=BOOL)
 
-bitwise_and = elementwise(
+bitwise_and: Elementwise = elementwise(
     "bitwise_and", dtypes=BITS, numpy=np.bitwise_and, glsl={INTEGERS: "{x} & {y}", BOOLS: "{x} && {y}"}
 )
-bitwise_or = elementwise(
+bitwise_or: Elementwise = elementwise(
     "bitwise_or", dtypes=BITS, numpy=np.bitwise_or, glsl={INTEGERS: "{x} | {y}", BOOLS: "{x} || {y}"}
 )
 bitwise_xor = elementwise(
@@ -192,7 +205,9 @@ population_count = elementwise(
     numpy=lambda x: np.bitwise_count(x.view(f"uint{x.itemsize * 8}")),
     glsl="{T}(np_bit_count({x}, {bits}))",
 )
-stop_gradient = elementwise("stop_gradient", dtypes=ALL, numpy=lambda x: x, glsl="{x}", cost=0)
+stop_gradient = elementwise(
+    "stop_gradient", dtypes=ALL, numpy=lambda x: x, glsl="{x}", cost=0, on_words=lambda x: x
+)
 
 
 def _select_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
@@ -214,6 +229,7 @@ select: Elementwise = Elementwise(
     jvp=_SELECT_JVP,
     transpose=_SELECT_JVP,
     batch=lambda *operands: select(*operands),
+    on_words=lambda condition, x, y: select(restore_axes(condition, [condition.ndim], x.shape), x, y),
     glsl=dict.fromkeys(ALL, "{x} ? {y} : {z}"),
 )
 
@@ -228,10 +244,18 @@ def _convert_numpy(x: np.ndarray, dtype: np.dtype, weak_type: bool) -> np.ndarra
     return np.where(exact <= limits.min, ends[0], np.where(exact >= limits.max, ends[1], inside))
 
 
+def _convert_type(x: ArrayType, dtype: np.dtype, weak_type: bool) -> ArrayType:
+    if dtype is KEY:
+        raise DTypeError(
+            f"{x} cannot be converted to random keys.", "use `random.key` or `random.wrap_key_data`."
+        )
+    return ArrayType(x.shape, dtype, weak_type)
+
+
 # Floats saturate when they become integers, and NaN becomes 0. The compiler writes this one's GLSL.
 convert_p: Elementwise = Elementwise(
     "convert",
-    infer=lambda x, dtype, weak_type: ArrayType(x.shape, dtype, weak_type),
+    infer=_convert_type,
     numpy=_convert_numpy,
     jvp=(lambda tangent, out, x, **params: convert(tangent, **params),),
     transpose=(lambda cotangent, out, x, **params: convert(cotangent, x.dtype, x.weak_type),),
@@ -247,7 +271,7 @@ def convert(x: Tensor, dtype: np.dtype, weak_type: bool = False) -> Tensor:
 
 
 def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
-    if x.dtype.itemsize != dtype.itemsize or BOOL in (x.dtype, dtype):
+    if x.dtype.itemsize != dtype.itemsize or not NUMBERS.issuperset((x.dtype, dtype)):
         raise DTypeError(f"bitcast needs numeric dtypes of one width, but got {x} and {dtype}.")
     return x.with_dtype(dtype)
 

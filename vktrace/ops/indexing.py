@@ -7,6 +7,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import IndexingError, ShapeError
+from vktrace.core.key_dtype import WORDS_PER_KEY
 from vktrace.core.primitive import Primitive
 from vktrace.core.reference import widened
 from vktrace.core.tensor import Tensor
@@ -61,6 +62,7 @@ gather: Primitive = Primitive(
         lambda cotangent, out, x, *indices: scatter(views.zeros(x.type), cotangent, *indices, mode="add"),
     ),
     joint_batch=_gather_batch,
+    on_words=lambda *operands: gather(*operands),
 )
 
 # How each mode of `scatter` joins an update to the old element. Of two "set"s on one element, the last wins.
@@ -76,7 +78,7 @@ SCATTER_MODES: dict[str, ew.Elementwise | None] = {
 def _scatter_type(x: ArrayType, updates: ArrayType, *indices: ArrayType, mode: str) -> ArrayType:
     check_same_dtype("scatter", [x, updates])
     if (combine := SCATTER_MODES[mode]) is not None:
-        combine.infer(x, x)
+        combine.result_types([x, x], {})
     if updates.shape != (selected := _gather_type(x, *indices)).shape:
         raise ShapeError(f"scatter got the updates {updates}, but the indices select {selected} of {x}.")
     return x
@@ -168,6 +170,7 @@ scatter: Primitive = Primitive(
     transpose=(_scatter_x_transpose, _scatter_updates_transpose),
     is_linear=lambda mode: mode in ("set", "add"),
     joint_batch=_scatter_batch,
+    on_words=lambda *operands, mode: scatter(*operands, mode=mode),
 )
 
 
@@ -221,6 +224,7 @@ dynamic_slice: Primitive = Primitive(
         lambda cotangent, out, x, *starts, shape: update_slice(views.zeros(x.type), cotangent, *starts),
     ),
     joint_batch=_dynamic_slice_batch,
+    on_words=lambda *operands, shape: dynamic_slice(*operands, np.int32(0), shape=(*shape, WORDS_PER_KEY)),
 )
 
 
@@ -258,6 +262,7 @@ update_slice: Primitive = Primitive(
         lambda cotangent, out, x, update, *starts: dynamic_slice(cotangent, *starts, shape=update.shape),
     ),
     joint_batch=_update_slice_batch,
+    on_words=lambda *operands: update_slice(*operands, np.int32(0)),
 )
 
 

@@ -13,6 +13,7 @@ after: Primitive = Primitive(
     jvp=(lambda tangent, out, *operands: tangent,),
     transpose=(lambda cotangent, out, *operands: cotangent,),
     joint_batch=lambda operands, batched, size: ([after(*operands)], [batched[0]]),
+    on_words=lambda *operands: after(*operands),
 )
 
 # unstored(x) is `x`, which its readers are asked to compute again each time, even matrix products.
@@ -34,4 +35,5 @@ placed: Primitive = Primitive(
     jvp=(lambda tangent, out, x, device: placed(tangent, device=device),),
     transpose=(lambda cotangent, out, x, device: placed(cotangent, device=device),),
     batch=lambda x, device: placed(x, device=device),
+    on_words=lambda x, device: placed(x, device=device),
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
+from vktrace.core.key_dtype import WORDS_PER_KEY
 from vktrace.core.primitive import PRIMITIVES, Primitive, literal
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType, Shape
@@ -35,6 +36,7 @@ reshape_p = Primitive(
     jvp=(lambda tangent, out, x, shape: reshape(tangent, shape),),
     transpose=(lambda cotangent, out, x, shape: reshape(cotangent, x.shape),),
     batch=lambda x, shape: reshape(x, (len(x), *shape)),
+    on_words=lambda x, shape: reshape(x, (*shape, WORDS_PER_KEY)),
 )
 
 
@@ -59,6 +61,7 @@ transpose_p = Primitive(
     jvp=(lambda tangent, out, x, order: transpose(tangent, order),),
     transpose=(lambda cotangent, out, x, order: transpose(cotangent, inverse_order(order)),),
     batch=lambda x, order: transpose(x, (0, *_shifted(order))),
+    on_words=lambda x, order: transpose(x, (*order, len(order))),
 )
 
 
@@ -91,6 +94,7 @@ broadcast_p = Primitive(
     jvp=(lambda tangent, out, x, shape: broadcast_to(tangent, shape),),
     transpose=(_broadcast_transpose,),
     batch=lambda x, shape: broadcast_to(x, (len(x), *shape)),
+    on_words=lambda x, shape: broadcast_to(x, (*shape, WORDS_PER_KEY)),
 )
 
 
@@ -156,6 +160,7 @@ slice_p: Primitive = Primitive(
     jvp=(lambda tangent, out, x, **params: slice_p(tangent, **params),),
     transpose=(_slice_transpose,),
     batch=lambda x, starts, stops, strides: cut(x, (0, *starts), (len(x), *stops), (1, *strides)),
+    on_words=lambda x, starts, stops, strides: cut(x, (*starts, 0), (*stops, WORDS_PER_KEY), (*strides, 1)),
 )
 
 
@@ -187,6 +192,7 @@ reverse_p = Primitive(
     jvp=(lambda tangent, out, x, axes: reverse(tangent, axes),),
     transpose=(lambda cotangent, out, x, axes: reverse(cotangent, axes),),
     batch=lambda x, axes: reverse(x, _shifted(axes)),
+    on_words=lambda x, axes: reverse(x, axes),
 )
 
 
@@ -232,6 +238,7 @@ pad_p = Primitive(
     jvp=(lambda tangent, out, x, padding, fill: pad(tangent, padding),),
     transpose=(_pad_transpose,),
     batch=lambda x, padding, fill: pad(x, ((0, 0, 0), *padding), fill),
+    on_words=lambda x, padding, fill: pad(x, (*padding, (0, 0, 0)), fill),
 )
 
 
@@ -273,6 +280,7 @@ concatenate_p = Primitive(
     joint_jvp=_concatenate_jvp,
     joint_vjp=_concatenate_vjp,
     batch=lambda *pieces, axis: concatenate(pieces, axis + 1),
+    on_words=lambda *pieces, axis: concatenate(pieces, axis),
 )
 
 

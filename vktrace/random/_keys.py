@@ -3,119 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from vktrace.array import DeviceArray
 from vktrace.core import dtypes
-from vktrace.core.errors import ArgumentError, DTypeError, IntegerOverflowError, ShapeError, UnsupportedError
+from vktrace.core.errors import DTypeError, IntegerOverflowError, ShapeError, UnsupportedError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor, literal
 from vktrace.core.tensor import Tensor, type_of
-from vktrace.core.types import Shape
+from vktrace.core.types import ArrayType
 from vktrace.eager import fused
+from vktrace.numpy import _shapes
 from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast
-from vktrace.numpy._shapes import squeeze, transpose
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
+from vktrace.ops.keys import keys_to_words, keys_type, words_to_keys
 from vktrace.ops.threefry import threefry_first, threefry_mixed
-from vktrace.tree_util import register_pytree_node
 
 _GENERATOR = "threefry2x32"
 # A typed key, or a raw one: a uint32 array of shape (2,).
 Key = Any
 
 
-def _over_both_words(index: Any) -> tuple[Any, ...]:
-    return (*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))
+class _KeyArrayType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor) and instance.dtype is KEY
 
 
-class _KeyIndexer:
-    """The value of `keys.at`, and of `keys.at[index]`."""
+class KeyArray(Tensor, metaclass=_KeyArrayType):
+    """Any `Array` of typed keys, for `isinstance` and annotations. Calling it is `wrap_key_data`."""
 
-    def __init__(self, data: Tensor, index: Any = ...) -> None:
-        self._data, self._index = data, index
-
-    def __getitem__(self, index: Any) -> _KeyIndexer:
-        return _KeyIndexer(self._data, _over_both_words(index))
-
-    def get(self, **options: Any) -> KeyArray:
-        return KeyArray(self._data.at[self._index].get(**options))
-
-    def set(self, values: Key, **options: Any) -> KeyArray:
-        return KeyArray(self._data.at[self._index].set(key_data(values), **options))
-
-
-class KeyArray:
-    """An array of typed keys, made by `key` and `split`. It is a pytree whose one leaf is its `key_data`."""
-
-    __slots__ = ("_data",)
-    # The leaf's last axes, which `vmap` must not count.
+    __slots__ = ()
+    dtype = KEY
+    # How many more axes `key_data` has than the keys.
     hidden_axes = 1
-    dtype = "key<fry>"
+    block_until_ready = DeviceArray.block_until_ready
 
-    def __init__(self, data: Any) -> None:
-        self._data = data
+    def __new__(cls, data: Any) -> Any:
+        return keys_type(data) if isinstance(data, ArrayType) else wrap_key_data(data)
 
-    @property
-    def shape(self) -> Shape:
-        """The length of each axis. A single key has none."""
-        return self._data.shape[:-1]
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of keys."""
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        if not self.ndim:
-            raise ShapeError("A single key has no length and cannot be unpacked.", "use `random.split(key)`.")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[KeyArray]:
-        return (self[position] for position in range(len(self)))
-
-    def __getitem__(self, index: Any) -> KeyArray:
-        return KeyArray(as_tensor(self._data)[_over_both_words(index)])
-
-    @property
-    def at(self) -> _KeyIndexer:
-        """`keys.at[index].set(other_keys)` replaces some of the keys."""
-        return _KeyIndexer(as_tensor(self._data))
-
-    def reshape(self, *shape: Any) -> KeyArray:
+    def reshape(self, *shape: Any) -> Tensor:
         """The same keys in another shape."""
-        return KeyArray(self._data.reshape(*as_shape(shape[0] if len(shape) == 1 else shape), 2))
+        return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def ravel(self) -> KeyArray:
+    def ravel(self) -> Tensor:
         """The keys along one axis."""
-        return self.reshape(self.size)
+        return _shapes.ravel(self)
 
     flatten = ravel
-    squeeze = squeeze
-    T = property(transpose)
-
-    def block_until_ready(self) -> KeyArray:
-        """Wait until the keys have been computed, and return them."""
-        self._data.block_until_ready()
-        return self
-
-    def __eq__(self, other: object) -> Any:
-        return (self._data == other._data).all(-1) if isinstance(other, KeyArray) else NotImplemented
-
-    def __ne__(self, other: object) -> Any:
-        return (self._data != other._data).any(-1) if isinstance(other, KeyArray) else NotImplemented
-
-    def __repr__(self) -> str:
-        return f"KeyArray({self._data!r})"
-
-
-register_pytree_node(KeyArray, lambda keys: ((keys._data,), None), lambda _, children: KeyArray(*children))
 
 
 def _check_generator(impl: str | None) -> None:
@@ -146,30 +84,28 @@ def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Tensor:
     return _paired(*_words(seed, "A seed"))
 
 
-def key(seed: ArrayLike, *, impl: str | None = None) -> KeyArray:
+def key(seed: ArrayLike, *, impl: str | None = None) -> Tensor:
     """A key. The same key always gives the same numbers, so `split` it for each use.
 
     >>> first, second = random.split(random.key(0))
     >>> noise = random.normal(first, (3,))
     """
-    return KeyArray(PRNGKey(seed, impl=impl))
+    return words_to_keys(PRNGKey(seed, impl=impl))
 
 
 def key_data(keys: Key) -> Tensor:
     """The keys as a uint32 array, with a last axis of length 2."""
-    data = keys._data if isinstance(keys, KeyArray) else keys
-    declared = type_of(data)
-    if declared.dtype != dtypes.UINT32 or declared.shape[-1:] != (2,):
-        raise ArgumentError(
-            f"Expected a random key, but got {declared}.", "make one with `random.key(seed)`."
-        )
-    return as_tensor(data)
+    declared = type_of(keys)
+    if declared.dtype is KEY:
+        return keys_to_words(keys)
+    keys_type(declared)  # It refuses anything but raw keys.
+    return as_tensor(keys)
 
 
-def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None) -> KeyArray:
+def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None) -> Tensor:
     """Undo `key_data`."""
     _check_generator(impl)
-    return KeyArray(key_data(key_bits_array))
+    return words_to_keys(key_data(key_bits_array))
 
 
 def key_impl(keys: Key) -> str:
@@ -184,7 +120,7 @@ def clone(key: Key) -> Key:
 
 
 def _like(key: Key, data: Tensor) -> Key:
-    return KeyArray(data) if isinstance(key, KeyArray) else data
+    return words_to_keys(data) if type_of(key).dtype is KEY else data
 
 
 def _hash(key: Key, counter: Tensor) -> list[Tensor]:

@@ -17,7 +17,10 @@ class NumpyBuffer(Buffer):
         self.device, self.shared, self.data = device, False, data
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return self.data.view()
+        # Keys and their words share a buffer.
+        return (
+            self.data.view() if self.data.dtype == dtype else self.data.reshape(-1).view(dtype).reshape(shape)
+        )
 
     def wait(self) -> None:
         """NumPy has finished by the time that a buffer exists."""
@@ -29,7 +32,10 @@ class NumpyExecutable(Executable):
 
     def __call__(self, arguments: Sequence[Buffer | np.ndarray]) -> list[Buffer]:
         # Results may be views of the arguments, so the caller's own arrays are copied first.
-        operands = [x.data if isinstance(x, NumpyBuffer) else np.array(x) for x in arguments]
+        operands = [
+            x.read(value.type.shape, value.type.dtype) if isinstance(x, NumpyBuffer) else np.array(x)
+            for x, value in zip(arguments, self.graph.inputs, strict=True)
+        ]
         results = reference.evaluate(self.graph, operands)
         return [NumpyBuffer(self.device, np.asarray(result, order="C")) for result in results]
 

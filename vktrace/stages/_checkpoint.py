@@ -30,8 +30,7 @@ from vktrace.stages._inference import infer
 from vktrace.stages._nodes import ModelNode
 from vktrace.stages._routing import blaming
 from vktrace.stages._topology import Topology
-from vktrace.stages._weights import OptimizerState, Weights, by_path, require_fit
-from vktrace.tree_util import keystr
+from vktrace.stages._weights import OptimizerState, Weights, by_path, require_fit, restored, stored_name
 
 FORMAT, VERSION = "vktrace.ModelGraph", 1
 _INDEX = "graph.json"
@@ -176,4 +175,4 @@ def _restore_weights(engine: Engine, node: ModelNode, saved: Mapping[str, np.nda
     types = engine.shapes.weights[node.id]
     leaves = {path: _on_device(x) for path, x in saved.items()}
     require_fit(by_path(types), leaves, "supply the same model and columns as when it was saved.")
-    return tree.map_with_path(lambda path, _: leaves[keystr(path)], types)
+    return tree.map_with_path(lambda path, like: restored(leaves[stored_name(path, like)], like), types)

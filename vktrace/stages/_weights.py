@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from vktrace import random, tree
 from vktrace.core.errors import ShapeError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.tensor import type_of
 from vktrace.core.types import ArrayType
 from vktrace.jit import jit
@@ -18,6 +19,9 @@ from vktrace.stages._nodes import ModelNode
 from vktrace.tree_util import keystr
 
 Tree = Any
+
+# In a checkpoint, this follows the path of random keys.
+_KEY_WORDS = "[<flat index 0>]"
 
 
 class Weights(NamedTuple):
@@ -49,8 +53,23 @@ def strongly_typed(x: Tree) -> Tree:
     return tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, x)
 
 
+def stored_name(path: Any, leaf: Any) -> str:
+    return keystr(path) + (_KEY_WORDS if type_of(leaf).dtype is KEY else "")
+
+
+def _stored(leaf: Any) -> Any:
+    if isinstance(leaf, ArrayType):
+        return leaf.as_words()
+    return random.key_data(leaf) if isinstance(leaf, random.KeyArray) else leaf
+
+
+def restored(stored: Any, like: Any) -> Any:
+    return random.wrap_key_data(stored) if type_of(like).dtype is KEY else stored
+
+
 def by_path(x: Tree) -> dict[str, Any]:
-    return {keystr(path): leaf for path, leaf in tree.leaves_with_path(x)}
+    """The leaves as a checkpoint holds them, which for random keys is as their words."""
+    return {stored_name(path, leaf): _stored(leaf) for path, leaf in tree.leaves_with_path(x)}
 
 
 def require_fit(expected: Mapping[str, Any], found: Mapping[str, Any], hint: str | None = None) -> None:
@@ -83,9 +102,10 @@ class OptimizerState:
         resting = self.leaves()
 
         def resumed(path: Any, fresh: Any) -> Any:
-            kept = resting.pop(keystr(path), fresh)
-            require_fit({keystr(path): fresh}, {keystr(path): kept})
-            return kept
+            name, expected = stored_name(path, fresh), _stored(fresh)
+            kept = resting.pop(name, expected)
+            require_fit({name: expected}, {name: kept})
+            return restored(kept, fresh)
 
         fresh = strongly_typed(jit(lambda groups: optimizer.init(groups))(params))
         return OptimizerState(tuple(params), tree.map_with_path(resumed, fresh), resting)

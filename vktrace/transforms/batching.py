@@ -48,24 +48,7 @@ def _axis_of_each_leaf(option: str, axes: Any, structure: tree.Structure) -> lis
         raise ArgumentError(
             f"vmap's {option}={axes!r} does not fit values of the structure {structure}."
         ) from None
-    return [
-        _visible_axis(entry, item)
-        for entry, subtree in zip(entries, subtrees, strict=True)
-        for item in optree.tree_leaves(subtree, is_leaf=tree.hidden_axes, namespace=tree.NAMESPACE)
-    ]
-
-
-def _visible_axis(axis: int | None, x: Any) -> int | None:
-    return axis - tree.hidden_axes(x) if axis is not None and axis < 0 else axis
-
-
-def _check_hidden_axes(values: Any, axes: Sequence[int | None], added: int) -> None:
-    items = optree.tree_leaves(values, is_leaf=tree.hidden_axes, namespace=tree.NAMESPACE)
-    for x, axis in zip(items, axes, strict=True):
-        if tree.hidden_axes(x) and axis is not None and axis >= x.ndim + added:
-            raise ShapeError(
-                f"vmap cannot use axis {axis} of keys of shape {x.shape}.", "use `random.split`."
-            )
+    return [entry for entry, subtree in zip(entries, subtrees, strict=True) for _ in tree.flatten(subtree)[0]]
 
 
 def _mapped_size(mapped: Sequence[tuple[Tensor, int]], axis_size: int | None) -> int:
@@ -110,7 +93,6 @@ def vmap(
         axes = (
             _axis_of_each_leaf("in_axes", in_axes, structure.child(0)) + [0] * structure.child(1).num_leaves
         )
-        _check_hidden_axes((args, kwargs), axes, 0)
         mapped = [
             (as_tensor(leaf), axis) for leaf, axis in zip(leaves, axes, strict=True) if axis is not None
         ]
@@ -134,7 +116,6 @@ def vmap(
         flags = [False] * len(captured) + [True] * len(operands)
         results = zip(*batch_graph(graph, [*captured, *operands], flags, size), strict=True)
         destinations = _axis_of_each_leaf("out_axes", out_axes, result_structure)
-        _check_hidden_axes(result_structure.unflatten(graph.output_types), destinations, 1)
         return result_structure.unflatten(
             _place_axis(result, flag, size, axis)
             for (result, flag), axis in zip(results, destinations, strict=True)

@@ -116,7 +116,7 @@ def over_shared_constants(
 
 
 def _is_constant_array(node: Node) -> bool:
-    return node.primitive is constant and node.outputs[0].type.ndim > 0
+    return node.primitive is constant and node.outputs[0].type.as_words().ndim > 0
 
 
 def check_types(operation: str, given: Sequence[ArrayType], needed: Sequence[ArrayType]) -> None:
