@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vktrace.core import tree
-from vktrace.core.errors import ArgumentError, DeletedArrayError
+from vktrace.core.buffer_protocol import ExportsBuffer
+from vktrace.core.dtypes import BFLOAT16
+from vktrace.core.errors import ArgumentError, DeletedArrayError, DeviceError
 from vktrace.core.key_dtype import KEY, words_of
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.tracer import Tracer, is_tracing
@@ -27,10 +29,10 @@ class Placed(NamedTuple):
     committed: bool = False
 
 
-class DeviceArray(Tensor):
+class DeviceArray(Tensor, ExportsBuffer):
     """An immutable array. Its data may still be in the making; only reading it waits."""
 
-    __slots__ = ("_host", "placed", "storage")
+    __slots__ = ("_host", "_interruption", "placed", "storage")
 
     def __init__(self, placed: Placed, storage: Buffer | np.ndarray) -> None:
         self.type = placed.type
@@ -57,6 +59,27 @@ class DeviceArray(Tensor):
             host.flags.writeable = False
             self._host = host
         return host
+
+    def to_numpy(self) -> np.ndarray:
+        """The data as a read-only NumPy array. matplotlib looks for this method."""
+        return self._numbers("Conversion to a NumPy array", self.to_host)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        if self.type.dtype is KEY or self.type.dtype == BFLOAT16:
+            raise BufferError(f"Python's buffers have no format for {self.dtype}.")
+        self._interruption: BaseException | None = None
+        try:
+            return self.to_host().data
+        except (KeyboardInterrupt, DeviceError) as error:
+            self._interruption = error
+            raise
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        # NumPy asks for a buffer first, and comes here if that fails for any reason, even Ctrl-C.
+        error, self._interruption = getattr(self, "_interruption", None), None
+        if error is not None:
+            raise error
+        return super().__array__(dtype, copy)
 
     @property
     def device(self) -> Device:

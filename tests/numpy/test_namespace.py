@@ -73,11 +73,8 @@ def test_numpys_functions_trace_on_a_symbolic_tensor():
     np.testing.assert_allclose(vktrace.grad(lambda x: np.sum(np.sin(x)))(X), np.cos(X), rtol=1e-5)
 
 
-def test_numpys_functions_treat_an_array_as_data():
+def test_numpys_arrays_defer_to_ours_in_operators():
     x = jnp.asarray(X)
-    for function in (np.sum, np.tanh, np.sort, np.transpose, np.fft.fft, lambda x: np.stack([x, X])):
-        assert type(function(x)) is type(function(X))
-        np.testing.assert_array_equal(function(x), function(X))
     for mixed in (X + x, np.float32(2) * x, X.T @ x, X < x):  # noqa: SIM300
         assert isinstance(mixed, vktrace.Array)
 

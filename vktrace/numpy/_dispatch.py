@@ -1,6 +1,7 @@
 """How other libraries see tensors: NumPy's dispatch, the Array API's namespace and DLPack.
 
-NumPy's functions trace when they meet a symbolic tensor. An array with data is just data to them.
+NumPy's functions trace when they meet a symbolic tensor. On an array with data, those that look for a
+method of their name, such as `np.reshape` and `np.sum`, call ours. To the others it is just data.
 """
 
 import dis
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.array import DeviceArray, device_put
+from vktrace.array import device_put
 from vktrace.core.errors import ArgumentError, UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
@@ -68,15 +69,6 @@ def _on_data(function: Callable[..., Any], args: Sequence[Any], options: Mapping
     return plain(*map(_data, args), **{name: _data(value) for name, value in options.items()})
 
 
-def _run_function(
-    x: DeviceArray, function: Callable[..., Any], types: Any, args: Sequence[Any], options: Mapping[str, Any]
-) -> Any:
-    """Without this, `np.sum(x)` would call `x.sum()` and return one of our arrays."""
-    if not all(issubclass(found, DeviceArray | np.ndarray) for found in types):
-        return NotImplemented
-    return _on_data(function, args, options)
-
-
 def _namespace(x: Tensor, /, *, api_version: str | None = None) -> Any:
     check_choice("__array_namespace__", "api_version", api_version, (None, __array_api_version__))
     return sys.modules["vktrace.numpy"]
@@ -101,7 +93,6 @@ def _attach() -> None:
         (Tracer, "__array_ufunc__", _trace_ufunc),
         (Tracer, "__array_function__", _trace_function),
         (Tracer, "device", property(lambda x: current_device())),
-        (DeviceArray, "__array_function__", _run_function),
         (Tensor, "__array_namespace__", _namespace),
         (Tensor, "__dlpack__", _dlpack),
         (Tensor, "__dlpack_device__", lambda x: _DLPACK_HOST),
