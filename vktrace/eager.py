@@ -1,5 +1,6 @@
 """Outside `jit`, each operation is a small jitted function of its own."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -7,13 +8,14 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from vktrace import arguments
-from vktrace.array import DeviceArray, from_host
+from vktrace.array import DeviceArray, Placed, from_host
 from vktrace.core import tracer
 from vktrace.core.errors import IntegerOverflowError
-from vktrace.core.primitive import Primitive, constant
+from vktrace.core.primitive import Literal, Primitive, constant
 from vktrace.core.tensor import Tensor
 from vktrace.jit import Jitted
 from vktrace.ops.keys import keys_to_words, words_to_keys
+from vktrace.runtime.devices import current_device
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,10 +57,18 @@ def _jitted_primitive(primitive: Primitive) -> Jitted:
     return Jitted(lambda operands, params: primitive.bind(operands, dict(params)))
 
 
+def _constant_array(value: Literal) -> Tensor:
+    if not isinstance(value.data, np.ndarray):
+        return copy.copy(value.data)  # The graph may run again after the result has been donated.
+    if not value.type.ndim:
+        return from_host(value.data, value.type)
+    device = current_device()
+    return DeviceArray(Placed(value.type, device), device.upload_constant(value.data))
+
+
 def _evaluate(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]) -> list[Tensor]:
     if primitive is constant:
-        data = params["value"].data
-        return [from_host(data, params["value"].type) if isinstance(data, np.ndarray) else data]
+        return [_constant_array(params["value"])]
     if primitive in _RETYPINGS and type(x := operands[0]) is DeviceArray:
         return [x.retyped(primitive.infer(x.type))]
     call = arguments.Call((operands, None), {}, ((1, tuple(params.items())),))

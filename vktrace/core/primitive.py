@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.core import tracer
+from vktrace.core import host_constants, tracer
 from vktrace.core.errors import ArgumentError
 from vktrace.core.graph import holds_graph
 from vktrace.core.key_dtype import KEY, not_numbers, words_of
@@ -131,7 +131,10 @@ class Literal:
     def _identity(self) -> tuple[Any, ...]:
         if isinstance(self.data, Tensor):
             return self.type, id(self.data.storage)
-        return self.type, self.data.tobytes() if self.data.size <= 64 else id(self.data)
+        if self.data.size <= host_constants.MAX_UNPOOLED_SIZE:
+            return self.type, self.data.tobytes()
+        shared = host_constants.pooled_bytes(self.data)
+        return self.type, id(self.data if shared is None else shared)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Literal) and self._identity() == other._identity()
@@ -153,9 +156,21 @@ constant: Primitive = Primitive(
 
 def literal(data: np.ndarray, weak_type: bool = False) -> Tensor:
     """A constant with exactly the dtype of `data`, which is copied."""
-    owned = np.array(data, order="C")
-    owned.flags.writeable = False
+    owned = host_constants.pooled(data) if tracer.is_tracing() else host_constants.frozen(data)
     return constant(value=Literal(owned, ArrayType(owned.shape, owned.dtype, weak_type)))
+
+
+def user_literal(source: Any, data: np.ndarray, weak_type: bool = False) -> Tensor:
+    """`literal` of `data`, which was read from the user's `source`. `w.T` shares the constant of `w`."""
+    if not tracer.is_tracing():
+        return literal(data, weak_type)
+    host_constants.note_source(source)
+    if data.size <= host_constants.MAX_UNPOOLED_SIZE:
+        return literal(data, weak_type)
+    order = host_constants.axes_in_memory(data)
+    stored, back = literal(data.transpose(order), weak_type), tuple(map(order.index, range(data.ndim)))
+    # By name, because views are written in terms of constants.
+    return stored if back == tuple(sorted(back)) else PRIMITIVES["transpose"](stored, order=back)
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -163,7 +178,7 @@ def as_tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return x
     declared = type_of(x)
-    return literal(host_data(x, declared), declared.weak_type)
+    return user_literal(x, host_data(x, declared), declared.weak_type)
 
 
 def as_operand(x: Any) -> Tensor:

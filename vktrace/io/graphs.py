@@ -9,6 +9,7 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import FileFormatError, UnsupportedError
 from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.host_constants import pooled
 from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import PRIMITIVES, Literal, Primitive
 from vktrace.core.source import SourceLine
@@ -195,7 +196,7 @@ class Decoder:
         type, offset = _decode_type(content[0]), content[1]
         require(0 <= offset <= len(self._constants) - type.nbytes, "a constant lies outside the file")
         data = np.frombuffer(self._constants, type.dtype, math.prod(type.shape), offset)
-        return Literal(data.reshape(type.shape), type)
+        return Literal(pooled(data.reshape(type.shape)), type)
 
     def _kernel(self, content: Any) -> UserKernel:
         name, glsl, results, grid, workgroup = content

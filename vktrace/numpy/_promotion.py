@@ -8,7 +8,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, IndexingError, ShapeError
-from vktrace.core.primitive import as_tensor, literal
+from vktrace.core.primitive import as_tensor, user_literal
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import Shape
 from vktrace.ops import views
@@ -36,15 +36,17 @@ def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
         return convert(x, dtype, weak_type)
     declared = type_of(x)
     if declared.dtype in dtypes.INTEGERS and dtype in dtypes.FLOATS:
-        return literal(dtypes.narrow(np.asarray(float(x) if isinstance(x, int) else x), dtype), weak_type)
+        return user_literal(
+            x, dtypes.narrow(np.asarray(float(x) if isinstance(x, int) else x), dtype), weak_type
+        )
     if declared.dtype in dtypes.INTEGERS and dtype in dtypes.INTEGERS and dtype.itemsize >= 4:
         host = np.asarray(x)
         if host.dtype.itemsize > 4 and (dtype.itemsize > 4 or np.any(host >= 2**31)):
-            return literal(dtypes.narrow(host, dtype), weak_type)
+            return user_literal(x, dtypes.narrow(host, dtype), weak_type)
     host = host_data(x, declared)
     if not declared.ndim and (dtype in dtypes.FLOATS or dtype == declared.dtype):
-        return literal(dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
-    return convert(literal(host, declared.weak_type), dtype, weak_type)
+        return user_literal(x, dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
+    return convert(user_literal(x, host, declared.weak_type), dtype, weak_type)
 
 
 def promote(*operands: ArrayLike, to_float: bool = False) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from vktrace.compiler.program import Dispatch
 from vktrace.compiler.target import Target
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph
+from vktrace.core.host_constants import pooled_bytes
 
 
 class Buffer(ABC):
@@ -28,6 +30,10 @@ class Buffer(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Return once the work that writes this buffer has finished."""
+
+
+# By device and the identity of pooled host memory, for as long as a graph holds that memory.
+_constants: dict[tuple[Device, int], Buffer] = {}
 
 
 class Executable(ABC):
@@ -61,6 +67,18 @@ class Device(ABC):
     @abstractmethod
     def upload(self, host: np.ndarray) -> Buffer:
         """Copy a host array, which may have any strides, to the device."""
+
+    def upload_constant(self, host: np.ndarray) -> Buffer:
+        """`upload` for a graph's constant. Those that share memory on the host share one buffer too."""
+        shared = pooled_bytes(host)
+        if shared is None:
+            return self.upload(host)
+        key = self, id(shared)
+        if (buffer := _constants.get(key)) is None:
+            buffer = _constants[key] = self.upload(host)
+            buffer.shared = True
+            weakref.finalize(shared, _constants.pop, key, None)
+        return buffer
 
     @abstractmethod
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> Executable:

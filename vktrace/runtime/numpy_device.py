@@ -17,10 +17,10 @@ class NumpyBuffer(Buffer):
         self.device, self.shared, self.data = device, False, data
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        # Keys and their words share a buffer.
-        return (
-            self.data.view() if self.data.dtype == dtype else self.data.reshape(-1).view(dtype).reshape(shape)
-        )
+        # Arrays with the same bytes may share a buffer.
+        if self.data.dtype == dtype and self.data.shape == shape:
+            return self.data.view()
+        return self.data.reshape(-1).view(dtype).reshape(shape)
 
     def wait(self) -> None:
         """NumPy has finished by the time that a buffer exists."""

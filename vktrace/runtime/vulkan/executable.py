@@ -66,7 +66,7 @@ class VulkanExecutable(Executable):
 
     def _hold(self, constant: Buffer | np.ndarray) -> VulkanBuffer:
         if not isinstance(constant, Buffer):
-            return self._memory.upload(constant)
+            constant = self._memory.device.upload_constant(constant)
         if not isinstance(constant, VulkanBuffer) or constant.device is not self._memory.device:
             raise self._misplaced("A captured array", constant)
         constant.shared = True
