@@ -75,3 +75,38 @@ def test_a_rule_written_in_numpy_gives_one_derivative_and_refuses_a_second(sine)
     assert float(grad(sine)(2.5)) == pytest.approx(math.cos(2.5), rel=1e-6)
     with pytest.raises(ConcretizationError, match="off from its derivative"):
         grad(grad(sine))(2.5)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        vktrace.grad,
+        lambda f: lambda x: vktrace.jvp(f, (x,), (x,)),
+        lambda f: vktrace.grad(vktrace.grad(f)),
+        lambda f: vktrace.grad(vktrace.checkpoint(f)),
+    ],
+)
+def test_printing_shows_values(transform):
+    seen = []
+
+    def f(x):
+        y = x * jnp.array([1.0, 2.0])
+        seen.extend([str(x), str(y), f"{y[1]:.2f}", f"{y}", repr(y)])
+        return y.sum()
+
+    transform(f)(jnp.float32(0.1))
+    assert seen == ["0.1", "[0.1 0.2]", "0.20", "[0.1 0.2]", "Traced<f32[2]>([0.1 0.2])"]
+
+
+@pytest.mark.parametrize("outer", [vktrace.jit, lambda f: lambda x: vktrace.vmap(f)(x[None])])
+def test_printing_shows_the_type_where_there_is_no_value(outer):
+    seen = []
+
+    def f(x):
+        seen.extend([x, str(x), f"{x}"])
+        with pytest.raises(vktrace.VktraceError, match=r"debug\.print"):
+            format(x, ".2f")
+        return x
+
+    outer(vktrace.grad(f))(jnp.float32(1))
+    assert list(map(str, seen)) == ["Traced<f32[]>"] * 3

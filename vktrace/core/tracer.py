@@ -44,6 +44,11 @@ def is_tracing() -> bool:
     return state.trace is not None
 
 
+def runs_eagerly() -> bool:
+    """Whether what is bound now will run one operation at a time, as it does under a bare `grad` too."""
+    return state.trace is None or state.trace.runs_eagerly
+
+
 def record_or_run(
     primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
 ) -> list[Tensor]:
@@ -105,8 +110,32 @@ class Tracer(Tensor):
     def __deepcopy__(self, memo: object) -> Tracer:
         return self
 
+    def _shown(self) -> Any:
+        """The value behind it, under a transformation that was given values, such as a bare `grad`."""
+        if not self.recorder.has_values or self.recorder.finished:
+            return None
+        try:
+            return self.evaluate("Printing")
+        except ConcretizationError:
+            return None
+
+    def __format__(self, spec: str) -> str:
+        if (shown := self._shown()) is not None:
+            return format(shown, spec)
+        if spec:
+            raise ConcretizationError(
+                f"The format `{spec}` needs the value of a traced {self.type}, which has none yet.",
+                'print it when it is computed, with `vktrace.debug.print("{:' + spec + '}", x)`.',
+            )
+        return repr(self)
+
+    def __str__(self) -> str:
+        shown = self._shown()
+        return repr(self) if shown is None else str(shown)
+
     def __repr__(self) -> str:
-        return f"Traced<{self.type}>"
+        shown = self._shown()
+        return f"Traced<{self.type}>" + ("" if shown is None else f"({shown!s})")
 
 
 class Traced(NamedTuple):
@@ -127,8 +156,10 @@ class Derivatives(enum.Enum):
 class Trace:
     """Records the nodes of one graph, while it is the innermost trace of its thread."""
 
-    def __init__(self, derivatives: Derivatives = Derivatives.PASS) -> None:
-        self.finished = False
+    def __init__(self, derivatives: Derivatives = Derivatives.PASS, replayed: bool = False) -> None:
+        self.finished = self.has_values = False
+        # Its graph is for a transformation, which binds the nodes again in whatever encloses it.
+        self._replayed = replayed or derivatives is Derivatives.START
         self.differentiated: set[Value] = set()
         # For an input that may carry a derivative in, what it stands for in an enclosing trace.
         self.origins: dict[Value, tuple[Trace, Value]] = {}
@@ -140,6 +171,7 @@ class Trace:
         self._known: dict[Value, Any] = {}
 
     def __enter__(self) -> Self:
+        self.runs_eagerly: bool = self._replayed and runs_eagerly()
         self._outer, state.trace = state.trace, self
         return self
 
@@ -154,6 +186,7 @@ class Trace:
         names = names or [f"input_{number}" for number in range(len(types))]
         self._inputs = [Value(type, name) for type, name in zip(types, names, strict=True)]
         if known is not None:
+            self.has_values = True
             self._known.update(zip(self._inputs, known, strict=False))
         if self._derivatives is Derivatives.START:
             self.differentiated.update(self._inputs)

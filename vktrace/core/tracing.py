@@ -36,6 +36,7 @@ def trace_tree(
     known: bool = False,
     derivatives: Derivatives = Derivatives.PASS,
     names: Sequence[str] | None = None,
+    replayed: bool = False,
 ) -> tuple[Traced, Structure]:
     """Trace a function of pytrees; the graph takes and returns their leaves.
 
@@ -55,7 +56,9 @@ def trace_tree(
         return results
 
     types = [_argument_type(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
-    traced = trace(flat, types, known=leaves if known else None, names=names, recorder=Trace(derivatives))
+    traced = trace(
+        flat, types, known=leaves if known else None, names=names, recorder=Trace(derivatives, replayed)
+    )
     return traced, result_structures[0]
 
 

@@ -10,6 +10,7 @@ from vktrace.core.errors import ConcretizationError, IndexingError, ShapeError
 from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.tracer import runs_eagerly
 from vktrace.core.types import Shape
 from vktrace.eager import fused
 from vktrace.numpy import _arithmetic
@@ -97,6 +98,9 @@ class _Selection:
 
     def box(self, x: Tensor) -> Tensor:
         extents = tuple(span.extent for span in self.spans)
+        if runs_eagerly() and extents != x.shape and 0 not in extents:
+            # Under a bare `grad`, a static slice would be a new program for each position.
+            return dynamic_slice(x, *self._window_starts(True), shape=extents)
         bounds = [
             (start, start + extent) if isinstance(start, int) else (0, length)
             for start, extent, length in zip(self.starts, extents, x.shape, strict=True)

@@ -112,7 +112,7 @@ def vmap(
             if axis is not None
         ]
         types = [x.type.with_shape(x.shape[1:]) for x in operands]
-        (graph, captured), result_structure = trace_tree(one_example, types, names=names)
+        (graph, captured), result_structure = trace_tree(one_example, types, names=names, replayed=True)
         flags = [False] * len(captured) + [True] * len(operands)
         results = zip(*batch_graph(graph, [*captured, *operands], flags, size), strict=True)
         destinations = _axis_of_each_leaf("out_axes", out_axes, result_structure)
