@@ -34,7 +34,7 @@ INTERNAL = {
     "Tensor": {"peek", "to_host"},
     "ArrayType": {"as_words"},
     "DeviceArray": {"alias", "live_storage", "retyped"},
-    "Device": {"compile", "compile_tuned", "upload"},
+    "Device": {"compile", "compile_tuned", "upload", "upload_constant"},
     "Graph": {"apply", "has_effects", "interpret"},
     "Jitted": {"prepare", "run", "trace"},
     "Program": {"dispatches"},

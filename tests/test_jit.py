@@ -100,6 +100,35 @@ def test_the_oldest_signature_makes_way():
     assert len(traces) == MAX_SIGNATURES + 2
 
 
+@pytest.mark.parametrize("hits", [1, 20])
+@pytest.mark.parametrize("route", ["shape", "static", "nested", "new wrapper"])
+@pytest.mark.filterwarnings("ignore::vktrace.RecompileWarning")
+def test_a_signature_in_use_outlives_any_number_of_others(route, hits):
+    traces, device = [], numpy_device()
+
+    def noting(x, tag):
+        traces.append((len(x), tag))
+        return x
+
+    def wrapped():
+        return vktrace.jit(noting, static_argnums=1, device=device)
+
+    f = wrapped()
+    call = {
+        "shape": lambda n: f(np.ones(n + 1), 0),
+        "static": lambda n: f(np.ones(1), n),
+        "nested": lambda n: vktrace.eval_shape(lambda: f(np.ones(n + 1), 0)),
+        "new wrapper": lambda n: wrapped()(np.ones(n + 1), 0),
+    }[route]
+    for other in range(1, 2 * MAX_SIGNATURES):
+        for number in [0, other] * hits if route == "static" else [0] * hits + [other]:
+            call(number)
+    wrapped()(np.ones(1), 0)
+    assert traces.count((1, 0)) == 1
+    call(1)
+    assert len(traces) == 2 * MAX_SIGNATURES + 1
+
+
 def test_disable_jit_runs_plain_python():
     with vktrace.disable_jit():
         assert vktrace.jit(lambda x: "yes" if x > 0 else "no")(1.0) == "yes"

@@ -26,10 +26,17 @@ from vktrace.core.tracing import trace_tree
 from vktrace.modes import settings
 from vktrace.ops import ordering
 from vktrace.runtime.device import Device, Executable
-from vktrace.runtime.devices import current_device, release_memory
+from vktrace.runtime.devices import DeviceReference, current_device, release_memory
 from vktrace.runtime.reporting import compile_with_effects
 from vktrace.shortcuts import Matcher, matcher_for
-from vktrace.specializations import Specializations, caching, forget_all_specializations, remember
+from vktrace.specializations import (
+    Specialization,
+    Specializations,
+    caching,
+    forget_all_specializations,
+    next_use,
+    remember,
+)
 from vktrace.transforms.reports import with_reports_as_outputs
 
 # Writing a shortcut takes as long as some dozens of look-ups do.
@@ -40,6 +47,7 @@ LOOK_UPS_BEFORE_SHORTCUT = 8
 class _Plan:
     """Everything that a repeated call needs."""
 
+    specialization: Specialization
     device: Device
     executable: Executable
     results: tuple[Placed, ...]
@@ -49,6 +57,10 @@ class _Plan:
     strays: tuple[int, ...]
     look_ups: int = 0
     matcher: Matcher | None = None
+
+    @property
+    def last_use(self) -> int:
+        return self.specialization.last_use
 
 
 _all_jitted: weakref.WeakSet[Jitted] = weakref.WeakSet()
@@ -76,14 +88,42 @@ class Jitted:
         self._function, self._static, self._donated, self._device = function, static, donated, device
         self._tune = tune
         self._plans: dict[Any, _Plan] = {}
-        # By context: the shortcut to try first.
-        self._latest: dict[Any, tuple[Matcher, _Plan]] = {}
+        # By context: the plan whose shortcut to try first.
+        self._latest: dict[Any, _Plan] = {}
         self._specializations = Specializations(function)
         with caching:
             _all_jitted.add(self)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy starts with no plans, because those hold a device's memory."""
+        own = {
+            "_function",
+            "_static",
+            "_donated",
+            "_device",
+            "_tune",
+            "_plans",
+            "_latest",
+            "_specializations",
+        }
+        attributes = {name: value for name, value in vars(self).items() if name not in own}
+        return (
+            self._function,
+            self._static,
+            self._donated,
+            DeviceReference(self._device),
+            self._tune,
+            attributes,
+        )
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        function, *selections, reference, tune, attributes = state
+        static, donated = (NOTHING if each == NOTHING else each for each in selections)
+        Jitted.__init__(self, function, static, donated, reference.device, tune)
+        vars(self).update(attributes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if settings.disabled:
@@ -96,14 +136,15 @@ class Jitted:
     def run(self, call: Call) -> Any:
         context = _context_of(call)
         try:
-            match, plan = self._latest[context]
+            plan = self._latest[context]
         except (KeyError, TypeError):
             found = None
         else:
-            found = match((call.args, call.kwargs))
+            found = plan.matcher((call.args, call.kwargs))  # type: ignore[misc]
         if found is None:
             plan, found = self._look_up(call, context)
         leaves, data = found
+        plan.specialization.last_use = next_use()
 
         for number in plan.strays:
             data[number] = leaves[number].to_host()
@@ -146,8 +187,8 @@ class Jitted:
             plan.matcher = matcher_for((call.args, call.kwargs))
         if plan.matcher:
             if context not in self._latest:
-                remember(self._latest, context, (plan.matcher, plan))
-            self._latest[context] = plan.matcher, plan
+                remember(self._latest, context, plan)
+            self._latest[context] = plan
         return plan, (leaves, data)
 
     def _place_other(self, leaf: Any, call: Call) -> Placed:
@@ -184,6 +225,7 @@ class Jitted:
         if wrap:
             executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)
         return _Plan(
+            specialization,
             device,
             executable,
             tuple(Placed(type, device, committed) for type in graph.output_types),

@@ -1,27 +1,38 @@
 """The traces of a function, one for each signature, with the executables that were compiled from them."""
 
 import contextlib
+import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from vktrace import arguments
 from vktrace.arguments import Call
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError
+from vktrace.core.host_constants import Sources, watching_sources
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import type_of
-from vktrace.core.tracer import Traced
+from vktrace.core.tracer import Traced, is_tracing
 from vktrace.core.tracing import trace_tree
 from vktrace.modes import settings
 from vktrace.runtime.device import Device, Executable
 
-# Per function. The oldest signature makes way, so that a stream of new shapes cannot exhaust memory.
+# Per function. The least recently used makes way, so that a stream of new shapes cannot exhaust memory.
 MAX_SIGNATURES = 256
 
-T = TypeVar("T")
+# Stamping an entry with the next number costs a hit less than moving it within its cache would.
+next_use = itertools.count().__next__
+
+
+class _Entry(Protocol):
+    @property
+    def last_use(self) -> int: ...
+
+
+T = TypeVar("T", bound=_Entry)
 
 # Held to change any cache of signatures. Reading one needs no lock.
 caching = threading.RLock()
@@ -30,8 +41,8 @@ caching = threading.RLock()
 def remember(cache: dict[Any, T], key: Any, value: T) -> T:
     """Add to a cache of signatures. If another thread was first, its value is kept and returned."""
     with caching:
-        if len(cache) >= MAX_SIGNATURES:
-            del cache[next(iter(cache))]
+        if len(cache) >= MAX_SIGNATURES and key not in cache:
+            del cache[min(list(cache.items()), key=lambda item: item[1].last_use)[0]]
         return cache.setdefault(key, value)
 
 
@@ -43,10 +54,20 @@ class Specialization:
     result_structure: tree.Structure
     # By device, donated leaves, and whether it was tuned.
     executables: dict[tuple[Device, frozenset[int], bool], Executable] = field(default_factory=dict)
+    # Every cache that leads here goes by this, so a hit in one keeps the entry in all.
+    last_use: int = field(default_factory=next_use)
 
 
 # Shared by all wrappers of a function, so `jit(f)(x)` in a loop traces once.
-_by_function: weakref.WeakKeyDictionary[Any, dict[Any, Specialization]] = weakref.WeakKeyDictionary()
+_by_function: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def _known_of(function: Callable[..., Any]) -> dict[Any, Any]:
+    with caching:
+        try:
+            return _by_function.setdefault(function, {})
+        except TypeError:  # Not every callable can be hashed and weakly referred to.
+            return {}
 
 
 class Specializations:
@@ -54,11 +75,7 @@ class Specializations:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        with caching:
-            try:
-                self._known = _by_function.setdefault(function, {})
-            except TypeError:  # Not every callable can be hashed and weakly referred to.
-                self._known = {}
+        self._known: dict[Any, Specialization] = _known_of(function)
 
     def for_call(self, call: Call) -> Specialization:
         """Trace the function, unless an earlier call had the same signature."""
@@ -68,6 +85,7 @@ class Specializations:
         with contextlib.suppress(ArgumentError):  # Tracing reports it below, with the argument's name.
             key = (structure, call.static_key(), settings.mode.checks_indices, *map(type_of, leaves))
         if (found := self._known.get(key)) is not None:
+            found.last_use = next_use()
             return found
 
         def with_static(*args: Any, **kwargs: Any) -> Any:
@@ -83,6 +101,43 @@ class Specializations:
     def clear(self) -> None:
         with caching:
             self._known.clear()
+
+
+@dataclass
+class _Body:
+    traced: Traced
+    result_structure: tree.Structure
+    sources: Sources
+    last_use: int = field(default_factory=next_use)
+
+
+def trace_body(
+    role: str, function: Callable[..., Any], body: Callable[..., Any], args: Sequence[Any]
+) -> tuple[Traced, tree.Structure]:
+    """Trace `body`, which is the user's `function` as a loop or a branch uses it in this `role`.
+
+    Outside any trace the result is kept, until a NumPy array that became one of its constants changes.
+    Inside one, the function may close over other tracers each time.
+    """
+    if is_tracing():
+        return trace_tree(body, args)
+    leaves, structure = tree.flatten(tuple(args))
+    try:
+        key = (role, structure, settings.mode.checks_indices, *map(type_of, leaves))
+        hash(key)
+    except (ArgumentError, TypeError):
+        return trace_tree(body, args)  # It names a bad argument, and takes nodes that cannot be hashed.
+    known = _known_of(function)
+    found = known.get(key)
+    if found is None or found.sources.have_changed():
+        with watching_sources() as sources:
+            found = _Body(*trace_tree(body, args), sources)
+        with caching:
+            known.pop(key, None)
+            if not found.traced.captured:
+                remember(known, key, found)
+    found.last_use = next_use()
+    return found.traced, found.result_structure
 
 
 def forget_all_specializations() -> None:

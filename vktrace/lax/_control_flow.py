@@ -9,13 +9,13 @@ from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, 
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.tracer import Traced
-from vktrace.core.tracing import trace_tree
 from vktrace.core.types import ArrayType
 from vktrace.modes import settings
 from vktrace.numpy._promotion import ArrayLike, common_dtype, one_axis, promote
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.checks import listed, replaced
+from vktrace.specializations import trace_body
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.loops import scan_p, while_p
@@ -47,12 +47,21 @@ def _check_unroll(unroll: int | bool | None) -> None:
 
 
 def _trace_step(
-    operation: str, step: Callable[..., tuple[Any, Any]], init: Any, *others: Any
+    operation: str,
+    function: Callable[..., Any],
+    step: Callable[..., tuple[Any, Any]],
+    init: Any,
+    *others: Any,
 ) -> tuple[Traced, list[Tensor], tree.Structure]:
-    """Trace `step(carry, *others) -> (carry, y)`, after Python scalars in the carry take on its dtypes."""
+    """Trace `step(carry, *others) -> (carry, y)`, after Python scalars in the carry take on its dtypes.
+
+    `function` is the user's, and with `operation` it must decide all that `step` does.
+    """
     carry, structure = tree.flatten_tensors(init)
     while True:
-        traced, results = trace_tree(step, (structure.unflatten(types_of(carry)), *others))
+        traced, results = trace_body(
+            operation, function, step, (structure.unflatten(types_of(carry)), *others)
+        )
         if results.child(0) != structure:
             raise ArgumentError(
                 f"{operation}'s body must return a carry of the structure that it takes, {structure}, "
@@ -105,6 +114,19 @@ def scan(
     """
     _check_callable("scan", f)
     _check_unroll(unroll)
+    return _scan("scan", f, f, init, xs, length, reverse)
+
+
+def _scan(
+    operation: str,
+    function: Callable[..., Any],
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    length: int | None,
+    reverse: bool,
+) -> tuple[Any, Any]:
+    """`f` is the step that `operation` has made of the user's `function`."""
     leaves, structure = tree.flatten_tensors(xs)
     length = _scan_length("scan", leaves, length)
 
@@ -125,7 +147,7 @@ def scan(
         return init, _each(lambda *ys: views.concatenate(promote(*(y[None] for y in ys)), 0), *rows[::order])
 
     x = structure.unflatten(x.type.with_shape(x.shape[1:]) for x in leaves)
-    traced, carry, results = _trace_step("scan", step, init, x)
+    traced, carry, results = _trace_step(operation, function, step, init, x)
     (body,), consts = over_shared_constants([traced])
     params = {
         "length": length,
@@ -150,9 +172,13 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
             return init_val
         except ConcretizationError:
             pass  # Under vmap, say. The traced loop takes over from the last finished step.
-    step, carry, results = _trace_step("while_loop", lambda carry: (body_fun(carry), None), init_val)
+    step, carry, results = _trace_step(
+        "while_loop", body_fun, lambda carry: (body_fun(carry), None), init_val
+    )
     structure = results.child(0)
-    test, test_structure = trace_tree(cond_fun, (structure.unflatten(types_of(carry)),))
+    test, test_structure = trace_body(
+        "condition", cond_fun, cond_fun, (structure.unflatten(types_of(carry)),)
+    )
     if not test_structure.is_leaf() or test.graph.output_types != (ArrayType((), dtypes.BOOL),):
         found = listed(test.graph.output_types) if test_structure.is_leaf() else test_structure
         raise ShapeError(f"while_loop's condition must return one boolean scalar, not {found}.")
@@ -188,13 +214,17 @@ def fori_loop(
         length = max(int(upper) - int(lower), 0)
     except ConcretizationError:
         return while_loop(lambda state: state[0] < last, step, (first, init_val))[1]
-    return scan(lambda state, _: (step(state), None), (first, init_val), length=length)[0][1]
+    return _scan(
+        "fori_loop", body_fun, lambda state, _: (step(state), None), (first, init_val), None, length, False
+    )[0][1]
 
 
 def _trace_branches(
     operation: str, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]
 ) -> tuple[list[Graph], list[Tensor], tree.Structure]:
-    traces, structures = zip(*(trace_tree(branch, operands) for branch in branches), strict=True)
+    traces, structures = zip(
+        *(trace_body("branch", branch, branch, operands) for branch in branches), strict=True
+    )
     for traced, structure in zip(traces[1:], structures[1:], strict=True):
         if structure != structures[0]:
             raise ArgumentError(

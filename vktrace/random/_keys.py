@@ -74,8 +74,9 @@ def _words(x: ArrayLike, role: str) -> tuple[Tensor, Tensor]:
     return ew.convert(x >> 32, dtypes.UINT32) if x.itemsize == 8 else zero, ew.convert(x, dtypes.UINT32)
 
 
-def _paired(first: Tensor, second: Tensor) -> Tensor:
-    return views.concatenate([views.reshape(x, (*x.shape, 1)) for x in (first, second)], first.ndim)
+@fused("high", "low")
+def _paired(high: Tensor, low: Tensor) -> Tensor:
+    return views.concatenate([views.reshape(x, (1,)) for x in (high, low)], 0)
 
 
 def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vktrace.core.errors import ArgumentError, DeviceError
 from vktrace.core.source import warn_user
@@ -13,6 +13,7 @@ from vktrace.runtime.launcher import local_rank
 from vktrace.runtime.numpy_device import NumpyDevice
 
 __all__ = [
+    "DeviceReference",
     "current_device",
     "default_device",
     "devices",
@@ -76,6 +77,35 @@ def default_device(device: Device) -> Iterator[Device]:
         yield device
     finally:
         _override.device = previous
+
+
+class DeviceReference(NamedTuple):
+    """A device, or None, that can be copied. A pickle holds its name, and which of that name it is."""
+
+    device: Device | None
+
+    def __deepcopy__(self, memo: object) -> "DeviceReference":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.device is None:
+            return DeviceReference, (None,)
+        namesakes = _named(self.device.name)
+        if self.device not in namesakes:
+            raise ArgumentError(f"{self.device} cannot be pickled, because it is not one of `devices()`.")
+        return _find_again, (self.device.name, namesakes.index(self.device))
+
+
+def _named(name: str) -> list[Device]:
+    return [device for device in devices() if device.name == name]
+
+
+def _find_again(name: str, number: int) -> DeviceReference:
+    if number >= len(namesakes := _named(name)):
+        raise DeviceError(
+            f"The pickle asks for device {number} of those named {name!r}, but there are {devices()}."
+        )
+    return DeviceReference(namesakes[number])
 
 
 def memory_stats(device: Device | None = None) -> dict[str, int]:
