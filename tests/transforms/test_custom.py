@@ -21,7 +21,7 @@ def jvp_with_trees(m, x, y):
     @f.defjvp
     def rule(function, primals, tangents):
         result = f(primals[0], function, primals[1])
-        flag = np.zeros(result["sign"].shape, m.dtypes.float0 if hasattr(m, "dtypes") else bool)
+        flag = np.zeros(result["sign"].shape, m.dtypes.float0 if m is not vktrace else bool)
         return result, {"value": 3 * tangents[0][0] + result["value"] * tangents[0][1], "sign": flag}
 
     def loss(x, y):
