@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from vktrace.compiler.in_place import with_reads_before_updates
 from vktrace.compiler.primitives import copy, empty, repeat, repeat_while
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
@@ -132,5 +133,6 @@ def prepare_subgraphs(node: Node, operands: list[Tensor], prepare: Prepare) -> l
     if node.primitive in (repeat, repeat_while):
         first = len(operands) - len(node.outputs)
         owned = [*operands[:first], *map(copy, operands[first:])]
-        return node.primitive.bind(owned, {**node.params, "body": prepare(node.params["body"])})
+        body = with_reads_before_updates(prepare(node.params["body"]), len(node.outputs))
+        return node.primitive.bind(owned, {**node.params, "body": body})
     return None

@@ -14,7 +14,18 @@ from vktrace.compiler.codegen.loop import loop_kernel
 from vktrace.compiler.codegen.shader import Launch, assemble
 from vktrace.compiler.dispatches import dispatch
 from vktrace.compiler.primitives import copy, repeat, repeat_while
-from vktrace.compiler.program import Barrier, Binding, Dispatch, Kernel, Region, Repeat, Space, Step, While
+from vktrace.compiler.program import (
+    Barrier,
+    Binding,
+    Dispatch,
+    Kernel,
+    Region,
+    Repeat,
+    Space,
+    Step,
+    While,
+    walk,
+)
 from vktrace.compiler.small_loops import MAX_STEPS, MIN_STEPS, SmallLoop, small_loops
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import Literal
@@ -24,6 +35,7 @@ from vktrace.transforms.branches import cond_p
 PRIMITIVES = (repeat, repeat_while, cond_p)
 # From a graph, its inputs, the numbers of those that it may overwrite, and a gate, to steps and outputs.
 Run = Callable[[Graph, Sequence[Region], Collection[int], Gate | None], tuple[list[Step], list[Region]]]
+Allocation = tuple[Space, int]
 
 
 class ControlSteps:
@@ -32,11 +44,17 @@ class ControlSteps:
 
     def copy(self, source: Region, type: ArrayType, gate: Gate | None) -> tuple[list[Step], Region]:
         """Steps that copy `source` to a new allocation, with no barrier after them, and that allocation."""
-        old, new = Value(type, "old"), Value(type, "new")
-        steps, (result,) = self._run(
-            Graph((old,), (Node(copy, (old,), (new,), {}),), (new,)), [source], (), gate
-        )
-        return steps[:-1], result
+        steps, (result,) = self._copy_all([source], [type], gate)
+        return steps, result
+
+    def _copy_all(
+        self, sources: Sequence[Region], types: Sequence[ArrayType], gate: Gate | None
+    ) -> tuple[list[Step], list[Region]]:
+        """Small arrays share a kernel."""
+        olds, news = (tuple(Value(type, name) for type in types) for name in ("old", "new"))
+        nodes = tuple(Node(copy, (old,), (new,), {}) for old, new in zip(olds, news, strict=True))
+        steps, results = self._run(Graph(olds, nodes, news), sources, (), gate)
+        return steps[:-1], results
 
     def _run_apart(
         self, graph: Graph, inputs: Sequence[Region], carried: int, gate: Gate | None
@@ -63,15 +81,20 @@ class ControlSteps:
         self, operands: list[Region], carry: list[Region], gate: Gate | None, body: Graph, count: int
     ) -> tuple[list[Step], list[Region]]:
         target, most = self._allocations.target, min(count, MAX_STEPS)
+        first_new = len(self._allocations.scratch)
         for loop in small_loops(body, len(carry), target) if count >= MIN_STEPS else ():
             if launch := loop_kernel(loop, target):
                 run = functools.partial(self._run_in_one_kernel, loop, launch, body, operands, gate)
-                steps, carry = self._alternate(functools.partial(run, most, carry), carry, count // most)
+                steps, carry = self._alternate(*run(most, carry), carry, first_new, count // most)
                 if count % most:
                     rest, carry = run(count % most, carry)
                     steps += rest
                 return steps, carry
-        return self._alternate(lambda: self._run_apart(body, operands, len(carry), gate), carry, count)
+        steps, results = self._run_apart(body, operands, len(carry), gate)
+        # Alternating writes the body out up to three times, which must not compound from level to level.
+        if count > 1 and any(isinstance(step, Repeat | While) for step in steps):
+            return [Repeat(count, self._back_to(carry, steps, results, body.output_types, gate))], carry
+        return self._alternate(steps, results, carry, first_new, count)
 
     def _run_in_one_kernel(
         self,
@@ -101,11 +124,9 @@ class ControlSteps:
         return [dispatch(launch, bindings, loop.fusion, loop.fusion.groups, gate), Barrier()], results
 
     def _alternate(
-        self, run_once: Callable[[], tuple[list[Step], list[Region]]], carry: list[Region], count: int
+        self, there: list[Step], results: list[Region], carry: list[Region], first_new: int, count: int
     ) -> tuple[list[Step], list[Region]]:
         """The carry moves between two sets of allocations and back, so it is never copied."""
-        first_new = len(self._allocations.scratch)
-        there, results = run_once()
         # The way back gets temporaries of its own, so that their lifetimes stay short.
         swapped = {
             old[:2]: self._allocations.new_scratch(old.size) for old in self._allocations.scratch[first_new:]
@@ -115,18 +136,39 @@ class ControlSteps:
         steps: list[Step] = [Repeat(count // 2, (*there, *relocate(there, swapped)))] if count > 1 else []
         return (steps + there, results) if count % 2 else (steps, carry)
 
+    def _back_to(
+        self,
+        carry: list[Region],
+        steps: list[Step],
+        results: list[Region],
+        types: Sequence[ArrayType],
+        gate: Gate | None,
+    ) -> tuple[Step, ...]:
+        """A body's steps, changed so that they leave their results where the carry was.
+
+        A result is made in place if the old value is finished with by then, and is otherwise copied.
+        """
+        first, last = _levels_of_use(steps)
+        in_place, copied = {}, []
+        for number, (old, new) in enumerate(zip(carry, results, strict=True)):
+            if last.get(old[:2], -1) < first.get(new[:2], 0):
+                in_place[new[:2]] = old
+            elif new != old:
+                copied.append(number)
+        back, copies = self._copy_all([results[n] for n in copied], [types[n] for n in copied], gate)
+        in_place |= {region[:2]: carry[number] for number, region in zip(copied, copies, strict=True)}
+        return (*relocate(steps + back, in_place), Barrier())
+
     def _repeat_while(
         self, operands: list[Region], carry: list[Region], outer: Gate | None, body: Graph
     ) -> tuple[list[Step], list[Region]]:
-        """The number of runs is not known, so each one copies the carry back."""
+        """The number of runs is not known, so each one must end where it began."""
         gate = self._allocations.new_gate()
-        steps, results = self._run_apart(body, operands, len(carry), gate)
-        for old, new, type in zip(carry, results, body.output_types, strict=True):
-            if new != old:
-                back, destination = self.copy(new, type, gate)
-                steps += relocate(back, {destination[:2]: old})
+        run = self._back_to(
+            carry, *self._run_apart(body, operands, len(carry), gate), body.output_types, gate
+        )
         switch = self._switch(gate, carry[0], 1, outer)
-        return [switch, Barrier(), While(gate.flag, (*steps, Barrier(), switch, Barrier()))], carry
+        return [switch, Barrier(), While(gate.flag, (*run, switch, Barrier()))], carry
 
     def _branch(
         self, node: Node, operands: list[Region], outer: Gate | None
@@ -158,3 +200,17 @@ class ControlSteps:
             (1, 1, 1),
             tuple(bindings),
         )
+
+
+def _levels_of_use(steps: Sequence[Step]) -> tuple[dict[Allocation, int], dict[Allocation, int]]:
+    """How many barriers precede the first use of each allocation, and the last. A loop counts as one step."""
+    first: dict[Allocation, int] = {}
+    last: dict[Allocation, int] = {}
+    level = 0
+    for step in steps:
+        level += isinstance(step, Barrier)
+        for inner in walk([step]):
+            for region, _, _ in inner.bindings if isinstance(inner, Dispatch) else ():
+                first.setdefault(region[:2], level)
+                last[region[:2]] = level
+    return first, last
