@@ -9,7 +9,7 @@ from vktrace.compiler.in_place import with_reads_before_updates
 from vktrace.compiler.primitives import copy, empty, repeat, repeat_while
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
-from vktrace.core.primitive import as_tensor
+from vktrace.core.primitive import Primitive, as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace
 from vktrace.ops import views
@@ -17,8 +17,11 @@ from vktrace.ops.elementwise import convert
 from vktrace.ops.indexing import dynamic_slice, update_slice
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.loops import scan_p, while_p
+from vktrace.transforms.subgraphs import chosen
+from vktrace.transforms.trails import unchanged
 
 PRIMITIVES = frozenset({scan_p, while_p, cond_p})
+Step = Callable[..., list[Tensor]]
 Prepare = Callable[[Graph], Graph]
 
 
@@ -29,6 +32,18 @@ def plain_loop(node: Node, operands: list[Tensor]) -> list[Tensor] | None:
     if node.primitive is while_p:
         return _while(operands, **node.params)
     return None
+
+
+def _bind_loop(primitive: Primitive, step: Step, operands: list[Tensor], **params: int) -> list[Tensor]:
+    """A carry that never changes becomes a constant, which is neither copied nor moved."""
+    body = trace(step, [x.type for x in operands]).graph
+    first = len(operands) - len(body.outputs)
+    moves = [origin != first + number for number, origin in enumerate(unchanged(body))]
+    moves[0] = True  # The counter, or the flag of a `repeat_while`.
+    order = sorted(range(len(operands)), key=lambda number: number >= first and moves[number - first])
+    body = Graph(_pick(body.inputs, order), body.nodes, tuple(chosen(body.outputs, moves)))
+    results = iter(primitive.bind([operands[number] for number in order], {"body": body, **params}))
+    return [next(results) if flag else x for x, flag in zip(operands[first:], moves, strict=True)]
 
 
 def _scan(
@@ -58,7 +73,7 @@ def _scan(
         return [counter + (-1 if reverse else 1), *results[:carry_count], *stacked]
 
     flat = [x for group in groups for x in group]
-    return repeat.bind(flat, {"body": trace(step, [x.type for x in flat]).graph, "count": length})[1:]
+    return _bind_loop(repeat, step, flat, count=length)[1:]
 
 
 def _while(operands: list[Tensor], condition: Graph, body: Graph, const_count: int) -> list[Tensor]:
@@ -72,7 +87,7 @@ def _while(operands: list[Tensor], condition: Graph, body: Graph, const_count: i
         return [test(*flat[:const_count], *carry), *carry]
 
     flat = [*operands[:const_count], test(*operands), *operands[const_count:]]
-    return repeat_while.bind(flat, {"body": trace(step, [x.type for x in flat]).graph})[1:]
+    return _bind_loop(repeat_while, step, flat)[1:]
 
 
 def prune(graph: Graph, simplify_inner: Prepare) -> Graph:

@@ -43,12 +43,6 @@ def has_float_result(node: Node) -> bool:
     return any(value.type.dtype in dtypes.FLOATS for value in node.outputs)
 
 
-def is_differentiable(node: Node) -> bool:
-    primitive = node.primitive
-    rules = primitive.jvp or primitive.joint_jvp or primitive.joint_vjp or primitive.differentiates_expansion
-    return has_float_result(node) and bool(rules)
-
-
 def jvp_graph(
     graph: Graph, primals: Sequence[Tensor], tangents: Sequence[Tangent]
 ) -> tuple[list[Tensor], list[Tangent]]:

@@ -11,31 +11,29 @@ from vktrace.core.graph import Graph, without_effects
 from vktrace.core.primitive import Primitive
 from vktrace.core.reference import evaluate
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
-from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.reductions import reduce_or
-from vktrace.transforms.batching import batch_graph
-from vktrace.transforms.forward import Tangent, jvp_graph
-from vktrace.transforms.reverse import vjp_graph
+from vktrace.transforms.dependence import loop_flags
+from vktrace.transforms.derived import batch_as, batched, batched_subgraph, pushforward
+from vktrace.transforms.forward import Tangent
+from vktrace.transforms.masking import apply_where, where
+from vktrace.transforms.memo import remembering
+from vktrace.transforms.scan_gradient import bind_scan, scan_vjp
 from vktrace.transforms.subgraphs import (
     Flags,
-    batch_as,
-    batch_flags,
-    batched_subgraph,
     check_types,
     chosen,
+    either,
     filled,
     fixed_point,
     present,
     split,
     spread,
     subgraph,
-    tangent_flags,
     types_of,
-    varying_flags,
 )
+from vktrace.transforms.trails import unchanged
 
 
 def _stacked(types: Sequence[ArrayType], length: int) -> list[ArrayType]:
@@ -65,15 +63,7 @@ def _scan_numpy(
     return [*carry, *map(np.stack, zip(*(rows[::-1] if reverse else rows), strict=True))]
 
 
-def _scan(
-    step: Any, consts: Sequence[Tensor], carry: Sequence[Tensor], xs: Sequence[Tensor], **loop: Any
-) -> Any:
-    """Bind a scan of `step`, from lists `(consts, carry, x)` to one list. Returns `[carry, ys]`."""
-    body = subgraph(step, types_of(consts), types_of(carry), [x.type.with_shape(x.shape[1:]) for x in xs])
-    params = {"body": body, **loop, "const_count": len(consts), "carry_count": len(carry)}
-    return split(scan_p.bind([*consts, *carry, *xs], params), len(carry))
-
-
+@remembering()
 def _scan_jvp(
     operands: Sequence[Tensor],
     tangents: Sequence[Tangent],
@@ -83,123 +73,43 @@ def _scan_jvp(
     **loop: Any,
 ) -> Any:
     """One loop, in which each group of operands is followed by its tangents."""
-    const_flags, carry_flags, x_flags = split(present(tangents), const_count, carry_count)
-    carry_flags = fixed_point(
-        carry_flags, lambda flags: tangent_flags(body, const_flags + flags + x_flags)[:carry_count]
-    )
-    groups = const_flags, carry_flags, x_flags
-    y_flags: list[bool] = []
+    counts = const_count, carry_count
+    flags = loop_flags(present(tangents), *counts, lambda own: pushforward(body, own).flags)
+    groups, derivative = split(flags, *counts), pushforward(body, flags)
+    carry_flags, (made, y_flags) = groups[1], split(derivative.flags, carry_count)
 
     def step(*inputs: list[Tensor]) -> list[Tensor]:
-        primals: list[Tensor] = []
-        slopes: list[Tangent] = []
-        for group, flags in zip(inputs, groups, strict=True):
-            primals += group[: len(flags)]
-            slopes += spread(group[len(flags) :], flags)
-        outputs, slopes = jvp_graph(body, primals, slopes)
+        halves = [split(group, len(own)) for group, own in zip(inputs, groups, strict=True)]
+        outputs, slopes = derivative.with_gaps([x for side in (0, 1) for half in halves for x in half[side]])
         (carry, y), (carry_slopes, y_slopes) = split(outputs, carry_count), split(slopes, carry_count)
-        y_flags.extend(present(y_slopes))
         return [*carry, *filled(carry_slopes, carry, carry_flags), *y, *filled(y_slopes, y, y_flags)]
 
-    counts = const_count, carry_count
     paired = [
-        [*primals, *filled(slopes, primals, flags)]
-        for primals, slopes, flags in zip(
+        [*primals, *filled(slopes, primals, own)]
+        for primals, slopes, own in zip(
             split(operands, *counts), split(tangents, *counts), groups, strict=True
         )
     ]
-    carry, ys = _scan(step, *paired, **loop)
+    carry, ys = bind_scan(step, *paired, **loop)
     (carry, carry_slopes), (ys, y_slopes) = split(carry, carry_count), split(ys, len(y_flags))
-    return [*carry, *ys], [*spread(carry_slopes, carry_flags), *spread(y_slopes, y_flags)]
-
-
-def _cotangent_flags(body: Graph, active: Flags, flags: Flags) -> list[bool]:
-    """Which inputs get a cotangent when the flagged outputs have one."""
-    found: list[bool] = []
-
-    def probe(*inputs: Tensor) -> list[Tensor]:
-        outputs, pullback = vjp_graph(body, inputs, active)
-        found.extend(present(pullback(spread(chosen(outputs, flags), flags))))
-        return []
-
-    trace(probe, body.input_types)
-    return found
-
-
-def _scan_vjp(
-    operands: Sequence[Tensor],
-    active: Flags,
-    body: Graph,
-    length: int,
-    reverse: bool,
-    const_count: int,
-    carry_count: int,
-) -> Any:
-    """Keep every step's carry, and run the body again from it on the way back."""
-    counts = const_count, carry_count
-    consts, initial, xs = split(operands, *counts)
-    const_active, carry_active, x_active = split(active, *counts)
-    carry_active = fixed_point(
-        carry_active, lambda flags: varying_flags(body, const_active + flags + x_active)[:carry_count]
-    )
-    body_active = const_active + carry_active + x_active
-
-    def forwards(consts: list[Tensor], carry: list[Tensor], x: list[Tensor]) -> list[Tensor]:
-        # Not `body.apply`, because a custom_vjp in it must run its forward rule.
-        return [*vjp_graph(body, [*consts, *carry, *x], body_active)[0], *carry]
-
-    final, stacked = _scan(forwards, consts, initial, xs, length=length, reverse=reverse)
-    ys, history = split(stacked, len(stacked) - carry_count)
-
-    def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:
-        carry_flags, y_flags = split(present(cotangents), carry_count)
-        reached: list[list[bool]] = []
-
-        def one_step_back(flags: list[bool]) -> list[bool]:
-            reached[:] = split(_cotangent_flags(body, body_active, flags + y_flags), *counts)
-            return reached[1]
-
-        carry_flags = fixed_point(carry_flags, one_step_back)
-        const_flags, _, x_flags = reached
-
-        def backwards(consts: list[Tensor], sums: list[Tensor], saved: list[Tensor]) -> list[Tensor]:
-            totals, later = split(sums, sum(const_flags))
-            carry, x, y_cotangents = split(saved, carry_count, len(xs))
-            _, pull = vjp_graph(without_effects(body), [*consts, *carry, *x], body_active)
-            shares = split(pull([*spread(later, carry_flags), *spread(y_cotangents, y_flags)]), *counts)
-            return [
-                *map(ew.add, totals, filled(shares[0], consts, const_flags)),
-                *filled(shares[1], carry, carry_flags),
-                *filled(shares[2], x, x_flags),
-            ]
-
-        start = [
-            *(views.zeros(x.type) for x in chosen(consts, const_flags)),
-            *filled(cotangents[:carry_count], final, carry_flags),
-        ]
-        saved = [*history, *xs, *filled(cotangents[carry_count:], ys, y_flags)]
-        sums, x_cotangents = _scan(backwards, consts, start, saved, length=length, reverse=not reverse)
-        return spread([*sums, *x_cotangents], const_flags + carry_flags + x_flags)
-
-    return [*final, *ys], pullback
+    # Zeros in the place of no tangent would turn an infinite slope into NaN.
+    last = spread(chosen(spread(carry_slopes, carry_flags), made), made)
+    if not loop["length"]:
+        return [*carry, *ys], [*split(tangents, *counts)[1], *[None] * len(ys)]
+    return [*carry, *ys], [*last, *spread(y_slopes, y_flags)]
 
 
 def _swap_leading(tensors: Sequence[Tensor], flags: Flags) -> list[Tensor]:
     return [views.move_axis(x, 0, 1) if flag else x for x, flag in zip(tensors, flags, strict=True)]
 
 
-def _scan_batch(operands: Sequence[Tensor], batched: Flags, size: int, body: Graph, **params: Any) -> Any:
-    const_count, carry_count = params["const_count"], params["carry_count"]
-    consts, carry, xs = split(operands, const_count, carry_count)
-    const_flags, initial_flags, x_flags = split(batched, const_count, carry_count)
-    y_flags: list[bool] = []
-
-    def one_step(flags: list[bool]) -> list[bool]:
-        flags, y_flags[:] = split(batch_flags(body, const_flags + flags + x_flags, size), carry_count)
-        return flags
-
-    carry_flags = fixed_point(initial_flags, one_step)
-    body = batched_subgraph(body, const_flags + carry_flags + x_flags, carry_flags + y_flags, size)
+@remembering()
+def _scan_batch(operands: Sequence[Tensor], mapped: Flags, size: int, body: Graph, **params: Any) -> Any:
+    counts = _, carry_count = params["const_count"], params["carry_count"]
+    (consts, carry, xs), (_, initial_flags, x_flags) = split(operands, *counts), split(mapped, *counts)
+    flags = loop_flags(mapped, *counts, lambda own: batched(body, own, size).flags)
+    carry_flags, y_flags = split(flags, *counts)[1], batched(body, flags, size).flags[carry_count:]
+    body = batched_subgraph(body, flags, carry_flags + y_flags, size)
     operands = [*consts, *batch_as(carry, initial_flags, carry_flags, size), *_swap_leading(xs, x_flags)]
     carry, ys = split(scan_p.bind(operands, {"body": body, **params}), carry_count)
     return [*carry, *_swap_leading(ys, y_flags)], carry_flags + y_flags
@@ -212,7 +122,7 @@ scan_p: Primitive = Primitive(
     infer=_scan_type,
     numpy=_scan_numpy,
     joint_jvp=_scan_jvp,
-    joint_vjp=_scan_vjp,
+    joint_vjp=scan_vjp,
     joint_batch=_scan_batch,
 )
 
@@ -238,20 +148,24 @@ def _while(test: Any, step: Any, consts: Sequence[Tensor], carry: Sequence[Tenso
     return while_p.bind([*consts, *carry], {"condition": condition, "body": body, "const_count": len(consts)})
 
 
+@remembering()
 def _while_jvp(
     operands: Sequence[Tensor], tangents: Sequence[Tangent], condition: Graph, body: Graph, const_count: int
 ) -> Any:
     (consts, carry), (const_slopes, carry_slopes) = split(operands, const_count), split(tangents, const_count)
     const_flags, count = present(const_slopes), len(carry)
-    carry_flags = fixed_point(present(carry_slopes), lambda flags: tangent_flags(body, const_flags + flags))
+    carry_flags = fixed_point(
+        present(carry_slopes), lambda flags: pushforward(body, const_flags + flags).flags
+    )
+    derivative = pushforward(body, const_flags + carry_flags)
 
     def test(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
         return condition.apply([*consts[:const_count], *carry[:count]])
 
     def step(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
-        slopes = spread([*consts[const_count:], *carry[count:]], const_flags + carry_flags)
-        carry, slopes = jvp_graph(body, [*consts[:const_count], *carry[:count]], slopes)
-        return [*carry, *filled(slopes, carry, carry_flags)]
+        primals, slopes = [*consts[:const_count], *carry[:count]], [*consts[const_count:], *carry[count:]]
+        carry, found = derivative.with_gaps(primals + slopes)
+        return [*carry, *filled(found, carry, carry_flags)]
 
     consts += filled(const_slopes, consts, const_flags)
     final = _while(test, step, consts, [*carry, *filled(carry_slopes, carry, carry_flags)])
@@ -259,45 +173,43 @@ def _while_jvp(
 
 
 def _while_vjp(operands: Sequence[Tensor], active: Flags, **params: Any) -> Any:
-    const_active, carry_active = split(active, params["const_count"])
+    """A cotangent comes only to results that depend on an active operand."""
 
     def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:
-        varying = fixed_point(carry_active, lambda flags: varying_flags(params["body"], const_active + flags))
-        if any(chosen(present(cotangents), varying)):
-            raise ArgumentError(
-                "Reverse-mode differentiation cannot pass through while_loop, or through fori_loop with "
-                "traced bounds: it would have to store an unknown number of steps.",
-                "use `lax.scan`, give fori_loop Python integers as bounds, or differentiate with `jvp`.",
-            )
-        return [None] * len(operands)
+        raise ArgumentError(
+            "Reverse-mode differentiation cannot pass through while_loop, or through fori_loop with "
+            "traced bounds: it would have to store an unknown number of steps.",
+            "use `lax.scan`, give fori_loop Python integers as bounds, or differentiate with `jvp`.",
+        )
 
     return while_p.bind(operands, params), pullback
 
 
+@remembering()
 def _while_batch(
-    operands: Sequence[Tensor], batched: Flags, size: int, condition: Graph, body: Graph, const_count: int
+    operands: Sequence[Tensor], mapped: Flags, size: int, condition: Graph, body: Graph, const_count: int
 ) -> Any:
-    (consts, carry), (const_flags, initial_flags) = split(operands, const_count), split(batched, const_count)
-    carry_flags = fixed_point(initial_flags, lambda flags: batch_flags(body, const_flags + flags, size))
+    (consts, carry), (const_flags, initial_flags) = split(operands, const_count), split(mapped, const_count)
+    carry_flags = fixed_point(initial_flags, lambda flags: batched(body, const_flags + flags, size).flags)
     # If examples stop at different times, the loop runs until the last one has, and holds the others still.
-    (uneven,) = batch_flags(condition, const_flags + carry_flags, size)
-    carry_flags = [flag or uneven for flag in carry_flags]
+    (uneven,) = batched(condition, const_flags + carry_flags, size).flags
+    changing = [origin != const_count + number for number, origin in enumerate(unchanged(body))]
+    if uneven:
+        carry_flags = either(carry_flags, changing)
     flags = const_flags + carry_flags
-
-    def running(consts: list[Tensor], carry: list[Tensor]) -> Tensor:
-        return batch_graph(condition, [*consts, *carry], flags, size)[0][0]
+    condition = batched(condition, flags, size).graph
 
     def test(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
-        return [reduce_or.over(running(consts, carry), [0] if uneven else [])]
+        return [reduce_or.over(condition.apply([*consts, *carry])[0], [0] if uneven else [])]
 
     def step(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
-        moved = batch_as(*batch_graph(body, [*consts, *carry], flags, size), carry_flags, size)
         if not uneven:
-            return moved
-        mask = running(consts, carry)
+            return batched_subgraph(body, flags, carry_flags, size).apply([*consts, *carry])
+        (running,) = without_effects(condition).apply([*consts, *carry])
+        moved = apply_where(running, body, [*consts, *carry], flags, carry_flags)
         return [
-            ew.select(views.restore_axes(mask, range(1, old.ndim), old.shape), new, old)
-            for new, old in zip(moved, carry, strict=True)
+            where(running, new, old) if changes else old
+            for new, old, changes in zip(moved, carry, changing, strict=True)
         ]
 
     return _while(test, step, consts, batch_as(carry, initial_flags, carry_flags, size)), carry_flags

@@ -1,6 +1,7 @@
 """Reverse-mode differentiation, derived from the forward rules."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ from vktrace.core.tracer import Derivatives
 from vktrace.core.tracing import trace, trace_tree
 from vktrace.ops import elementwise as ew
 from vktrace.ops.views import full, or_zeros, zeros
-from vktrace.transforms.forward import Tangent, is_differentiable, jvp_node, split_aux
+from vktrace.transforms.dependence import varying_results
+from vktrace.transforms.forward import Tangent, jvp_node, split_aux
 from vktrace.transforms.linear_map import LinearMap, Signature
+from vktrace.transforms.linearity import Demand, transposable
 from vktrace.transforms.recognition import recognise_attention
 
 # From the cotangents of some results, at least one of them not None, to those of the operands.
@@ -34,10 +37,10 @@ def vjp_graph(
 
     def visit(node: Node, operands: list[Tensor]) -> list[Tensor]:
         flags = [value in varying for value in node.inputs]
-        if not (any(flags) and is_differentiable(node)):
+        if not (any(flags) and any(reached := varying_results(node, flags))):
             return node.apply(operands)
         results, pullback = _vjp_node(node, operands, flags)
-        varying.update(value for value in node.outputs if value.type.dtype in dtypes.FLOATS)
+        varying.update(itertools.compress(node.outputs, reached))
         tape.append((node, pullback))
         return results
 
@@ -89,10 +92,12 @@ def transpose_linear(
     operands: Sequence[Tensor],
     active: Sequence[bool],
     cotangents: Sequence[Tangent],
+    demand: Demand | None = None,
 ) -> list[Tangent]:
     """Apply the transpose of `linear`, a function of the tangents of the active operands.
 
     A linear function is its own derivative, so its transpose is its pullback at any point; zero will do.
+    A user's function comes with the `demand` that it be linear, which is checked.
     """
     kept: list[Tangent] = []
 
@@ -108,8 +113,9 @@ def transpose_linear(
 
     graph, captured = trace(flat, [operand.type for operand in operands])
     origin = [*captured, *(zeros(operand.type) for operand in operands)]
-    graph = remove_dead_nodes(without_effects(graph))
-    _, pullback = vjp_graph(graph, origin, [False] * len(captured) + list(active))
+    flags = [False] * len(captured) + list(active)
+    graph = transposable(graph, flags, demand) if demand else remove_dead_nodes(without_effects(graph))
+    _, pullback = vjp_graph(graph, origin, flags)
     return list(pullback(kept)[len(captured) :])
 
 

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
 from vktrace.core.primitive import constant
@@ -15,9 +14,8 @@ from vktrace.core.tracer import Traced, Tracer
 from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops.checks import listed
-from vktrace.ops.views import or_zeros, with_batch_axis
-from vktrace.transforms.batching import batch_graph
-from vktrace.transforms.forward import Tangent, is_differentiable, jvp_graph
+from vktrace.ops.views import or_zeros
+from vktrace.transforms.forward import Tangent
 
 T = TypeVar("T")
 Flags = Sequence[bool]
@@ -44,6 +42,10 @@ def spread(items: Iterable[T], flags: Flags) -> list[T | None]:
 
 def present(items: Iterable[Any]) -> list[bool]:
     return [item is not None for item in items]
+
+
+def without_gaps(items: Iterable[T | None]) -> list[T]:
+    return [item for item in items if item is not None]
 
 
 def either(*flags: Flags) -> list[bool]:
@@ -122,55 +124,3 @@ def _is_constant_array(node: Node) -> bool:
 def check_types(operation: str, given: Sequence[ArrayType], needed: Sequence[ArrayType]) -> None:
     if len(given) != len(needed) or not all(map(ArrayType.matches, given, needed)):
         raise ShapeError(f"{operation} needs {listed(needed)}, but got {listed(given)}.")
-
-
-def tangent_flags(graph: Graph, flags: Flags) -> list[bool]:
-    """Which outputs have a tangent when the flagged inputs do."""
-    found: list[bool] = []
-
-    def probe(*inputs: Tensor) -> list[Tensor]:
-        found.extend(present(jvp_graph(graph, inputs, spread(chosen(inputs, flags), flags))[1]))
-        return []
-
-    trace(probe, graph.input_types)
-    return found
-
-
-def varying_flags(graph: Graph, flags: Flags) -> list[bool]:
-    """Which outputs may have a derivative for the flagged inputs. It runs no rule, so it never raises."""
-    varying = set(chosen(graph.inputs, flags))
-    for node in graph.nodes:
-        if is_differentiable(node) and not varying.isdisjoint(node.inputs):
-            varying.update(value for value in node.outputs if value.type.dtype in dtypes.FLOATS)
-    return [value in varying for value in graph.outputs]
-
-
-def batched_types(types: Sequence[ArrayType], flags: Flags, size: int) -> list[ArrayType]:
-    return [x.with_shape((size, *x.shape)) if flag else x for x, flag in zip(types, flags, strict=True)]
-
-
-def batch_flags(graph: Graph, flags: Flags, size: int) -> list[bool]:
-    """Which outputs differ between examples when the flagged inputs do."""
-    found: list[bool] = []
-
-    def probe(*inputs: Tensor) -> list[Tensor]:
-        found.extend(batch_graph(graph, inputs, flags, size)[1])
-        return []
-
-    trace(probe, batched_types(graph.input_types, flags, size))
-    return found
-
-
-def batch_as(tensors: Sequence[Tensor], flags: Flags, wanted: Flags, size: int) -> list[Tensor]:
-    """Give the leading axis to the `wanted` tensors that lack it."""
-    return with_batch_axis(
-        tensors, [has or not needs for has, needs in zip(flags, wanted, strict=True)], size
-    )
-
-
-def batched_subgraph(graph: Graph, flags: Flags, output_flags: Flags, size: int) -> Graph:
-    """The graph with a leading axis on the flagged inputs and outputs."""
-    return subgraph(
-        lambda inputs: batch_as(*batch_graph(graph, inputs, flags, size), output_flags, size),
-        batched_types(graph.input_types, flags, size),
-    )
