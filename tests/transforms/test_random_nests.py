@@ -1,0 +1,33 @@
+"""Random nests of control flow under `grad`, `jvp` and `vmap`, against JAX.
+
+RANDOM_NESTS sets how many to try, RANDOM_GRAPH_SEED which, and RANDOM_GRAPH_SHARDS into how many tests
+they are split, for pytest-xdist.
+"""
+
+import os
+
+import jax
+import pytest
+
+from tests.transforms.random_nests import check_nest
+
+COUNT = int(os.environ.get("RANDOM_NESTS", "14"))
+SEED = int(os.environ.get("RANDOM_GRAPH_SEED", "0"))
+SHARDS = int(os.environ.get("RANDOM_GRAPH_SHARDS", "1"))
+
+
+@pytest.mark.filterwarnings("ignore::vktrace.errors.RecompileWarning")
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_random_nests_match_jax(shard):
+    failures = {}
+    for number in range(shard, COUNT, SHARDS):
+        seed = (SEED << 32) + number
+        try:
+            check_nest(seed)
+        except Exception as error:
+            failures[seed] = error
+        # JAX would otherwise keep every program mapped, until the process can map no more.
+        if number // SHARDS % 50 == 49:
+            jax.clear_caches()
+    if failures:
+        raise ExceptionGroup(f"The seeds {list(failures)} fail", list(failures.values())[:3])
