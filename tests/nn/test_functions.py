@@ -51,6 +51,8 @@ ROWS = [
     row("relu", integers(-5, 5, 9)),
     row("log1mexp", between(1e-2, 9, 65)),
     row("glu", normal(6, 5), 0),
+    row("one_hot", [[0, 2], [1, 7]], 3),
+    row("one_hot", (1, 0), 2, axis=0),
     row("one_hot", integers(-1, 6, 3, 4), 5),
     row("one_hot", integers(0, 5, 3, 4), 5, dtype=np.int8, axis=1),
     *(row(name, X) for name in ("softmax", "log_softmax", "logsumexp", "logmeanexp", "standardize")),

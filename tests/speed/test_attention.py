@@ -115,6 +115,11 @@ def test_dot_product_attention_with_grouped_heads(check, tier, rng, options):
     check(with_gradients(lambda q, k, v: nn.dot_product_attention(q, k, v, **options)), arrays, tier, 3)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_16_bit_softmax_is_recognised_under_grad(check, rng, dtype):
+    check(with_gradients(under_vmap), operands(rng, dtype), kernel_count=3)
+
+
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
 def test_the_gradient_for_a_single_query(check, tier, rng, dtype):
     check(with_gradients(nn.dot_product_attention), operands(rng, dtype, 1, 70, 24), tier, 3)

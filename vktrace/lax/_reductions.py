@@ -79,13 +79,17 @@ def _cumulative(name: str, along_last: Callable[[Tensor], Tensor], meaning: str)
     return fused("operand")(function)
 
 
+def _running_logsumexp(x: Tensor) -> Tensor:
+    if x.dtype in dtypes.HALVES:
+        return _running_logsumexp(x.astype(dtypes.FLOAT32)).astype(x.dtype)
+    return associative_scan(jnp.logaddexp, x, axis=-1)
+
+
 cumsum = _cumulative("cumsum", folds.cumulative_sum, "sum")
 cumprod = _cumulative("cumprod", folds.cumulative_product, "product")
 cummax = _cumulative("cummax", folds.cumulative_max, "maximum")
 cummin = _cumulative("cummin", folds.cumulative_min, "minimum")
-cumlogsumexp = _cumulative(
-    "cumlogsumexp", lambda x: associative_scan(jnp.logaddexp, x, axis=-1), "`log(sum(exp(x)))`"
-)
+cumlogsumexp = _cumulative("cumlogsumexp", _running_logsumexp, "`log(sum(exp(x)))`")
 
 
 def _known_reduction(computation: Callable[..., Any], operands: Any) -> folds.Reduction | None:

@@ -9,7 +9,7 @@ from vktrace.core.errors import ShapeError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
-from vktrace.numpy._promotion import ArrayLike, DTypeLike, one_axis, promote
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, like, one_axis, promote, widened
 from vktrace.ops import views
 from vktrace.ops.checks import replaced
 
@@ -126,14 +126,16 @@ def mish(x: ArrayLike) -> Tensor:
 def soft_sign(x: ArrayLike) -> Tensor:
     """`x / (abs(x) + 1)`."""
     x = _float(x)
-    return x / (abs(x) + 1)
+    wide = widened(x)  # The two terms of the derivative cancel.
+    return like(wide / (abs(wide) + 1), x)
 
 
 @fused("x", "b")
 def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Tensor:
     """`(x + sqrt(x * x + b)) / 2`."""
-    x = _float(x)
-    return (x + lax.sqrt(x * x + b)) / 2
+    x, b = promote(_float(x), b)
+    wide = widened(x)  # The square of a float16 overflows from 256 on.
+    return like((wide + lax.sqrt(wide * wide + widened(b))) / 2, x)
 
 
 @fused("x")
@@ -183,13 +185,18 @@ def glu(x: ArrayLike, axis: int = -1) -> Tensor:
     return values * sigmoid(gates)
 
 
-@fused("x")
 def one_hot(x: ArrayLike, num_classes: int, *, dtype: DTypeLike = None, axis: int = -1) -> Tensor:
     """A new axis that holds 1 at the position `x`. A position out of range gives only zeros.
 
     >>> nn.one_hot(jnp.array([2]), 3)
     Array([[0., 0., 1.]], dtype=float32)
     """
+    # One array, or else each item of a list would be an argument of the program.
+    return _one_hot(jnp.asarray(x) if isinstance(x, list | tuple | range) else x, num_classes, dtype, axis)
+
+
+@fused("x")
+def _one_hot(x: ArrayLike, num_classes: int, dtype: DTypeLike, axis: int) -> Tensor:
     x = as_tensor(x)
     axis = one_axis(axis, x.ndim + 1)
     labels = lax.expand_dims(x, [axis])

@@ -1,15 +1,23 @@
-"""Softmax and its relatives, and standardization."""
+"""Softmax and its relatives, and standardization. All work in float32, and round only their result."""
 
 import math
 from typing import Any
 
 from vktrace import lax
 from vktrace import numpy as jnp
+from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
-from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
-from vktrace.numpy._promotion import ArrayLike, Axes, align, many_axes, promote
+from vktrace.numpy._promotion import ArrayLike, Axes, align, cast, common_dtype, floating, many_axes, widened
+
+
+def _wide(x: Tensor) -> Tensor:
+    return widened(x) if x.dtype in dtypes.HALVES else x
+
+
+def _narrow(result: Tensor, x: Tensor) -> Tensor:
+    return result.astype(x.dtype) if x.dtype in dtypes.HALVES else result
 
 
 def _masked(x: Tensor, where: ArrayLike, fill: float) -> Tensor:
@@ -21,8 +29,8 @@ def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return lax.expand_dims(lax.stop_gradient(lax.reduce_max(x, axes)), axes)
 
 
-def _shifted(x: ArrayLike, axis: Axes, where: ArrayLike) -> tuple[Tensor, tuple[int, ...]]:
-    x = _masked(promote(x, to_float=True)[0], where, -math.inf)
+def _shifted(x: Tensor, axis: Axes, where: ArrayLike) -> tuple[Tensor, tuple[int, ...]]:
+    x = _masked(_wide(x), where, -math.inf)
     axes = many_axes(axis, x.ndim)
     return x - _peak(x, axes), axes
 
@@ -34,16 +42,18 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike = None) -> Tensor:
     >>> nn.softmax(jnp.zeros(2))
     Array([0.5, 0.5], dtype=float32)
     """
+    x = floating(x)
     shifted, axes = _shifted(x, axis, where)
     weights = lax.exp(shifted)
-    return _masked(weights / weights.sum(axes, keepdims=True), where, 0)
+    return _narrow(_masked(weights / weights.sum(axes, keepdims=True), where, 0), x)
 
 
 @fused("x", "where")
 def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike = None) -> Tensor:
     """`log(softmax(x))`, with no underflow. Elements where `where` is false give minus infinity."""
+    x = floating(x)
     shifted, axes = _shifted(x, axis, where)
-    return _masked(shifted - lax.log(lax.exp(shifted).sum(axes, keepdims=True)), where, -math.inf)
+    return _narrow(_masked(shifted - lax.log(lax.exp(shifted).sum(axes, keepdims=True)), where, -math.inf), x)
 
 
 @fused("a", "b", "where")
@@ -57,26 +67,28 @@ def logsumexp(
 ) -> Any:
     """`log(sum(b * exp(a)))`, with no overflow. With `return_sign`, that of the magnitude, and the sign."""
     if b is None:
-        (a,) = promote(a, to_float=True)
+        x = floating(a)
+        a = _wide(x)
     else:
-        a, b = align("logsumexp", a, b, to_float=True)
-        a, b = _masked(a, b != 0, -math.inf), _masked(b, where, 0)
+        x, b = align("logsumexp", a, b, to_float=True)
+        a, b = _masked(_wide(x), b != 0, -math.inf), _masked(_wide(b), where, 0)
     a = _masked(a, where, -math.inf)
     axes = many_axes(axis, a.ndim)
     peak = _peak(a, axes)
     peak = _masked(peak, lax.is_finite(peak), 0)
     terms = lax.exp(a - peak)
     total = (terms if b is None else terms * b).sum(axes, keepdims=keepdims)
-    result = lax.log(abs(total) if return_sign else total) + peak.reshape(total.shape)
-    return (result, lax.sign(total)) if return_sign else result
+    result = _narrow(lax.log(abs(total) if return_sign else total) + peak.reshape(total.shape), x)
+    return (result, _narrow(lax.sign(total), x)) if return_sign else result
 
 
 @fused("x", "where")
 def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike = None, keepdims: bool = False) -> Tensor:
     """`log(mean(exp(x)))`, with no overflow."""
-    total = logsumexp(x, axis, keepdims=keepdims, where=where)
+    x = floating(x)
+    total = logsumexp(_wide(x), axis, keepdims=keepdims, where=where)
     count = jnp.sum(_masked(jnp.ones_like(x, dtype=float), where, 0), axis, keepdims=keepdims)
-    return total - lax.log(count).astype(total.dtype)
+    return _narrow(total - lax.log(count), x)
 
 
 @fused("x", "mean", "variance", "epsilon", "where")
@@ -100,11 +112,13 @@ def standardize(
     def average(values: Tensor) -> Tensor:
         return jnp.mean(values, axis, keepdims=True, where=where)
 
-    (x,) = promote(x, to_float=True)
-    mean = average(x) if mean is None else as_tensor(mean)
+    x = floating(x)
+    dtype, _ = common_dtype(*(given for given in (x, mean, variance, epsilon) if given is not None))
+    x = _wide(x)
+    mean = average(x) if mean is None else widened(mean)
     centered = x - mean
     if variance is None and algorithm == "stable":
         variance = average(centered * centered)
     elif variance is None:
         variance = jnp.maximum(average(x * x) - mean * mean, 0)
-    return centered * lax.rsqrt(jnp.add(variance, epsilon))
+    return cast(centered * lax.rsqrt(widened(variance) + widened(epsilon)), dtype)

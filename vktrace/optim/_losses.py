@@ -7,6 +7,7 @@ from vktrace import nn
 from vktrace.core import dtypes
 from vktrace.core.errors import DTypeError, ShapeError
 from vktrace.core.tensor import type_of
+from vktrace.numpy._promotion import cast, common_dtype, inexact, widened
 
 
 def _require_same_shape(name: str, predictions: Any, targets: Any) -> None:
@@ -35,6 +36,11 @@ def _require_labels(name: str, logits: Any, labels: Any) -> None:
         )
 
 
+def _rounded(loss: Any, *operands: Any) -> Any:
+    """A loss that was worked out in float32, in the dtype of its operands."""
+    return cast(loss, inexact(common_dtype(*operands)[0]))
+
+
 def squared_error(predictions: Any, targets: Any = None) -> Any:
     """`(predictions - targets) ** 2`."""
     return jnp.square(_error("squared_error", predictions, targets))
@@ -42,7 +48,8 @@ def squared_error(predictions: Any, targets: Any = None) -> Any:
 
 def l2_loss(predictions: Any, targets: Any = None) -> Any:
     """Half the squared error."""
-    return 0.5 * jnp.square(_error("l2_loss", predictions, targets))
+    error = _error("l2_loss", predictions, targets)
+    return 0.5 * error * error
 
 
 def absolute_error(predictions: Any, targets: Any = None) -> Any:
@@ -59,23 +66,25 @@ def huber_loss(predictions: Any, targets: Any = None, *, delta: float = 1.0) -> 
 def sigmoid_binary_cross_entropy(logits: Any, labels: Any) -> Any:
     """The cross entropy of each logit against a label, or a probability, from 0 to 1."""
     _require_same_shape("sigmoid_binary_cross_entropy", logits, labels)
-    labels = jnp.asarray(labels, jnp.result_type(logits, 1.0))
-    return -labels * nn.log_sigmoid(logits) - (1 - labels) * nn.log_sigmoid(-logits)
+    x, labels = widened(logits), widened(labels)
+    return _rounded(-labels * nn.log_sigmoid(x) - (1 - labels) * nn.log_sigmoid(-x), logits)
 
 
 def softmax_cross_entropy(logits: Any, labels: Any) -> Any:
     """The cross entropy of each row of logits against a row of probabilities."""
     _require_same_shape("softmax_cross_entropy", logits, labels)
+    logs, shares = nn.log_softmax(widened(logits)), widened(labels)
     # A class that is masked with -inf, and has no probability, contributes nothing.
-    return -jnp.sum(labels * jnp.where(labels == 0, 0.0, nn.log_softmax(logits)), axis=-1)
+    logs = jnp.where((shares == 0) & ~jnp.isfinite(logs), 0.0, logs)
+    return _rounded(-jnp.sum(shares * logs, axis=-1), logits, labels)
 
 
 def softmax_cross_entropy_with_integer_labels(logits: Any, labels: Any) -> Any:
     """The cross entropy of each row of logits against a class number. One out of range gives NaN."""
     _require_labels("softmax_cross_entropy_with_integer_labels", logits, labels)
     classes, labels = type_of(logits).shape[-1], jnp.asarray(labels, jnp.int32)
-    chosen = jnp.where(labels[..., None] == jnp.arange(classes), nn.log_softmax(logits), 0.0)
-    return jnp.where((labels >= 0) & (labels < classes), -jnp.sum(chosen, axis=-1), jnp.nan)
+    chosen = jnp.where(labels[..., None] == jnp.arange(classes), nn.log_softmax(widened(logits)), 0.0)
+    return _rounded(jnp.where((labels >= 0) & (labels < classes), -jnp.sum(chosen, axis=-1), jnp.nan), logits)
 
 
 def accuracy(logits: Any, labels: Any) -> Any:
