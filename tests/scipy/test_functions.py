@@ -50,7 +50,7 @@ def test_composes_with_vmap_and_derivatives(case):
 
 
 EDGES = np.array([0, 1, -1, 0.5, -2.5, np.inf], np.float32)
-PAIRS = np.meshgrid(EDGES[:-1], EDGES[:-1])
+PAIRS = np.meshgrid([*EDGES[:-1], np.nan], [*EDGES[:-1], np.nan])
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,7 @@ PAIRS = np.meshgrid(EDGES[:-1], EDGES[:-1])
         ("digamma", [[-1, -7, -1000.25, -0.999, 1e-3, 1e20]]),
         ("gamma", [[*EDGES, -0.0, -1.5, np.nan]]),
         ("entr", [EDGES]),
+        ("rel_entr", [[1e-6, 1e30, 1e-30], [1.0001e-6, 1e-30, 1e30]]),
         *((name, PAIRS) for name in ["xlogy", "xlog1py", "rel_entr"]),
     ],
 )
@@ -77,6 +78,30 @@ def test_a_formula_that_is_not_chosen_leaves_the_gradient_alone():
     slopes = vktrace.jit(vktrace.vmap(vktrace.grad(special.log_ndtr)))(x)
     np.testing.assert_allclose(slopes, expected, rtol=2e-5, atol=1e-30)
     assert vktrace.grad(special.xlogy, argnums=1)(0.0, 0.0) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "point", "slopes"),
+    [
+        ("entr", [0], [np.inf]),
+        ("entr", [-1], [0]),
+        ("logit", [0], [np.inf]),
+        ("logit", [1], [np.inf]),
+        ("xlogy", [0, 0], [-np.inf, 0]),
+        ("xlogy", [0, np.inf], [np.inf, 0]),
+        ("xlogy", [0, 2], [np.log(2), 0]),
+        ("xlogy", [2, 0], [-np.inf, np.inf]),
+        ("xlog1py", [0, -1], [-np.inf, 0]),
+        ("rel_entr", [0, 2], [0, 0]),
+        ("rel_entr", [2, 2], [1, -1]),
+        ("kl_div", [0, 2], [-1, 1]),
+    ],
+)
+def test_slopes_at_the_edge_of_the_domain(name, point, slopes):
+    function, point = getattr(special, name), list(map(float, point))
+    for derivative in (vktrace.grad, vktrace.jacfwd):
+        found = [derivative(function, number)(*point) for number in range(len(point))]
+        np.testing.assert_allclose(found, slopes, rtol=1e-6)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -3,11 +3,8 @@
 # Where a function has several formulas, each gets a harmless argument outside its own range. Otherwise a NaN
 # in the formula that is not chosen would reach the gradient.
 
-import functools
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 from vktrace import lax
 from vktrace import numpy as jnp
@@ -17,7 +14,8 @@ from vktrace.eager import fused
 from vktrace.nn import _normalisation
 from vktrace.nn._normalisation import logsumexp
 from vktrace.numpy._options import count_of
-from vktrace.numpy._promotion import ArrayLike, Axes, align, floating, like, widened
+from vktrace.numpy._promotion import ArrayLike, Axes, floating, like, widened
+from vktrace.scipy._precision import in_float32
 from vktrace.transforms.custom import custom_jvp
 
 __all__ = [
@@ -29,43 +27,31 @@ __all__ = [
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
-def _elementwise(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Give the function float32 operands of one shape, and round its result to their promoted dtype."""
-    signature = inspect.signature(function)
-
-    @functools.wraps(function)
-    def promoting(*args: Any, **kwargs: Any) -> Tensor:
-        operands = align(function.__name__, *signature.bind(*args, **kwargs).args, to_float=True)
-        return like(function(*map(widened, operands)), operands[0])
-
-    return fused(*signature.parameters)(promoting)
-
-
-@_elementwise
+@in_float32
 def erf(x: Tensor) -> Tensor:
     """The error function."""
     return lax.erf(x)
 
 
-@_elementwise
+@in_float32
 def erfc(x: Tensor) -> Tensor:
     """`1 - erf(x)`, accurate for large `x`."""
     return lax.erfc(x)
 
 
-@_elementwise
+@in_float32
 def erfinv(x: Tensor) -> Tensor:
     """The inverse of `erf`."""
     return lax.erf_inv(x)
 
 
-@_elementwise
+@in_float32
 def ndtr(x: Tensor) -> Tensor:
     """The probability that a standard normal variable is below `x`."""
     return 0.5 * lax.erfc(-math.sqrt(0.5) * x)
 
 
-@_elementwise
+@in_float32
 def log_ndtr(x: Tensor) -> Tensor:
     """`log(ndtr(x))`, with no underflow in either tail."""
     is_far, is_right = x < -8, x > 0
@@ -93,25 +79,33 @@ def _normal_quantile(p: Tensor) -> Tensor:
 _normal_quantile.defjvps(lambda tangent, x, p: tangent * jnp.exp(0.5 * x * x + _LOG_ROOT_TWO_PI))
 
 
-@_elementwise
+@in_float32
 def ndtri(p: Tensor) -> Tensor:
     """The inverse of `ndtr`."""
     return _normal_quantile(p)
 
 
-@_elementwise
+@in_float32
 def expit(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return lax.logistic(x)
 
 
-@_elementwise
-def logit(x: Tensor) -> Tensor:
-    """The inverse of `expit`."""
+@custom_jvp
+def _log_odds(x: Tensor) -> Tensor:
     return jnp.log(x / (1 - x))
 
 
-@_elementwise
+_log_odds.defjvps(lambda tangent, _, x: tangent / (x * (1 - x)))
+
+
+@in_float32
+def logit(x: Tensor) -> Tensor:
+    """The inverse of `expit`."""
+    return _log_odds(x)
+
+
+@in_float32
 def gammaln(x: Tensor) -> Tensor:
     """The logarithm of the gamma function's magnitude.
 
@@ -121,13 +115,13 @@ def gammaln(x: Tensor) -> Tensor:
     return lax.lgamma(x)
 
 
-@_elementwise
+@in_float32
 def digamma(x: Tensor) -> Tensor:
     """The derivative of `gammaln`."""
     return lax.digamma(x)
 
 
-@_elementwise
+@in_float32
 def gammasgn(x: Tensor) -> Tensor:
     """The sign of the gamma function, and NaN at the negative integers."""
     whole = jnp.floor(x)
@@ -135,7 +129,7 @@ def gammasgn(x: Tensor) -> Tensor:
     return jnp.where(jnp.isnan(x) | ((x < 0) & (x == whole)), math.nan, sign)
 
 
-@_elementwise
+@in_float32
 def gamma(x: Tensor) -> Tensor:
     """The gamma function, by way of its logarithm, so whole results are not exact."""
     return gammasgn(x) * jnp.exp(lax.lgamma(x))
@@ -147,7 +141,7 @@ def factorial(n: ArrayLike, exact: bool = False) -> Tensor:
     if exact:
         raise UnsupportedError("factorial has no exact form.", "use `math.factorial` on Python integers.")
     n = floating(n)
-    return jnp.where(n < 0, 0, gamma(jnp.where(n < 0, 0, n) + 1))
+    return like(jnp.where(n < 0, 0, gamma(jnp.where(n < 0, 0, widened(n)) + 1)), n)
 
 
 def _stirling_remainder(x: Tensor) -> Tensor:
@@ -155,7 +149,7 @@ def _stirling_remainder(x: Tensor) -> Tensor:
     return (1 / 12 - step * (1 / 360 - step / 1260)) / x
 
 
-@_elementwise
+@in_float32
 def betaln(a: Tensor, b: Tensor) -> Tensor:
     """The logarithm of the beta function's magnitude."""
     small, large = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
@@ -168,7 +162,7 @@ def betaln(a: Tensor, b: Tensor) -> Tensor:
     return lax.lgamma(small) + jnp.where(is_far, far, lax.lgamma(large) - lax.lgamma(a + b))
 
 
-@_elementwise
+@in_float32
 def beta(a: Tensor, b: Tensor) -> Tensor:
     """`gamma(a) * gamma(b) / gamma(a + b)`."""
     return gammasgn(a) * gammasgn(b) * gammasgn(a + b) * jnp.exp(betaln(a, b))
@@ -182,33 +176,62 @@ def multigammaln(a: ArrayLike, d: int) -> Tensor:
     return like(terms.sum(-1) + d * (d - 1) / 4 * math.log(math.pi), a)
 
 
-@_elementwise
+@custom_jvp
+def _zero_with_slope(x: Tensor, slope: Tensor) -> Tensor:
+    return jnp.zeros_like(x)
+
+
+_zero_with_slope.defjvps(lambda tangent, _, x, slope: tangent * slope, None)
+
+
+def _weighted_log(x: Tensor, y: Tensor, log: Callable[[Tensor], Tensor], root: float) -> Tensor:
+    """`x * log(y)`, where 0 times a logarithm that is not finite is 0. `log(root)` is 0."""
+    plain = log(lax.stop_gradient(y))
+    is_edge = (x == 0) & ~jnp.isfinite(plain) & ~jnp.isnan(y)
+    # At the edge the result does not depend on y, but its slope in x is still the logarithm.
+    edge = _zero_with_slope(x, jnp.where(is_edge, plain, 0))
+    return jnp.where(is_edge, edge, x * log(jnp.where(is_edge, root, y)))
+
+
+@in_float32
 def xlogy(x: Tensor, y: Tensor) -> Tensor:
-    """`x * log(y)`, and 0 where `x` is 0."""
-    return x * jnp.log(jnp.where((x != 0) | jnp.isfinite(jnp.log(y)), y, 1))
+    """`x * log(y)`, and 0 where `x` is 0 and `y` is not NaN."""
+    return _weighted_log(x, y, jnp.log, 1)
 
 
-@_elementwise
+@in_float32
 def xlog1py(x: Tensor, y: Tensor) -> Tensor:
-    """`x * log1p(y)`, and 0 where `x` is 0."""
-    return x * jnp.log1p(jnp.where((x != 0) | jnp.isfinite(jnp.log1p(y)), y, 0))
+    """`x * log1p(y)`, and 0 where `x` is 0 and `y` is not NaN."""
+    return _weighted_log(x, y, jnp.log1p, 0)
 
 
-@_elementwise
+@custom_jvp
+def _entropy(x: Tensor) -> Tensor:
+    return jnp.where(x == 0, 0, -x * jnp.log(x))
+
+
+_entropy.defjvps(lambda tangent, _, x: tangent * (-1 - jnp.log(x)))
+
+
+@in_float32
 def entr(x: Tensor) -> Tensor:
-    """`-x * log(x)`: 0 at 0, and minus infinity below."""
-    return jnp.where(x < 0, -math.inf, -xlogy(x, abs(x)))
+    """`-x * log(x)`: 0 at 0, where its slope is infinite, and minus infinity below."""
+    return jnp.where(x < 0, -math.inf, _entropy(jnp.where(x < 0, 1, x)))
 
 
-@_elementwise
+@in_float32
 def rel_entr(p: Tensor, q: Tensor) -> Tensor:
     """`p * log(p / q)`: 0 where `p` is 0 and `q` is not negative, and infinite outside that domain."""
-    is_outside = (p <= 0) | (q <= 0)
-    inside = p * (jnp.log(jnp.where(is_outside, 1, p)) - jnp.log(jnp.where(is_outside, 1, q)))
+    is_outside = ((p <= 0) | (q <= 0)) & ~(jnp.isnan(p) | jnp.isnan(q))
+    x, y = jnp.where(is_outside, 1, p), jnp.where(is_outside, 1, q)
+    # The logarithms of close numbers cancel, and the quotient of distant ones may overflow.
+    is_close = abs(x - y) < y / 2
+    close = jnp.log1p(jnp.where(is_close, x - y, 0) / jnp.where(is_close, y, 1))
+    inside = x * jnp.where(is_close, close, jnp.log(x) - jnp.log(y))
     return jnp.where(is_outside, jnp.where((p == 0) & (q >= 0), 0, math.inf), inside)
 
 
-@_elementwise
+@in_float32
 def kl_div(p: Tensor, q: Tensor) -> Tensor:
     """`rel_entr(p, q) - p + q`."""
     return rel_entr(p, q) - p + q
