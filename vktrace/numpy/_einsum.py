@@ -1,12 +1,12 @@
 """`einsum`, as a chain of contractions of two operands each."""
 
 import itertools
-import math
 import re
-import string
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import opt_einsum
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, ShapeError
@@ -15,7 +15,7 @@ from vktrace.core.types import ArrayType
 from vktrace.eager import fused
 from vktrace.numpy._contraction import contract
 from vktrace.numpy._creation import diagonal
-from vktrace.numpy._options import check_choice, dtype_or, refuse_out
+from vktrace.numpy._options import dtype_or, refuse_out
 from vktrace.numpy._promotion import ArrayLike, DTypeLike, cast, promote
 from vktrace.ops import views
 from vktrace.ops.matmul import canonical_precision
@@ -28,8 +28,8 @@ _Term = tuple[_Label, ...]
 _Path = tuple[tuple[int, ...], ...]
 
 _TERM = re.compile(r"([^\W\d_]*)(\.\.\.)?([^\W\d_]*)")
-# Up to this many operands, every order is tried.
-_EXHAUSTIVE = 5
+# `optimize=True` tries every order of up to this many operands. Each one more takes ten times as long.
+_EXHAUSTIVE = 8
 
 
 def _as_text(arguments: Sequence[Any]) -> tuple[str, Sequence[ArrayLike]]:
@@ -38,7 +38,8 @@ def _as_text(arguments: Sequence[Any]) -> tuple[str, Sequence[ArrayLike]]:
         return arguments[0], arguments[1:]
     lists = [*arguments[1::2], *arguments[len(arguments) // 2 * 2 :]]
     names = sorted({name for axes in lists for name in axes if name is not Ellipsis})
-    letters = dict(zip(names, string.ascii_uppercase + string.ascii_lowercase, strict=False)) | {...: "..."}
+    alphabet = filter(str.isalpha, map(chr, itertools.count(ord("A"))))
+    letters = dict(zip(names, alphabet, strict=False)) | {...: "..."}
     terms = ["".join(letters[name] for name in axes) for axes in lists]
     count = len(arguments) // 2
     return "->".join([",".join(terms[:count]), *terms[count:]]), arguments[: 2 * count : 2]
@@ -79,43 +80,41 @@ def _parse(subscripts: str, types: Sequence[ArrayType]) -> tuple[list[_Term], _T
     return terms, output, lengths
 
 
-def _cheapest(
-    terms: Sequence[frozenset[_Label]], output: _Term, lengths: Mapping[_Label, int]
-) -> tuple[int, _Path]:
-    """The fewest multiplications, and the pairs that take that many. Each product goes to the list's end."""
-    if len(terms) < 2:
-        return 0, ()
+def _given_path(optimize: Sequence[Any], count: int) -> _Path:
+    steps, left = tuple(tuple(step) for step in optimize if step != "einsum_path"), count
+    for step in steps:
+        left = left + 1 - len(step) if step and len(set(step) & set(range(left))) == len(step) else -1
+    if left != 1:
+        raise ArgumentError(f"The path {optimize} does not contract {count} operands into one.")
+    return steps
 
-    def work(pair: tuple[int, int]) -> int:
-        return math.prod(lengths[label] for label in terms[pair[0]] | terms[pair[1]])
 
-    pairs = list(itertools.combinations(range(len(terms)), 2))
-    if len(terms) > _EXHAUSTIVE:
-        pairs = [min(pairs, key=lambda pair: (terms[pair[0]].isdisjoint(terms[pair[1]]), work(pair)))]
-    plans = []
-    for pair in pairs:
-        others = [term for number, term in enumerate(terms) if number not in pair]
-        product = (terms[pair[0]] | terms[pair[1]]) & frozenset(output).union(*others)
-        cost, path = _cheapest([*others, product], output, lengths)
-        plans.append((cost + work(pair), (pair, *path)))
-    return min(plans)
+def _search(optimize: Any, count: int) -> Callable[..., Any]:
+    if isinstance(optimize, opt_einsum.paths.PathOptimizer):
+        return optimize
+    if optimize is True:
+        optimize = "optimal" if count <= _EXHAUSTIVE else "auto"
+    try:
+        return opt_einsum.paths.get_path_fn(str(optimize))
+    except KeyError:
+        raise ArgumentError(
+            f"einsum cannot use optimize={optimize!r}.",
+            'give True, False, a path, or one of opt_einsum\'s searches, such as "auto", "greedy" or "dp".',
+        ) from None
 
 
 def _path(optimize: Any, terms: Sequence[_Term], output: _Term, lengths: Mapping[_Label, int]) -> _Path:
-    if optimize is False:
-        return (tuple(range(len(terms))),)
+    """Which operands each step contracts. They leave the list, and their product goes to its end."""
     if isinstance(optimize, list | tuple):
-        steps = tuple(tuple(step) for step in optimize if step != "einsum_path")
-        count = len(terms)
-        for step in steps:
-            count = count + 1 - len(step) if step and len(set(step) & set(range(count))) == len(step) else -1
-        if count != 1:
-            raise ArgumentError(f"The path {optimize} does not contract {len(terms)} operands into one.")
-        return steps
-    check_choice(
-        "einsum", "optimize", optimize, (True, "auto", "auto-hq", "optimal", "greedy", "eager", "dp")
-    )
-    return _cheapest(list(map(frozenset, terms)), output, lengths)[1] or ((0,),)
+        return _given_path(optimize, len(terms))
+    search = None if optimize is False else _search(optimize, len(terms))
+    if search is None or len(terms) < 3:
+        return ((0, 1),) * (len(terms) - 1) or ((0,),)
+    symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(lengths)}
+    *inputs, result = (frozenset(symbols[label] for label in term) for term in (*terms, output))
+    # With an empty axis every order is free, and the searches divide by costs.
+    sizes = {symbols[label]: max(length, 1) for label, length in lengths.items()}
+    return tuple(map(tuple, search(inputs, result, sizes, None)))
 
 
 def _simplified(x: Tensor, term: _Term, lengths: Mapping[_Label, int]) -> tuple[Tensor, _Term]:
@@ -184,6 +183,9 @@ def einsum(
     preferred_element_type: DTypeLike = None,
 ) -> Tensor:
     """Products summed over the axes that the result's subscripts leave out.
+
+    `optimize` picks the order of the products: the name of one of `opt_einsum`'s searches or a
+    `PathOptimizer`, True for the best order, False for the given one, or a path from `einsum_path`.
 
     >>> jnp.einsum("bij,bjk->bik", jnp.ones((5, 2, 3)), jnp.ones((5, 3, 4))).shape
     (5, 2, 4)

@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-from vktrace.core import dtypes
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
@@ -52,13 +51,13 @@ def _runs(x: Tensor, equal_nan: bool = True) -> tuple[Tensor, Tensor]:
 def _chosen(
     x: Tensor, order: Tensor, chosen: Tensor, size: int, fill_value: ArrayLike
 ) -> tuple[Tensor, Tensor]:
-    """The chosen items of `x[order]` and their places in `x`. By default the first one pads the rest."""
+    """The chosen items of `x[order]` and their places in `x`. By default the first, or else 0, pads."""
     if not len(x):
         filler = cast(0 if fill_value is None else fill_value, x.dtype)
         return views.broadcast_to(filler, (size, *x.shape[1:])), views.zeros(order.type.with_shape([size]))
     places = order[flatnonzero(chosen, size=size, fill_value=chosen.argmax())]
     if fill_value is None:
-        return x[places], places
+        return where(chosen.any(), x[places], cast(0, x.dtype)), places
     is_real = views.reshape(views.iota([size]) < chosen.sum(), (size,) + (1,) * (x.ndim - 1))
     return where(is_real, x[places], cast(fill_value, x.dtype)), places
 
@@ -154,10 +153,11 @@ def isin(
 
 def _distinct_where(
     operation: str, x: Tensor, keep: Tensor, size: int | None, fill_value: ArrayLike
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct elements to keep, their places in `x`, and which of the sorted elements they are."""
     order, starts = _runs(x, False)
     chosen = starts & keep[order]
-    return _chosen(x, order, chosen, size_or_count(operation, size, chosen), fill_value)
+    return *_chosen(x, order, chosen, size_or_count(operation, size, chosen), fill_value), chosen
 
 
 def union1d(
@@ -205,9 +205,14 @@ def intersect1d(
     size: int | None = None,
     fill_value: ArrayLike = None,
 ) -> Any:
-    """The sorted distinct elements that are in both arrays, and on request their first places in each."""
+    """The sorted distinct elements that are in both arrays, and on request their first places in each.
+
+    Where `size` pads the places, it is with the array's length, which an update through `.at` ignores.
+    """
     x, y = (operand.ravel() for operand in promote(ar1, ar2))
-    values, in_first = _distinct_where("intersect1d", x, isin(x, y), size, fill_value)
+    values, in_first, chosen = _distinct_where("intersect1d", x, isin(x, y), size, fill_value)
     if not return_indices:
         return values
-    return values, in_first, cast(_distinct_where("intersect1d", y, isin(y, x), size, None)[1], dtypes.INT32)
+    in_second = _distinct_where("intersect1d", y, isin(y, x), len(values), None)[1]
+    is_real = views.iota([len(values)]) < chosen.sum()
+    return values, where(is_real, in_first, len(x)), where(is_real, in_second, len(y))

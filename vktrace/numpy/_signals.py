@@ -101,12 +101,27 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: i
 
 @fused("y", "x", "dx")
 def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Tensor:
-    """The integral along an axis by the trapezoid rule."""
-    heights = moveaxis(floating(y), axis, -1)
+    """The integral along an axis by the trapezoid rule.
+
+    `x` holds the points: a vector, or an array that broadcasts against `y`. Without it `dx` holds the widths,
+    which broadcast against `diff(y, axis=axis)`.
+    """
+    y = floating(y)
+    axis = one_axis(axis, y.ndim)
+    y, spacing = promote(y, dx if x is None else x, to_float=True)
+    heights, widths = moveaxis(widened(y), axis, -1), widened(spacing)
+    # Axes match from the end, so this is how many follow the one to integrate along.
+    following = y.ndim - 1 - axis
+    if x is None or widths.ndim != 1:
+        widths = views.reshape(widths, (1,) * (following + 1 - widths.ndim) + widths.shape)
+        widths = moveaxis(widths, -1 - following, -1)
     if x is not None:
-        x = promote(x, y, to_float=True)[0]
-        dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
-    return 0.5 * (dx * (heights[..., 1:] + heights[..., :-1])).sum(-1)
+        if widths.shape[-1] != heights.shape[-1] and widths.shape[-1] != 2:
+            raise ShapeError(
+                f"trapezoid needs a point for each of {y.type} on axis {axis}, not {spacing.type}."
+            )
+        widths = diff(widths)
+    return like((widths * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2, y)
 
 
 @fused("p", "discont", "period")
@@ -114,12 +129,14 @@ def unwrap(
     p: ArrayLike, discont: ArrayLike = None, axis: int = -1, period: ArrayLike = 2 * math.pi
 ) -> Tensor:
     """`p` with whole periods added, so that no step is longer than half of one."""
-    x = moveaxis(numeric(p, period)[0], axis, -1)
+    given = numeric(p, period)[0]
+    x = moveaxis(widened(given) if given.dtype in dtypes.HALVES else given, axis, -1)
     steps, half = diff(x), period / 2 if x.dtype in dtypes.FLOATS else period // 2
     short = (steps + half) % period - half
     short = where((2 * short == -period) & (steps > 0), half, short)
     corrections = where(abs(steps) < (half if discont is None else discont), 0, short - steps)
-    return moveaxis(concatenate([x[..., :1], x[..., 1:] + corrections.cumsum(-1)], -1), -1, axis)
+    result = moveaxis(concatenate([x[..., :1], x[..., 1:] + corrections.cumsum(-1)], -1), -1, axis)
+    return cast(result, given.dtype) if given.dtype in dtypes.HALVES else result
 
 
 @fused("x", "xp", "fp", "ends", "period")
