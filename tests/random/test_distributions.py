@@ -1,4 +1,4 @@
-"""Every distribution gives JAX's numbers for the same key."""
+"""Every distribution gives JAX's numbers for the same key. `test_statistics.py` has the exceptions."""
 
 import ml_dtypes
 import numpy as np
@@ -37,7 +37,6 @@ ROWS = [
         row(name, (3, 33))
         for name in ["normal", "exponential", "gumbel", "laplace", "logistic", "maxwell", "rademacher"]
     ),
-    *(row("normal", (65,), dtype) for dtype in (np.float16, ml_dtypes.bfloat16)),
     row("normal", (0, 3)),
     row("cauchy", (65,), tolerance=1e-4),
     row("gumbel", (65,), mode="high"),

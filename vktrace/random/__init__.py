@@ -1,4 +1,4 @@
-"""The functions of `jax.random`. The same seed gives JAX's numbers."""
+"""The functions of `jax.random`. The same seed gives JAX's numbers, wherever those are right."""
 
 from vktrace.random._continuous import (
     cauchy,
@@ -17,7 +17,8 @@ from vktrace.random._continuous import (
     wald,
     weibull_min,
 )
-from vktrace.random._discrete import bernoulli, binomial, geometric, multinomial, poisson, rademacher, randint
+from vktrace.random._counts import binomial, multinomial, poisson
+from vktrace.random._discrete import bernoulli, geometric, rademacher, randint
 from vktrace.random._gamma import ball, beta, chisquare, dirichlet, f, gamma, generalized_normal, loggamma, t
 from vktrace.random._keys import (
     KeyArray,

@@ -7,10 +7,10 @@ from vktrace import numpy as jnp
 from vktrace.core.errors import ShapeError, UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.eager import fused
-from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, promote
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, promote, widened
 from vktrace.random._continuous import normal
 from vktrace.random._keys import Key
-from vktrace.random._parameters import ShapeLike, sample_shape
+from vktrace.random._parameters import ShapeLike, rounded, sample_shape
 
 
 def _cholesky(matrix: Tensor) -> Tensor:
@@ -43,8 +43,8 @@ def multivariate_normal(
         raise ShapeError(
             f"multivariate_normal needs [..., n] and [..., n, n], but got {mean.type} and {cov.type}."
         )
-    noise = normal(key, sample_shape(shape, mean.shape[:-1], cov.shape[:-2]) + mean.shape[-1:], dtype)
-    return mean + jnp.einsum("...ij,...j->...i", _cholesky(cov), noise)
+    noise = normal(key, sample_shape(shape, mean.shape[:-1], cov.shape[:-2]) + mean.shape[-1:])
+    return rounded(mean + jnp.einsum("...ij,...j->...i", _cholesky(widened(cov)), noise), dtype, mean)
 
 
 def _orthonormal_rows(rows: Tensor) -> Tensor:
@@ -66,6 +66,6 @@ def orthogonal(
 ) -> Tensor:
     """Uniformly random `n` by `m` matrices, whose rows or columns, whichever are fewer, are orthonormal."""
     m = n if m is None else m
-    noise = normal(key, (*as_shape(shape), max(n, m), min(n, m)), dtype)
-    rows = _orthonormal_rows(jnp.swapaxes(noise, -1, -2).astype(float)).astype(noise.dtype)
+    noise = normal(key, (*as_shape(shape), max(n, m), min(n, m)))
+    rows = rounded(_orthonormal_rows(jnp.swapaxes(noise, -1, -2)), dtype)
     return rows if n < m else jnp.swapaxes(rows, -1, -2)

@@ -1,4 +1,7 @@
-"""The dtype, shape and parameters of a sample."""
+"""The dtype, shape and parameters of a sample.
+
+Samplers work in float32 and round only their result. Noise of 16 bits has too few values, and no tails.
+"""
 
 from typing import Any
 
@@ -7,8 +10,8 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import Tensor, type_of
-from vktrace.core.types import Shape
-from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast
+from vktrace.core.types import ArrayType, Shape
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast, common_dtype, widened
 from vktrace.ops.views import broadcast_to
 from vktrace.random._keys import dtype_in
 
@@ -38,7 +41,12 @@ def sample_shape(shape: ShapeLike, *parameter_shapes: Shape) -> Shape:
     return common
 
 
-def parameters(shape: ShapeLike, dtype: DTypeLike, *values: ArrayLike) -> list[Tensor]:
-    """The values, each with the sample's shape and floating-point dtype."""
-    shape, dtype = sample_shape(shape, *(type_of(value).shape for value in values)), float_dtype(dtype)
-    return [broadcast_to(cast(value, dtype), shape) for value in values]
+def parameters(shape: ShapeLike, *values: ArrayLike) -> list[Tensor]:
+    """The values as float32, each with the sample's shape."""
+    shape = sample_shape(shape, *(type_of(value).shape for value in values))
+    return [broadcast_to(widened(value), shape) for value in values]
+
+
+def rounded(sample: Tensor, dtype: DTypeLike, *promoting: ArrayLike) -> Tensor:
+    """The sample in the dtype that was asked for, which the parameters in `promoting` may widen."""
+    return cast(sample, common_dtype(ArrayType((), float_dtype(dtype)), *promoting)[0])

@@ -9,8 +9,8 @@ from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.eager import fused
-from vktrace.numpy._promotion import ArrayLike, as_shape, one_axis, promote
-from vktrace.ops.checks import replaced
+from vktrace.numpy._promotion import ArrayLike, as_shape, one_axis, widened
+from vktrace.ops.checks import check_dtype, replaced
 from vktrace.random._continuous import gumbel, uniform
 from vktrace.random._discrete import randint
 from vktrace.random._keys import Key, bits, split
@@ -30,18 +30,19 @@ def categorical(
 
     `shape` ends in the other axes of `logits`, and may start with more, for several draws.
     """
-    logits = as_tensor(logits)
+    check_dtype("categorical", type_of(logits), dtypes.FLOATS)
+    logits = widened(logits)
     axis = one_axis(axis, logits.ndim)
     batch = replaced(logits.shape, axis)
     shape = sample_shape(shape, batch)
     extra = len(shape) - len(batch)
     if replace:
         noise_shape = (*shape[: extra + axis], logits.shape[axis], *shape[extra + axis :])
-        return lax.argmax(gumbel(key, noise_shape, logits.dtype, mode) + logits, extra + axis, int)
+        return lax.argmax(gumbel(key, noise_shape, mode=mode) + logits, extra + axis, int)
     draws = math.prod(shape[:extra])
     if draws > logits.shape[axis] or shape[extra:] != batch:
         raise ShapeError(f"categorical cannot draw the shape {shape} from {logits.type} without replacement.")
-    _, picks = lax.top_k(logits + gumbel(key, logits.shape, logits.dtype, mode), draws, axis=axis)
+    _, picks = lax.top_k(logits + gumbel(key, logits.shape, mode=mode), draws, axis=axis)
     return jnp.moveaxis(picks, axis, 0).reshape(shape)
 
 
@@ -83,13 +84,13 @@ def _positions(
         return jnp.zeros(shape, int)
     if p is None:
         return randint(key, shape, 0, count) if replace else permutation(key, count)[:draws].reshape(shape)
-    (p,) = promote(p, to_float=True)
+    p = widened(p)
     if p.shape != (count,):
         raise ShapeError(f"choice needs a probability for each of {count} elements, but got {p.type}.")
     if not replace:
-        return lax.top_k(gumbel(key, p.shape, p.dtype, mode) + lax.log(p), draws)[1].reshape(shape)
+        return lax.top_k(gumbel(key, p.shape, mode=mode) + lax.log(p), draws)[1].reshape(shape)
     totals = lax.cumsum(p)
-    return jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, p.dtype)))
+    return jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape)))
 
 
 def choice(
