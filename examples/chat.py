@@ -34,7 +34,7 @@ class Config(NamedTuple):
 
 
 def read_config(folder):
-    given = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    given = json.loads((folder / "config.json").read_bytes())
     rope = {**given, **(given.get("rope_parameters") or {})}
     needed = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
     for key, value in (needed | {"rope_scaling": None, "rope_type": "default"}).items():
@@ -149,15 +149,15 @@ class Generator:
 
 class Vocabulary:
     def __init__(self, folder):
-        settings = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8"))
+        settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         apart = folder / "chat_template.jinja"
-        template = apart.read_text(encoding="utf-8") if apart.exists() else settings.get("chat_template")
+        template = apart.read_text(encoding="utf-8-sig") if apart.exists() else settings.get("chat_template")
         if not template:
             raise ValueError(f"The model in {folder} has no chat template. Use one that is tuned for chat.")
         special = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
         environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
         self.template = environment.from_string(template, globals=special)
-        self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+        self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
         self.end = self.tokenizer.token_to_id(special["eos_token"])
 
     def encode(self, messages):

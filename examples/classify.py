@@ -69,7 +69,7 @@ def resnet(weights, images, depths):
 
 
 def read_config(folder):
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config = json.loads((folder / "config.json").read_bytes())
     needed = {"model_type": "resnet", "layer_type": "bottleneck", "hidden_act": "relu"}
     if any(config.get(key) != value for key, value in needed.items()) or any(
         config.get(f"downsample_in_{place}") for place in ("first_stage", "bottleneck")

@@ -31,7 +31,7 @@ def embed(model, tokens, mask):
 
 def similarities(source: str, sentences: list[str]) -> np.ndarray:
     model = vktrace.onnx.load(find(source, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_str(Path(find(source, "tokenizer.json")).read_text(encoding="utf-8"))
+    tokenizer = Tokenizer.from_str(Path(find(source, "tokenizer.json")).read_text(encoding="utf-8-sig"))
     # Each new shape is compiled, so pad to a few lengths. The model was trained on up to 256 tokens.
     tokenizer.enable_padding(pad_to_multiple_of=16)
     tokenizer.enable_truncation(256)

@@ -79,7 +79,7 @@ FAULTS = {
     "PyTorch checkpoint": zip_bytes("archive/data.pkl", b"."),
     "no .npz file": zip_bytes("notes.txt", b""),
     "pickled Python objects": written(np.savez, w=np.array([{}])),
-    "the dtype <U1": written(np.savez, w=np.array(["a"])),
+    "the dtype [('x', '<i4')]": written(np.savez, w=np.zeros(1, [("x", "<i4")])),
     "does not suit the shape": zip_bytes("w.npy", HUGE_NPY),
     "claims a header": struct.pack("<Q", 1 << 39) + b"{}",
     "header describes 4,000,000,0": safetensors_bytes({"w": entry([10**9], [0, 4 * 10**9])}),

@@ -39,6 +39,19 @@ def test_a_checkpoint_is_versioned_json_and_safetensors(tmp_path):
     assert saved.tolist() == graph.weights("head")[0]["bias"].tolist()
 
 
+def test_saving_into_a_folder_of_links_spares_the_original(tmp_path):
+    graph, original, links = fusion(DATA), tmp_path / "original", tmp_path / "links"
+    graph.save(original)
+    before = snapshot(graph)
+    links.mkdir()
+    for file in original.iterdir():
+        (links / file.name).symlink_to(file)
+    graph.train_step(BATCH)
+    graph.save(links)
+    assert snapshot(ModelGraph.load(original)) == before
+    assert snapshot(ModelGraph.load(links)) == snapshot(graph)
+
+
 def test_a_checkpoint_needs_no_other_package(tmp_path, monkeypatch):
     for name in ("safetensors", "safetensors.numpy"):
         monkeypatch.setitem(sys.modules, name, None)

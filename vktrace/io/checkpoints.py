@@ -1,13 +1,13 @@
 """Saves and loads trees of arrays, with one tensor at a time in host memory."""
 
+import codecs
 import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 from vktrace import tree
@@ -25,9 +25,9 @@ from vktrace.core.key_dtype import KEY, records_of
 from vktrace.core.types import ArrayType
 from vktrace.io import descriptions, npz_format, safetensors_format, shards
 from vktrace.io.descriptions import VALUES, Exact, Keys, Saved, is_compound
-from vktrace.io.files import FilePath, replacing
+from vktrace.io.files import FilePath, has_ending, replacing
 from vktrace.io.signatures import SIGNATURE_BYTES, recognized_format
-from vktrace.io.stored import Contents, Stored, is_count, listed
+from vktrace.io.stored import HOST_KINDS, Contents, Stored, is_count, listed
 from vktrace.runtime.device import Device
 
 DEFAULT_SHARD_BYTES = 2 << 30
@@ -44,7 +44,7 @@ def save_checkpoint(path: FilePath, tree: Any, *, max_shard_bytes: int | None = 
     >>> vktrace.io.save_checkpoint("model.safetensors", {"layers": [{"weight": np.ones((2, 3))}], "step": 7})
     """
     path = Path(path)
-    if path.name.endswith(shards.INDEX_SUFFIX):
+    if has_ending(path, shards.INDEX_SUFFIX):
         limit = DEFAULT_SHARD_BYTES if max_shard_bytes is None else max_shard_bytes
         if not is_count(limit) or not limit:
             raise ArgumentError(f"max_shard_bytes must be a positive integer, not {limit!r}.")
@@ -53,10 +53,10 @@ def save_checkpoint(path: FilePath, tree: Any, *, max_shard_bytes: int | None = 
         raise ArgumentError(
             f"Shards need the path of their index, such as model{shards.INDEX_SUFFIX}, not {path}."
         )
-    elif path.suffix in _WRITERS:
+    elif path.suffix.lower() in _WRITERS:
         contents = descriptions.describe(tree)
         with replacing(path) as file:
-            _WRITERS[path.suffix](file, contents)
+            _WRITERS[path.suffix.lower()](file, contents)
     else:
         raise ArgumentError(
             f"A checkpoint's name ends in {', '.join(_WRITERS)} or {shards.INDEX_SUFFIX}, unlike {path}."
@@ -117,8 +117,9 @@ def _choose_file(path: Path) -> Path:
     if not path.is_dir():
         return path
     names = sorted(file.name for file in path.iterdir())
-    whole = [name for name in names if not re.search(shards.SHARD_ENDING + "$", name)]
-    found = [name for name in whole if name.endswith((*_WRITERS, shards.INDEX_SUFFIX))]
+    # On other systems' disks and in archives, macOS keeps each file's attributes in a twin named `._NAME`.
+    whole = [name for name in names if not re.search(rf"^\._|{shards.SHARD_ENDING}$", name)]
+    found = [name for name in whole if has_ending(name, *_WRITERS, shards.INDEX_SUFFIX)]
     if len(found) > 1:
         raise FileFormatError(f"{path} holds several checkpoints, so name one: {listed(found)}.")
     if not found:
@@ -129,11 +130,29 @@ def _choose_file(path: Path) -> Path:
     return path / found[0]
 
 
-def _open(path: Path, files: contextlib.ExitStack, is_shard: bool = False) -> Contents:
-    """A file's first bytes decide what it is, whatever its name says."""
-    file = files.enter_context(open(path, "rb"))  # noqa: SIM115
+def _head(file: IO[bytes]) -> bytes:
     head = file.read(SIGNATURE_BYTES)
     file.seek(0)
+    return head
+
+
+def _is_index(head: bytes, path: Path) -> bool:
+    """A file's first bytes decide what it is. Only where they say nothing does its name count."""
+    if safetensors_format.is_safetensors(head) or npz_format.is_zip(head):
+        return False
+    is_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    return is_json or (has_ending(path, ".json") and not recognized_format(head))
+
+
+def _open(path: Path, files: contextlib.ExitStack) -> Contents:
+    file = files.enter_context(open(path, "rb"))  # noqa: SIM115
+    if _is_index(_head(file), path):
+        return shards.read(path, _read_tensors, files)
+    return _read_tensors(file, path)
+
+
+def _read_tensors(file: IO[bytes], path: Path) -> Contents:
+    head = _head(file)
     if safetensors_format.is_safetensors(head):
         return safetensors_format.read(file, path)
     if npz_format.is_zip(head):
@@ -142,18 +161,15 @@ def _open(path: Path, files: contextlib.ExitStack, is_shard: bool = False) -> Co
         raise FileFormatError(
             f"{path} is cut off: it has {len(head)} bytes." if head else f"{path} is empty."
         )
-    if head.lstrip().startswith(b"{") and not is_shard:
-        return shards.read(path, lambda shard: _open(shard, files, is_shard=True))
     what = recognized_format(head) or (
-        "an ONNX model, which `vktrace.onnx.load` reads" if path.suffix == ".onnx" else None
+        "an ONNX model, which `vktrace.onnx.load` reads" if has_ending(path, ".onnx") else None
     )
-    raise FileFormatError(
-        f"{path} is neither a safetensors nor an .npz file." + (f" It is {what}." if what else "")
-    )
+    expected = "no index of shards" if has_ending(path, ".json") else "neither a safetensors nor an .npz file"
+    raise FileFormatError(f"{path} is {expected}." + (f" It is {what}." if what else ""))
 
 
 def _is_floating(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype in (dtypes.BFLOAT16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+    return dtype.kind == "f" or dtype in safetensors_format.FLOATS
 
 
 def _summary(leaf: Any) -> str:
@@ -167,6 +183,8 @@ def _summary(leaf: Any) -> str:
     x = leaf.tensor if isinstance(leaf, Exact) else np.asarray(leaf) if type(leaf) in VALUES else leaf
     if not isinstance(getattr(x, "dtype", None), np.dtype):
         return f"a {type(leaf).__name__}"
+    if x.dtype.kind in HOST_KINDS:
+        return f"{x.dtype.type.__name__.rstrip('_')} {list(x.shape)}"
     kind = "floats" if _is_floating(x.dtype) else "booleans" if x.dtype == bool else "integers"
     return f"{kind} {list(x.shape)}"
 
@@ -212,6 +230,13 @@ class _Loader:
         if isinstance(saved, Exact):
             saved, weak_type, wanted = saved.tensor, saved.weak_type, wanted or saved.tensor.dtype
         data = saved.fetch() if isinstance(saved, Stored) else np.asarray(saved)
+        if data.dtype.kind in HOST_KINDS:
+            if self.transform is None:
+                raise FileFormatError(
+                    f"{name!r:.120} in {self.path} has the dtype {data.dtype}, which no device holds. "
+                    "Keep it on the host with `transform=`.",
+                )
+            return self.transform(name, data)
         if self.dtype is not None and _is_floating(data.dtype):
             wanted = self.dtype
         if wanted is None and self.transform is not None:

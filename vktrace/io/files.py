@@ -1,6 +1,7 @@
 """What the readers and writers of every format share."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -9,19 +10,46 @@ from pathlib import Path
 from typing import BinaryIO
 
 FilePath = str | os.PathLike[str]
+# Linux's limit.
+_MAX_LINKS = 40
+
+
+def has_ending(path: FilePath, *endings: str) -> bool:
+    """Whether the name ends in one of these lower-case endings, in any case."""
+    return os.fspath(path).lower().endswith(endings)
+
+
+def link_chain(path: FilePath) -> list[Path]:
+    """`path`, and each file that it leads to as a symbolic link.
+
+    It stops at a link to a file without an ending. That is a blob of a download cache, which is named after
+    its contents and shared by other links, so it must never be written.
+    """
+    chain = [Path(path)]
+    while (link := chain[-1]).is_symlink():
+        if len(chain) > _MAX_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), os.fspath(path))
+        target = link.parent / link.readlink()
+        if link.suffix and not target.suffix and not target.is_symlink():
+            break
+        chain.append(target)
+    return chain
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A new file that takes `path`'s place only once it is complete, so a failure leaves the old one."""
-    target = Path(os.path.realpath(path))  # A symbolic link stays a link.
-    draft = target.with_name(f".vktrace-{secrets.token_hex(8)}.tmp")
+def replacing(path: FilePath, *, follow_links: bool = True) -> Iterator[BinaryIO]:
+    """A new file that takes `path`'s place only once it is complete, so a failure leaves the old one.
+
+    With `follow_links`, a symbolic link stays a link and the file at the end of `link_chain` is replaced.
+    """
+    target = (link_chain(path)[-1] if follow_links else Path(path)).absolute()
+    draft = target.parent / f".vktrace-{secrets.token_hex(8)}.tmp"
     try:
         with open(draft, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
+        if target.exists() and not target.is_symlink():
             shutil.copymode(target, draft)
         os.replace(draft, target)
     except OSError as error:

@@ -89,9 +89,10 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> St
         shape, is_fortran, dtype = read_header(file)
         start = file.tell()
     dtype = BFLOAT16 if dtype == _UNTYPED_PAIR else dtype
-    if dtype != BFLOAT16 and (dtype.kind not in "biuf" or dtype.itemsize > 8):
+    is_real = dtype == BFLOAT16 or (dtype.kind in "biuf" and dtype.itemsize <= 8)
+    if not is_real and not (dtype.kind in stored.HOST_KINDS and dtype.itemsize):
         kind = "pickled Python objects" if dtype.hasobject else f"the dtype {dtype}"
-        raise FileFormatError(f"{what} has {kind}. Only booleans, integers and real numbers can be read.")
+        raise FileFormatError(f"{what} has {kind}. Only booleans, numbers, strings and dates can be read.")
     fetch = functools.partial(_fetch, archive, member, start, shape, is_fortran, dtype, path)
     tensor = Stored(shape, dtype if dtype.isnative else dtype.newbyteorder("="), fetch)
     if not stored.is_shape(shape) or start + tensor.nbytes != member.file_size:

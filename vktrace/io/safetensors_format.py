@@ -23,15 +23,20 @@ DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FLOATS = frozenset(dtype for name, dtype in DTYPES.items() if name.startswith(("F", "BF")))
 
 
 def is_safetensors(head: bytes) -> bool:
-    return head[5:9] == b"\0\0\0{"
+    # Some writers align the tensors with spaces before the header, which may outlast `head`.
+    return len(head) > _LENGTH.size and head[5:8] == b"\0\0\0" and head[8:].lstrip()[:1] in (b"{", b"")
 
 
 def read(file: IO[bytes], path: Path) -> Contents:

@@ -13,6 +13,8 @@ from vktrace.core.types import Shape
 # Reads and writes go in pieces, because a zip archive's own buffers are as large as each piece.
 PIECE_BYTES = 1 << 20
 MAX_JSON_BYTES = 100_000_000
+# The kinds of dtype that can be read but have no form on a device: strings, bytes, dates, durations, complex.
+HOST_KINDS = "USMmc"
 # NumPy's limits.
 MAX_RANK, MAX_BYTES = 64, 1 << 62
 
@@ -57,7 +59,7 @@ def parse_json(text: bytes | str, what: str) -> dict[str, Any]:
         return found
 
     try:
-        parsed = json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=unique)
+        parsed = json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise FileFormatError(f"{what} is cut off or damaged: {error}.") from None
     if not isinstance(parsed, dict):

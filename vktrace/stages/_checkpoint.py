@@ -73,7 +73,8 @@ def save(folder: Path, engine: Engine, progress: Progress) -> None:
     text = json.dumps(index, indent=1, allow_nan=False)
     folder.mkdir(parents=True, exist_ok=True)
     for file_name, contents in ((name, data), (_INDEX, text.encode())):
-        with replacing(folder / file_name) as file:
+        # Through a link, the JSON would part from its arrays and ruin the checkpoint that it points into.
+        with replacing(folder / file_name, follow_links=False) as file:
             file.write(contents)
     for older in folder.iterdir():
         if _ARRAYS.fullmatch(older.name) and older.name != name:
@@ -96,7 +97,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     index = json.loads((folder / _INDEX).read_bytes())
     if index["format"] != FORMAT or index["version"] != VERSION:
         raise FileFormatError(
-            f"It is version {index['version']} of {index['format']}, not version {VERSION} of {FORMAT}."
+            f"It is version {index['version']!r} of {index['format']}, not version {VERSION} of {FORMAT}."
         )
     if (match := _ARRAYS.fullmatch(index["arrays"])) is None:
         raise FileFormatError(
