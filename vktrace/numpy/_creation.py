@@ -9,6 +9,7 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor, literal
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType, Shape
@@ -20,6 +21,7 @@ from vktrace.numpy._options import check_choice, check_rank, count_of, dtype_or,
 from vktrace.numpy._promotion import (
     ArrayLike,
     DTypeLike,
+    as_fill,
     as_shape,
     broadcast,
     cast,
@@ -46,6 +48,8 @@ def full(
 ) -> Tensor:
     """An array with `fill_value` everywhere."""
     shape = as_shape(shape)
+    if dtype is KEY:
+        fill_value = as_fill(fill_value, KEY)
     if not shape or type(fill_value) not in (bool, int, float):
         return placed(broadcast_to(asarray(fill_value, dtype), shape), device)
     value = fill_value if dtype is None else from_host_data(fill_value, dtypes.canonical(dtype))
@@ -95,7 +99,7 @@ def full_like(
 ) -> Tensor:
     """An array with the shape and dtype of `a`, and `fill_value` everywhere."""
     model = _type_like(a, dtype, shape)
-    return placed(broadcast_to(cast(fill_value, model.dtype, model.weak_type), model.shape), device)
+    return placed(broadcast_to(as_fill(fill_value, model.dtype, model.weak_type), model.shape), device)
 
 
 def zeros_like(

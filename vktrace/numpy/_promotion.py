@@ -8,9 +8,10 @@ import numpy as np
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, IndexingError, ShapeError
+from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor, user_literal
 from vktrace.core.tensor import Tensor, host_data, type_of
-from vktrace.core.types import Shape
+from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import views
 from vktrace.ops.checks import listed
 from vktrace.ops.elementwise import convert, maximum, minimum
@@ -47,6 +48,14 @@ def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
     if not declared.ndim and (dtype in dtypes.FLOATS or dtype == declared.dtype):
         return user_literal(x, dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
     return convert(user_literal(x, host, declared.weak_type), dtype, weak_type)
+
+
+def as_fill(value: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
+    """`cast` for what fills a new array. As in JAX, a Python integer fills both words of a key."""
+    if dtype is KEY and type(value) is int:
+        dtypes.require_fit([value], dtypes.UINT32)
+        return views.full(ArrayType((), KEY), value)
+    return cast(value, dtype, weak_type)
 
 
 def promote(*operands: ArrayLike, to_float: bool = False) -> list[Tensor]:
