@@ -121,6 +121,9 @@ MOVES = {
         m.numpy.full_like(k, k[1, 1]),
         m.numpy.asarray(k, k.dtype),
         m.numpy.copy(k),
+        m.numpy.full_like(k, 3),
+        m.numpy.full(2, 0, k.dtype),
+        m.lax.full_like(k, 0),
         m.lax.stop_gradient(k),
     ],
     "equality": lambda m, k, i: [

@@ -15,7 +15,7 @@ from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import Shape
 from vktrace.eager import fused
 from vktrace.lax._elementwise import same_dtype
-from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_shape, cast, many_axes, one_axis
+from vktrace.numpy._promotion import ArrayLike, DTypeLike, as_fill, as_shape, many_axes, one_axis
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
 from vktrace.ops.checks import replaced
@@ -25,7 +25,7 @@ def full(shape: Sequence[int], fill_value: ArrayLike, dtype: DTypeLike = None) -
     """An array that holds the scalar `fill_value` everywhere."""
     if type_of(fill_value).ndim:
         raise ShapeError(f"full needs a scalar to fill with, not {type_of(fill_value)}.")
-    value = as_tensor(fill_value) if dtype is None else cast(fill_value, dtypes.canonical(dtype))
+    value = as_tensor(fill_value) if dtype is None else as_fill(fill_value, dtypes.canonical(dtype))
     return views.broadcast_to(value, as_shape(shape))
 
 
@@ -34,7 +34,7 @@ def full_like(
 ) -> Tensor:
     """`full`, with the shape and dtype of `x` unless others are given."""
     like = type_of(x)
-    value = cast(fill_value, like.dtype, like.weak_type) if dtype is None else fill_value
+    value = as_fill(fill_value, like.dtype, like.weak_type) if dtype is None else fill_value
     return full(like.shape if shape is None else shape, value, dtype)
 
 
