@@ -7,7 +7,7 @@
 //   QUERIES   q, cotangent    k, v             the cotangent of q
 //   KEYS      k, v            q, cotangent     the cotangents of k and v
 //
-// Scores are in powers of two. All arrays have WIDTH features, and read as zeros past their last row.
+// All arrays have WIDTH features, and read as zeros past their last row.
 #define FORWARD 0
 #define QUERIES 1
 #define KEYS 2
@@ -15,11 +15,14 @@
 const uint OWN = ${own}, OTHER = ${other}, WIDTH = ${width}, THREADS = ${threads};
 const uint BATCHES = ${batches}, OWN_BLOCKS = ${own_blocks}, OTHER_BLOCKS = ${other_blocks};
 // Finite, so that a turn with no visible key leaves the running peak and total as they are.
-const float NO_PEAK = -3.4e38;
+const float NO_PEAK = -3.4028235e38, LOG2_E = 1.44269504;
+// The values of a part of the keys are divided only once all parts have been merged.
+const bool DIVIDES = ${divides};
 layout(local_size_x = THREADS) in;
 
 uint batch, block, first_turn, end_turn;
 float scale;
+bool skips;
 
 float load_scale() {
     ${scale}
@@ -31,6 +34,11 @@ bool is_kept(uint query, uint key) {
 
 float bias(uint query, uint key) {
     ${bias}
+}
+
+// Whether the keys outside the spans are proved to have no effect.
+bool may_skip() {
+    ${may_skip}
 }
 
 // For a block of queries: the first key that matters, the first whose score is modified, and the end.
@@ -54,6 +62,7 @@ bool find_block() {
     if (GROUP >= BATCHES * OWN_BLOCKS) return false;
     batch = GROUP % BATCHES;
     scale = load_scale();
+    skips = may_skip();
 #if MODE == KEYS
     block = GROUP / BATCHES;
     first_turn = 0u;
@@ -61,15 +70,15 @@ bool find_block() {
 #else
     block = OWN_BLOCKS - 1u - GROUP / BATCHES;
     own_span = span(block);
-    first_turn = own_span.x / OTHER;
-    end_turn = (own_span.z + OTHER - 1u) / OTHER;
+    first_turn = skips ? own_span.x / OTHER : 0u;
+    end_turn = skips ? (own_span.z + OTHER - 1u) / OTHER : OTHER_BLOCKS;
 #endif
     return true;
 }
 
 // Whether a turn matters, and whether all its scores are plain products. Row i meets the turn's row j.
 #if MODE == KEYS
-#define MATTERS(turn) (span(turn).x < (block + 1u) * OWN && span(turn).z > block * OWN)
+#define MATTERS(turn) (!skips || (span(turn).x < (block + 1u) * OWN && span(turn).z > block * OWN))
 #define IS_PLAIN(turn) ((block + 1u) * OWN <= span(turn).y)
 #define QUERY(turn, i, j) ((turn) * OTHER + (j))
 #define KEY(turn, i, j) (block * OWN + (i))
@@ -82,15 +91,19 @@ bool find_block() {
 
 float modified_score(uint turn, uint i, uint j, float product) {
     uint query = QUERY(turn, i, j), key = KEY(turn, i, j);
-    return (is_kept(query, key) ? product * scale : 0.0) + bias(query, key);
+    precise float score = (is_kept(query, key) ? product * scale : 0.0) + bias(query, key);
+    return score;
+}
+
+// exp(score - peak). The difference comes first and is not fused, so that it is exact however large both are.
+float below_peak(float score, float peak) {
+    precise float difference = score - peak;
+    return exp2(difference * LOG2_E);
 }
 
 // From a score and its weight's slope: the weight, and the score's slope.
 vec2 backward(uint turn, uint i, uint j, float score, float slope) {
     vec3 row = saved(QUERY(turn, i, j));
-    float weight = exp2(score - row.x) * row.y;
+    float weight = below_peak(score, row.x) * row.y;
     return vec2(weight, weight * (slope - row.z));
 }
-
-// Turns the scores' slopes, in powers of two, into the products'.
-#define SLOPE_SCALE (scale * 0.69314718)

@@ -26,7 +26,7 @@ vec4 mixed[OWN][PARTS];
 float peaks[OWN], totals[OWN];
 
 void raise_peak(uint i, float peak) {
-    float shrink = exp2(peaks[i] - peak);
+    float shrink = below_peak(peaks[i], peak);
     peaks[i] = peak;
     totals[i] *= shrink;
     EACH(part, PARTS) mixed[i][part] *= shrink;
@@ -50,7 +50,7 @@ void attend(uint lane, uint chunk) {
             }
             raise_peak(i, peak);
             EACH(step, STEPS) {
-                float weight = exp2(scores[step] - peak);
+                float weight = below_peak(scores[step], peak);
                 totals[i] += weight;
                 EACH(part, PARTS) mixed[i][part] += weight * unpacked(values[step], part);
             }
@@ -79,11 +79,11 @@ void merge_subgroups(uint i, uint four) {
     vec4 sum = vec4(0.0);
     EACH(n, SUBGROUPS) peak = max(peak, peaks_and_totals[n][i].x);
     EACH(n, SUBGROUPS) {
-        float shrink = exp2(peaks_and_totals[n][i].x - peak);
+        float shrink = below_peak(peaks_and_totals[n][i].x, peak);
         total += shrink * peaks_and_totals[n][i].y;
         sum += shrink * shares[n][i][four];
     }
-    store0(block * OWN + i, four, sum / total);
+    store0(block * OWN + i, four, DIVIDES ? sum / total : sum);
     if (four == 0u) save(block * OWN + i, peak, total);
 }
 

@@ -104,10 +104,10 @@ void main() {
         float found = peak;
         EACH(n, HELD) found = max(found, scores[n]);
         for (uint step = FRAGMENT_M; step < SUBGROUP; step *= 2u) found = max(found, subgroupShuffleXor(found, step));
-        float shrink = exp2(peak - found);
+        float shrink = below_peak(peak, found);
         peak = found;
         total *= shrink;
-        EACH(n, HELD) total += scores[n] = exp2(scores[n] - peak);
+        EACH(n, HELD) total += scores[n] = below_peak(scores[n], peak);
         subgroupBarrier();
         WRITE_HALVES(sheet0, scores)
         // The halves free the second half of each row, which carries the row's factor into a fragment.
@@ -141,9 +141,9 @@ void main() {
 #if MODE == FORWARD
     for (uint step = FRAGMENT_M; step < SUBGROUP; step *= 2u) total += subgroupShuffleXor(total, step);
     if (lane == 0u) save(block * OWN + i, peak, total);
-    FINISH(store0, result0, 1.0 / total)
+    FINISH(store0, result0, DIVIDES ? 1.0 / total : 1.0)
 #else
-    FINISH(store0, result0, SLOPE_SCALE)
+    FINISH(store0, result0, scale)
 #endif
 #if MODE == KEYS
     FINISH(store1, result1, 1.0)

@@ -44,10 +44,11 @@ float larger(const in float x, const in float y) { return max(x, y); }
 float sum(const in float x, const in float y) { return x + y; }
 float either(const in float x, const in float y) { return x; }
 float each_larger(AT, const in float x, const in float y) { return max(x, y); }
-float each_power(AT, const in float x) { return exp2(x); }
 float each_weight(AT, const in float x, const in float peak, const in float factor) {
-    return exp2(fma(x, factor, -peak));
+    precise float difference = x - peak;
+    return exp2(difference * factor);
 }
+float each_scaled(AT, const in float peak) { return peak > NO_PEAK ? max(peak * scale, NO_PEAK) : NO_PEAK; }
 float each_save(AT, const in float peak, const in float total) {
     if (j == 0u) save(block * OWN + i, peak, total);
     return peak;
@@ -58,14 +59,14 @@ Rows mixed, factors;
 // A number for each row is a matrix that repeats it along the row.
 Scores peaks, totals;
 
-// In a plain turn the scale is positive, so it can wait until the peak is known, and costs nothing then.
+// Plain turns come first, and their scale is positive. So they find the peak of the bare products.
 void attend(uint turn, const bool is_plain) {
     Scores scores = products_of(queries, turn), found, shrink;
     if (!is_plain) coopMatPerElementNV(scores, scores, modified, turn);
-    float factor = is_plain ? scale : 1.0;
+    float factor = is_plain ? scale * LOG2_E : LOG2_E;
     coopMatReduceNV(found, scores, EACH_ROW, larger);
-    coopMatPerElementNV(found, found * factor, each_larger, peaks);
-    coopMatPerElementNV(shrink, peaks - found, each_power);
+    coopMatPerElementNV(found, found, each_larger, peaks);
+    coopMatPerElementNV(shrink, peaks, each_weight, found, factor);
     peaks = found;
     coopMatPerElementNV(scores, scores, each_weight, peaks, factor);
     coopMatReduceNV(found, scores, EACH_ROW, sum);
@@ -82,16 +83,18 @@ void main() {
     mixed = Rows(0.0);
     peaks = Scores(NO_PEAK);
     totals = Scores(0.0);
-    uint plain_turns = scale > 0.0 ? max(min(own_span.y / OTHER, end_turn), first_turn) - first_turn : 0u;
+    bool is_tame = scale > 1e-30 && scale < 1e30;
+    uint plain_turns = is_tame ? max(min(own_span.y / OTHER, end_turn), first_turn) - first_turn : 0u;
     uint first_modified = first_turn + plain_turns / 2u * 2u;
     // In pairs, because the driver prefetches only within straight-line code.
     [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn += 2u) {
         attend(turn, true);
         attend(turn + 1u, true);
     }
+    if (first_modified > first_turn) coopMatPerElementNV(peaks, peaks, each_scaled);
     [[dont_unroll]] for (uint turn = first_modified; turn < end_turn; turn++) attend(turn, false);
     coopMatReduceNV(factors, totals, EACH_ROW, either);
-    STORE0(as_result(mixed / factors))
+    STORE0(as_result(DIVIDES ? mixed / factors : mixed))
     coopMatPerElementNV(peaks, peaks, each_save, totals);
 }
 #else
@@ -128,7 +131,7 @@ void main() {
         LOAD_OTHER0(other)
         result0 = coopMatMulAdd(as_operand(slopes), other, result0);
     }
-    STORE0(as_result(result0 * SLOPE_SCALE))
+    STORE0(as_result(result0 * scale))
 #if MODE == KEYS
     coopMatPerElementNV(result1, result1, nearest_half);
     STORE1(Totals(${half}, WIDTH)(result1))

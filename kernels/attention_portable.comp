@@ -80,12 +80,12 @@ void main() {
         if (thread < OWN) {
             float found = peaks[thread];
             EACH(n, SCOUTS) found = max(found, lone[thread * SCOUTS + n]);
-            shrinks[thread] = exp2(peaks[thread] - found);
+            shrinks[thread] = below_peak(peaks[thread], found);
             peaks[thread] = found;
         }
         barrier();
         EACH(i, OWN) {
-            weights[0][i][thread] = exp2(scores[i] - peaks[i]);
+            weights[0][i][thread] = below_peak(scores[i], peaks[i]);
             result0[i] *= shrinks[i];
             totals[i] *= shrinks[i];
         }
@@ -126,10 +126,10 @@ void main() {
         }
         sum0 = gathered(sum0, total);
 #if MODE == FORWARD
-        if (thread < CHUNKS) store0(block * OWN + row, thread, sum0 / total);
+        if (thread < CHUNKS) store0(block * OWN + row, thread, DIVIDES ? sum0 / total : sum0);
         if (thread == 0u) save(block * OWN + row, peaks[row], total);
 #else
-        if (thread < CHUNKS) store0(block * OWN + row, thread, sum0 * SLOPE_SCALE);
+        if (thread < CHUNKS) store0(block * OWN + row, thread, sum0 * scale);
 #endif
 #if MODE == KEYS
         sum1 = gathered(sum1, total);

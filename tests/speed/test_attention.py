@@ -122,7 +122,7 @@ def test_a_16_bit_softmax_is_recognised_under_grad(check, rng, dtype):
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
 def test_the_gradient_for_a_single_query(check, tier, rng, dtype):
-    check(with_gradients(nn.dot_product_attention), operands(rng, dtype, 1, 70, 24), tier, 3)
+    check(with_gradients(nn.dot_product_attention), operands(rng, dtype, 1, 70, 24), tier)
 
 
 def test_wide_heads(check, tier, rng):
@@ -160,6 +160,14 @@ def test_higher_derivatives_and_learned_biases_use_the_decomposed_rule(check, rn
     arrays = operands(rng, np.float32, 32, 32)
     check(second_order, arrays, kernel_count=2)
     check(learned, arrays, kernel_count=0)
+
+
+def test_a_learned_bias_under_a_spelled_out_softmax(check, rng):
+    def learned(q, k, v):
+        q, k, v = (x[0, :, 0] for x in (q, k, v))
+        return vktrace.grad(lambda bias: ((nn.softmax(bias + q @ k.T / 4) @ v) ** 2).sum())(k[:, 0])
+
+    check(learned, operands(rng, np.float32), kernel_count=0)
 
 
 @pytest.mark.parametrize(

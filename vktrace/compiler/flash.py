@@ -1,4 +1,4 @@
-"""Rewrites attention for its kernels: picks a template, pads to its blocks, and finds the blocks to skip."""
+"""Rewrites attention for its kernels: picks a template, and pads to its blocks."""
 
 import math
 from collections.abc import Sequence
@@ -7,27 +7,27 @@ import numpy as np
 
 from vktrace.compiler import tiles
 from vktrace.compiler.primitives import FlashPlan, copy, flash
-from vktrace.compiler.simplify import precomputed, producer, simplify, uniform_value
+from vktrace.compiler.simplify import producer, simplify
+from vktrace.compiler.skipping import HiddenKeys
 from vktrace.compiler.target import Target
 from vktrace.compiler.tiling import SMALL_SIZE, ceil_div, power_of_two_above, round_up, split_length
 from vktrace.core import dtypes
-from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.graph import Graph, Node
+from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracer import Tracer
-from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.attention import LOG2_E, attention, attention_gradients, in_powers_of_two
+from vktrace.ops.attention import attention, attention_backward
 from vktrace.ops.checks import replaced
 from vktrace.ops.ordering import unstored
 from vktrace.ops.reductions import reduce_max, reduce_sum
-from vktrace.ops.transcendental import exp2
+from vktrace.ops.transcendental import exp
 
 PORTABLE, DECODE, KHR, NV2 = "attention_portable", "attention_decode", "attention_khr", "attention_nv2"
-# A key whose bias is this far below the best in its row has no weight, whatever its product.
-NEGLIGIBLE = 5000
 MAX_KEYS = 1 << 14
-MAX_FOLLOWED = 200
+# Fewer rows get no matrices. The gradient for so few queries is left decomposed: its scores are small, and
+# its kernels would round the products otherwise than the forward one, whose peaks they must meet.
+MIN_MATRIX_ROWS = 16
 # In decoding: the keys that a lane has in flight, and the invocations for one query.
 DECODE_STEPS = 4
 DECODE_THREADS = 1024
@@ -39,16 +39,19 @@ def lower_attention(graph: Graph, target: Target) -> Graph:
     def rewrite(node: Node, operands: list[Tensor]) -> list[Tensor] | None:
         if node.primitive is attention:
             return forward(target, *operands, **node.params)
-        return gradients(target, *operands) if node.primitive is attention_gradients else None
+        if node.primitive is not attention_backward:
+            return None
+        is_short = operands[0].shape[-2] < MIN_MATRIX_ROWS
+        return expansion(node).apply(operands) if is_short else gradients(target, *operands)
 
-    has_any = any(node.primitive in (attention, attention_gradients) for node in graph.nodes)
+    has_any = any(node.primitive in (attention, attention_backward) for node in graph.nodes)
     return simplify(graph, rewrite) if has_any else graph
 
 
 def choose_plan(mode: str, q: Tensor, k: Tensor, v: Tensor, target: Target) -> FlashPlan:
     own, other = (k.shape[-2], q.shape[-2]) if mode == "keys" else (q.shape[-2], k.shape[-2])
     features, sets = max(q.shape[-1], v.shape[-1]), 1 if mode == "forward" else 2
-    fragment = tiles.matrix_shape(q.dtype, target) if q.dtype == v.dtype and own >= 16 else None
+    fragment = tiles.matrix_shape(q.dtype, target) if q.dtype == v.dtype and own >= MIN_MATRIX_ROWS else None
     if fragment and target.workgroup_matrices and features <= 128:
         return FlashPlan(
             NV2, mode, 64, 64 if features <= 64 and sets == 2 else 32, round_up(features, 32), 128
@@ -92,75 +95,9 @@ def _decoding_plan(q: Tensor, k: Tensor, features: int, target: Target) -> Flash
     return FlashPlan(DECODE, "forward", rows, threads // chunks * DECODE_STEPS, width, threads)
 
 
-def _grown(x: Tensor, *lengths: int, fill: float = 0) -> Tensor:
-    """`x` with its last axes padded to `lengths`."""
-    wanted = (*x.shape[: x.ndim - len(lengths)], *lengths)
-    return views.pad(x, [(0, new - old, 0) for old, new in zip(x.shape, wanted, strict=True)], fill)
-
-
 def _trimmed(x: Tensor, shape: Sequence[int], last: int) -> Tensor:
-    """Undoes `_grown` on the `last` axes, and the flattening of the batch axes before them."""
+    """Undoes `views.grow` on the `last` axes, and the flattening of the batch axes before them."""
     return views.reshape(views.cut(x, [0] * x.ndim, [len(x), *shape[len(shape) - last :]]), shape)
-
-
-def _varying_axes(x: Tensor, seen: dict[Value, set[int]]) -> set[int]:
-    """The axes along which `x` may change. It is a broadcast along the others."""
-    assert isinstance(x, Tracer)
-    if x.value not in seen:
-        seen[x.value] = {axis for axis, length in enumerate(x.shape) if length > 1}
-        if (node := x.recorder.producers.get(x.value)) and len(seen) < MAX_FOLLOWED:
-            seen[x.value] &= _follow(node, [Tracer(x.recorder, value) for value in node.inputs], seen)
-    return seen[x.value]
-
-
-def _follow(node: Node, operands: Sequence[Tensor], seen: dict[Value, set[int]]) -> set[int]:
-    shape = node.outputs[0].type.shape
-    axes = range(max(value.type.ndim for value in node.outputs))
-    if isinstance(node.primitive, ew.Elementwise) or node.primitive is views.broadcast_p:
-        return {axis for operand in operands for axis in _varying_axes(operand, seen)}
-    if node.primitive is views.transpose_p:
-        return {axis for axis in axes if node.params["order"][axis] in _varying_axes(operands[0], seen)}
-    if node.primitive is not views.reshape_p:
-        return set(axes)
-
-    def strides(shape: Sequence[int], axis: int) -> tuple[int, int]:
-        return math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
-
-    moving = [strides(operands[0].shape, axis) for axis in _varying_axes(operands[0], seen)]
-    # An axis leaves another alone only if its strides lie wholly above or below, and line up with it.
-    return {
-        axis
-        for axis in axes
-        for low, high in [strides(shape, axis)]
-        if any(low % top and bottom % high for bottom, top in moving)
-    }
-
-
-def _spans(mask: Tensor, bias: Tensor, block: int, key_block: int) -> list[Tensor]:
-    """For each block of queries: the first key that matters, the first that is modified, and the end."""
-    *batch, queries, keys = mask.shape
-    shape = (*batch, ceil_div(queries, block))
-    if uniform_value(mask) == 1 and uniform_value(bias) == 0:
-        return [views.full(ArrayType(shape, dtypes.INT32), key) for key in (0, keys, keys)]
-    if keys <= 2 * key_block and queries <= 8:  # Looking would take longer than skipping saves.
-        return [views.full(ArrayType(shape, dtypes.INT32), key) for key in (0, 0, keys)]
-    varying, last = _varying_axes(mask, {}) | _varying_axes(bias, {}) | {mask.ndim - 1}, [mask.ndim - 1]
-    compact = [length if axis in varying else 1 for axis, length in enumerate(mask.shape)]
-    mask, bias = (views.cut(x, [0] * x.ndim, compact) for x in (mask, bias))
-    key = views.iota(compact, -1)
-    matters = ~(bias < views.restore_axes(reduce_max.over(bias, last), last, bias.shape) - NEGLIGIBLE)
-    # As maxima of non-negative numbers, so that zero can pad them.
-    candidates = [(matters, keys - key), (~mask | (bias != 0), keys - key), (matters, key + 1)]
-    found = []
-    for holds, number in candidates:
-        rows = reduce_max.over(ew.select(holds, number, views.zeros(key.type)), last)
-        size = min(block, rows.shape[-1])
-        count = ceil_div(rows.shape[-1], size)
-        blocks = reduce_max.over(
-            views.reshape(_grown(rows, count * size), (*compact[:-2], count, size)), last
-        )
-        found.append(blocks)
-    return [views.broadcast_to(precomputed(x), shape) for x in (keys - found[0], keys - found[1], found[2])]
 
 
 def _launch(
@@ -171,13 +108,15 @@ def _launch(
     mask, bias = map(unstored, operands[4:])
     query_block, key_block = (plan.other, plan.own) if plan.mode == "keys" else (plan.own, plan.other)
     queries, keys = round_up(q.shape[-2], query_block), round_up(k.shape[-2], key_block)
-    arrays = [_grown(x, plan.width) for x in (q, k, v, *extra[:1])]
+    hidden = HiddenKeys(mask, bias)
+    arrays = [views.grow(x, plan.width) for x in (q, k, v, *extra[:1])]
     formulas = [
-        scale * LOG2_E,
-        _grown(mask, queries, keys, fill=False),
-        _grown(_grown(in_powers_of_two(bias), queries, k.shape[-2]), keys, fill=-math.inf),
-        *_spans(mask, bias, query_block, key_block),
-        *(_grown(x, queries) for x in extra[1:]),
+        scale,
+        views.grow(mask, queries, keys, fill=False),
+        views.grow(views.grow(bias, queries, k.shape[-2]), keys, fill=-math.inf),
+        hidden.may_skip(q, k, v, scale, *extra[:1]),
+        *hidden.spans(query_block),
+        *(views.grow(x, queries) for x in extra[1:]),
     ]
     flat = [
         views.reshape(x, (scale.size, *x.shape[scale.ndim :])) for x in (*arrays, *map(unstored, formulas))
@@ -200,7 +139,7 @@ def _narrowed(operands: Sequence[Tensor]) -> list[Tensor]:
     return [q, k, *operands[2:]] if q.dtype == k.dtype else list(operands)
 
 
-def forward(target: Target, *given: Tensor, dtype: np.dtype, may_split: bool = True) -> list[Tensor]:
+def forward(target: Target, *given: Tensor, dtype: np.dtype, is_part: bool = False) -> list[Tensor]:
     q, k, v, *_ = operands = _narrowed(given)
     plan, keys = choose_plan("forward", q, k, v, target), k.shape[-2]
     groups = math.prod(q.shape[:-2]) * ceil_div(q.shape[-2], plan.own)
@@ -210,9 +149,9 @@ def forward(target: Target, *given: Tensor, dtype: np.dtype, may_split: bool = T
         most = keys // 1024
     wanted = min(2 * target.cores // groups, most)
     parts, length = split_length(keys, max(wanted, ceil_div(keys, MAX_KEYS)), 128)
-    if parts > 1 and may_split:
+    if parts > 1 and not is_part:
         return _in_parts(target, operands, parts, length, dtype)
-    out, peak, total = _launch(plan, operands, [], dtype)
+    out, peak, total = _launch(plan._replace(divides=not is_part), operands, [], dtype)
     return [
         _trimmed(out, (*q.shape[:-1], v.shape[-1]), 2),
         *(_trimmed(x, q.shape[:-1], 1) for x in (peak, total)),
@@ -226,7 +165,7 @@ def _in_parts(
     q, k, v, scale, mask, bias = operands
 
     def split(x: Tensor, axis: int, fill: float) -> Tensor:
-        padded = _grown(x, parts * length, *x.shape[axis + 1 :], fill=fill)
+        padded = views.grow(x, parts * length, *x.shape[axis + 1 :], fill=fill)
         return views.move_axis(views.reshape(padded, replaced(x.shape, axis, parts, length)), axis, 0)
 
     last = q.ndim - 1
@@ -239,17 +178,16 @@ def _in_parts(
         split(mask, last, False),
         split(bias, last, -math.inf),
     )
-    outs, peaks, totals = forward(target, *pieces, dtype=dtypes.FLOAT32, may_split=False)
+    outs, peaks, totals = forward(target, *pieces, dtype=dtypes.FLOAT32, is_part=True)
     # Repeating the weights for every feature makes the three reductions one kernel, which suits few outputs.
     shape = outs.shape if outs.size <= SMALL_SIZE else (*peaks.shape, 1)
     peaks, totals = (views.restore_axes(x, [x.ndim], shape) for x in (peaks, totals))
     outs, peaks, totals = (views.move_axis(x, 0, -1) for x in (outs, peaks, totals))
     across = [outs.ndim - 1]
     peak = reduce_max.over(peaks, across)
-    shares = exp2(peaks - views.restore_axes(peak, across, peaks.shape)) * totals
-    total, stretched = reduce_sum.over(shares, across), views.broadcast_to(shares, outs.shape)
-    # A part with no visible key has the share 0 and the result NaN.
-    mixed = reduce_sum.over(ew.select(stretched == 0, stretched, stretched * outs), across)
+    shares = exp(peaks - views.restore_axes(peak, across, peaks.shape))
+    total = reduce_sum.over(shares * totals, across)
+    mixed = reduce_sum.over(views.broadcast_to(shares, outs.shape) * outs, across)
     return [
         ew.convert(mixed / views.broadcast_to(total, mixed.shape), dtype),
         *(views.reshape(views.cut_axis(x, -1, 0, 1), x.shape[:-1]) for x in (peak, total)),

@@ -41,6 +41,8 @@ class FlashPlan(NamedTuple):
     other: int
     width: int
     threads: int
+    # Whether the weighted values are divided by their total. Those of a part of the keys are not.
+    divides: bool = True
 
     @property
     def array_count(self) -> int:
@@ -56,8 +58,8 @@ def _flash_type(
 
 
 # One attention kernel, over one batch axis. Its operands are q, k, v and, for gradients,
-# the cotangent; the scale, mask and bias in powers of two; three spans of keys for each block of queries;
-# and, for gradients, each query's peak, the inverse of its total and its mean slope.
+# the cotangent; the scale, mask and bias; whether keys may be skipped; three spans of keys for each block of
+# queries; and, for gradients, each query's peak, the inverse of its total and its mean slope.
 flash = Primitive("flash", infer=_flash_type, has_kernel=True)
 
 

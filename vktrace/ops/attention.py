@@ -20,16 +20,6 @@ from vktrace.ops.matmul import matmul, swap_last
 from vktrace.ops.reductions import reduce_max, reduce_sum
 from vktrace.ops.transcendental import exp2
 
-LOG2_E = math.log2(math.e)
-# Kernels work in powers of two. No finite score lies below this, even in those units.
-LOWEST_SCORE = -3e38
-
-
-def in_powers_of_two(bias: Tensor) -> Tensor:
-    """The usual stand-ins for minus infinity must stay finite: a row of them is uniform, and not NaN."""
-    scaled = ew.maximum(bias * LOG2_E, views.full(bias.type, LOWEST_SCORE))
-    return ew.select(ew.is_finite(bias), scaled, bias)
-
 
 def _along_rows(x: Tensor, like: Tensor) -> Tensor:
     return views.restore_axes(x, range(x.ndim, like.ndim), like.shape)
@@ -40,10 +30,10 @@ def _weights(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The softmax of the scores, and each row's peak and total."""
     products, last = matmul(q, swap_last(k), FLOAT32), [q.ndim - 1]
-    bias = in_powers_of_two(bias)
-    scores = ew.select(mask, products * _along_rows(scale * LOG2_E, products) + bias, bias)
+    scores = ew.select(mask, products * _along_rows(scale, products) + bias, bias)
     peak = ew.stop_gradient(reduce_max.over(scores, last))
-    powers = exp2(scores - _along_rows(peak, scores))
+    # Spelled with `exp`, this would be recognised as attention again.
+    powers = exp2((scores - _along_rows(peak, scores)) * math.log2(math.e))
     total = reduce_sum.over(powers, last)
     return powers / _along_rows(total, powers), peak, total
 
@@ -66,9 +56,9 @@ def _attention_vjp(operands: Sequence[Tensor], active: Sequence[bool], dtype: np
     results = attention.bind(operands, {"dtype": dtype})
 
     def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        # The peaks and totals go to `attention_gradients` alone, whose expansion does not read them.
+        # The peaks and totals go to `attention_backward` alone, whose expansion does not read them.
         (cotangent,) = views.or_zeros(cotangents[:1], results[:1])
-        return [*attention_gradients.bind([*operands, cotangent, *results], {}), None, None, None]
+        return [*attention_backward.bind([*operands, cotangent, *results], {}), None, None, None]
 
     return results, pullback
 
@@ -102,7 +92,7 @@ def _batched(
     return primitive.bind(views.with_batch_axis(operands, batched, size), params), [True] * 3
 
 
-# Returns the weighted values, and each row's peak and total in powers of two.
+# Returns the weighted values, and each row's peak and total.
 attention: Primitive = Primitive(
     "attention",
     infer=_attention_type,
@@ -113,10 +103,19 @@ attention: Primitive = Primitive(
 )
 
 # Takes attention's operands, the cotangent and attention's results. Returns the cotangents of q, k and v.
-attention_gradients: Primitive = Primitive(
-    "attention_gradients",
+attention_backward: Primitive = Primitive(
+    "attention_backward",
     infer=lambda q, k, v, *others: [q, k, v],
     expand=_gradients,
     has_kernel=True,
-    joint_batch=lambda *arguments: _batched(attention_gradients, *arguments),
+    joint_batch=lambda *arguments: _batched(attention_backward, *arguments),
 )
+
+
+def _with_fresh_peaks(*operands: Tensor) -> list[Tensor]:
+    results = attention.bind(operands[:6], {"dtype": operands[7].dtype})
+    return attention_backward.bind([*operands[:7], *results], {})
+
+
+# Exported files may hold this older form, whose peaks are in powers of two. It finds them again.
+Primitive("attention_gradients", infer=attention_backward.infer, expand=_with_fresh_peaks)

@@ -249,6 +249,12 @@ def pad(x: Tensor, padding: Sequence[tuple[int, int, int]], fill: bool | int | f
     return pad_p(x, padding=tuple(map(tuple, padding)), fill=fill)
 
 
+def grow(x: Tensor, *lengths: int, fill: float = 0) -> Tensor:
+    """`x` with its last axes padded to `lengths`."""
+    wanted = (*x.shape[: x.ndim - len(lengths)], *lengths)
+    return pad(x, [(0, new - old, 0) for old, new in zip(x.shape, wanted, strict=True)], fill)
+
+
 def _concatenate_type(*pieces: ArrayType, axis: int) -> ArrayType:
     check_axes("concatenate", pieces[0], [axis])
     check_same_dtype("concatenate", pieces)

@@ -146,18 +146,18 @@ class _Match:
 
     def _folded(self, value: Value, reduction: Primitive) -> Value:
         """What `value` folds over the keys and stretches back."""
-        stretched = self._maker(self._skip(value, ew.stop_gradient, ew.convert_p), views.broadcast_p)
+        # The peak cancels, so its derivative does not matter. The total's does.
+        passed = (ew.convert_p, ew.stop_gradient) if reduction is reduce_max else (ew.convert_p,)
+        stretched = self._maker(self._skip(value, *passed), views.broadcast_p)
         _require(stretched)
         assert stretched is not None
-        node = self._maker(
-            self._skip(stretched.inputs[0], views.reshape_p, ew.stop_gradient, ew.convert_p), reduction
-        )
+        node = self._maker(self._skip(stretched.inputs[0], views.reshape_p, *passed), reduction)
         _require(node and len(node.params["axes"]) == 1 and node.inputs[0].type.shape == value.type.shape)
         assert node is not None
         (axis,), shape = node.params["axes"], value.type.shape
         _require(stretched.inputs[0].type.shape == (*shape[:axis], 1, *shape[axis + 1 :]))
         _require(_joined(_by_axis(self.walk, shape)[axis]) == [(self.keys, 1)])
-        return self._skip(node.inputs[0], ew.stop_gradient, ew.convert_p)
+        return self._skip(node.inputs[0], *passed)
 
     def _softmax(self) -> None:
         # Weights that something else reads must be stored anyway.

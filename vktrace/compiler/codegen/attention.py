@@ -63,7 +63,7 @@ class _Attention:
         return [first + part for part in range(width)], conditions
 
     def common(self) -> str:
-        scale, mask, bias, *rest = self.formulas
+        scale, mask, bias, may_skip, *rest = self.formulas
         save, place, conditions = Block(self.shader), ["query", "key"], list[str]()
         for result, name in zip(self.results[1:], ["peak", "total"], strict=False):
             if self.plan.mode == "forward" and result in self.shader.fusion.stored:
@@ -71,13 +71,18 @@ class _Attention:
                 save.write(result, index, name, conditions[:1])
         return fill(
             "attention.glsl",
-            **{**self.plan._asdict(), "mode": self.plan.mode.upper()},
+            **{
+                **self.plan._asdict(),
+                "mode": self.plan.mode.upper(),
+                "divides": str(self.plan.divides).lower(),
+            },
             batches=scale.type.size,
             own_blocks=ceil_div(self.own[0].type.shape[1], self.plan.own),
             other_blocks=ceil_div(self.other[0].type.shape[1], self.plan.other),
             scale=self.read([scale], [], "{}"),
             mask=self.read([mask], place, "{}"),
             bias=self.read([bias], place, "{}"),
+            may_skip=self.read([may_skip], [], "{}"),
             span=self.read(rest[:3], ["query_block"], "uvec3({}, {}, {})"),
             saved=self.read(rest[3:], ["query"], "vec3({}, {}, {})" if rest[3:] else "vec3(0.0)"),
             save=save.text(),
