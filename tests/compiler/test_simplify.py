@@ -58,3 +58,17 @@ def test_views_that_undo_each_other_cost_no_kernel():
 def test_algebra_keeps_signed_zeros_and_nans():
     plus_zero, minus_self = vktrace.jit(lambda x: (x + 0, x - x))(np.array([-0.0, np.inf]))
     assert not np.signbit(np.asarray(plus_zero)).any() and np.isnan(np.asarray(minus_self)[1])
+
+
+def test_a_loop_over_constants_is_left_to_the_device():
+    def count(start):
+        return lambda: lax.while_loop(lambda x: x[0] < 1e6, lambda x: x + 1, start)
+
+    assert "while" in simplified(count(np.zeros(3, np.float32)))
+
+
+def test_a_kernel_needs_no_reference_to_be_mapped_over_constants():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    glsl = "void main() { uint i = gl_GlobalInvocationID.x; if (i < in0_size) out0[i] = 2 * in0[i]; }"
+    twice = vktrace.kernel(glsl, out_shape=x[0], grid=1)
+    np.testing.assert_array_equal(vktrace.jit(lambda: vktrace.vmap(twice)(x))(), 2 * x)

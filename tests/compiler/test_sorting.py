@@ -27,3 +27,11 @@ def test_the_largest_key_is_not_taken_for_filling(rng, dtype):
 
 def test_short_rows_take_one_kernel():
     assert lower(lambda x: jnp.argsort(x * 2), f32(100, 1000)).dispatch_count == 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_16_bit_keys_tie_once_they_are_rounded(rng, dtype):
+    x = rng.choice([-np.inf, -4096, -3, 0, 1, 2, 3, 40, np.inf, np.nan, -np.nan], 200).astype(dtype)
+    rounded = (x.astype(np.float32) + 4096).astype(dtype).astype(np.float32)
+    order = vktrace.jit(lambda x: jnp.argsort(x + 4096))(x)
+    np.testing.assert_array_equal(order, np.argsort(rounded, kind="stable"))

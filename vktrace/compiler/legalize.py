@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from vktrace.compiler import control, flash, tiles, tiling
 from vktrace.compiler.primitives import copy, merge_runs, rearranged, sort_runs
 from vktrace.compiler.simplify import beneath, producer, simplify, uniform_value
@@ -192,11 +194,14 @@ def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
     """A stable merge sort. Returns integer keys in order, and where each came from."""
     if keys.dtype in dtypes.FLOATS:
         # A float's magnitude orders like its bits, and negating those puts -0 on 0.
-        bits = ew.bitcast(_widened(keys), dtype=dtypes.INT32)
-        magnitude = bits & 0x7FFFFFFF
+        # 16-bit keys are not widened first, which would let extra precision break their ties.
+        signed = dtypes.INT16 if keys.dtype in dtypes.HALVES else dtypes.INT32
+        infinity = int(np.array(np.inf, keys.dtype).view(signed))
+        bits = ew.convert(ew.bitcast(keys, dtype=signed), dtypes.INT32)
+        magnitude = bits & dtypes.extremes(signed)[1]
         keys = ew.select(
-            magnitude > 0x7F800000,
-            views.full(bits.type, 0x7FFFFFFF),
+            magnitude > infinity,
+            views.full(bits.type, infinity + 1),
             ew.select(bits < 0, -magnitude, magnitude),
         )
     elif keys.itemsize < 4:
@@ -214,8 +219,6 @@ def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode: str) -> Tensor:
     """The kernel takes [place, column] operands and one index. It needs distinct places or atomics."""
-    if not updates.size:
-        return x
     places, count = math.prod(x.shape[: len(indices)]), indices[0].size
     place, inside = views.zeros(indices[0].type), indexing.in_range(x, indices)
     for index, length in zip(indices, x.shape, strict=False):
