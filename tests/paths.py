@@ -3,4 +3,5 @@
 import os
 from pathlib import Path
 
-PYTHON_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+ROOT = Path(__file__).parents[1]
+PYTHON_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

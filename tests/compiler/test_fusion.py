@@ -96,12 +96,10 @@ def test_a_program_draws_its_fused_groups_and_barriers():
 def test_compiling_twice_gives_the_same_text_even_in_another_process():
     script = """
 import hashlib
-from tests.compiler.random_graphs import build_case
-from vktrace.compiler.pipeline import compile_graph
-from vktrace.compiler.target import Target
+from tests.compiler.fuzzing.cases import build_case, compile_case
+from tests.compiler.fuzzing.targets import RICHEST
 for seed in range(25):
-    graph, _, donated, _ = build_case(seed, 14, False)
-    program = compile_graph(graph, Target(), frozenset(donated))
+    program = compile_case(build_case(seed, RICHEST))
     print(seed, hashlib.sha256(f"{program}{program.kernels}".encode()).hexdigest())
 """
     first, second = (

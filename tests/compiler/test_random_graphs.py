@@ -1,38 +1,44 @@
 """Random graphs on Vulkan against the reference.
 
 RANDOM_GRAPHS sets how many to try, RANDOM_GRAPH_SEED which, and RANDOM_GRAPH_SHARDS into how many tests
-they are split, for pytest-xdist.
+they are split, for pytest-xdist. A failure names its seed, which `build_case` turns into the graph again.
 """
 
 import os
 
-import hypothesis
 import pytest
-from hypothesis import strategies as st
 
-from tests.compiler.random_graphs import build_case, check_case
+from tests.compiler.fuzzing.cases import build_case, check_case, compile_case
+from tests.compiler.fuzzing.reach import Unreached
+from tests.compiler.fuzzing.targets import RICHEST
 
 COUNT = int(os.environ.get("RANDOM_GRAPHS", "60"))
 SEED = int(os.environ.get("RANDOM_GRAPH_SEED", "0"))
 SHARDS = int(os.environ.get("RANDOM_GRAPH_SHARDS", "1"))
+MOST_TO_REACH_ALL = 2000
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_graphs_match_the_reference(device, shard):
-    # Hypothesis favours small numbers, so without an offset the shards would repeat each other.
-    offset = (SEED * SHARDS + shard) << 32
+    first, failures = (SEED + 1) * 10**6, []
+    for seed in range(first + shard, first + COUNT, SHARDS):
+        try:
+            check_case(build_case(seed, device.target), device)
+        except Exception as error:
+            failures.append(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split()):.300}")
+    assert not failures, "\n".join(failures)
 
-    @hypothesis.seed(offset)
-    @hypothesis.settings(
-        max_examples=-(-COUNT // SHARDS),
-        deadline=None,
-        database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(seed=st.integers(offset, offset + 2**32 - 1), steps=st.integers(2, 14))
-    def check(seed, steps):
-        case = build_case(seed, steps, device.target.int64)
-        hypothesis.note(f"Donating {case.donated} to {case.graph}")
-        check_case(case, device)
 
-    check()
+def test_random_graphs_reach_every_template_and_rewrite(device):
+    """Each graph that reaches something new also runs, as far as the device has the features."""
+    unreached = Unreached()
+    for seed in range(MOST_TO_REACH_ALL):
+        before = len(unreached)
+        with unreached.watching():
+            program = compile_case(build_case(seed, RICHEST))
+        unreached.templates -= {dispatch.kernel.name for dispatch in program.dispatches}
+        if len(unreached) < before:
+            check_case(build_case(seed, device.target), device)
+        if not unreached:
+            break
+    assert not unreached, f"No graph reached:\n{unreached}"

@@ -1,0 +1,87 @@
+"""Keeps track of the templates, and of the statements in the compiler's passes, that no graph has reached."""
+
+import ast
+import contextlib
+import importlib
+import sys
+from pathlib import Path
+
+from tests.paths import ROOT
+
+# The modules that decide to rewrite, fuse or recognise something.
+PASSES = [
+    *(
+        f"vktrace.compiler.{name}"
+        for name in [
+            "simplify",
+            "precompute",
+            "control",
+            "legalize",
+            "flash",
+            "skipping",
+            "storage",
+            "fusion",
+            "leads",
+            "operands",
+            "small_loops",
+        ]
+    ),
+    "vktrace.transforms.recognition",
+]
+
+
+def _statements(source):
+    """Each line of a statement in a function, with the line that the statement starts on."""
+    starts = {}
+    for function in ast.walk(ast.parse(source)):
+        body = function.body if isinstance(function, ast.FunctionDef) else []
+        for node in (node for statement in body for node in ast.walk(statement)):
+            is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+            is_declaration = isinstance(node, ast.Nonlocal | ast.Global)
+            if isinstance(node, ast.stmt) and not is_docstring and not is_declaration:
+                starts |= dict.fromkeys(range(node.lineno, node.end_lineno + 1), node.lineno)
+    return starts
+
+
+class Unreached:
+    def __init__(self):
+        files = [importlib.import_module(name).__file__ for name in PASSES]
+        self._starts = {file: _statements(Path(file).read_text(encoding="utf-8")) for file in files}
+        self.statements = {
+            (file, start) for file, starts in self._starts.items() for start in starts.values()
+        }
+        self.templates = {path.stem for path in (ROOT / "kernels").glob("*.comp")}
+        self._within = {}
+
+    def __len__(self):
+        return len(self.statements) + len(self.templates)
+
+    def __str__(self):
+        return "\n".join(
+            [*sorted(self.templates), *(f"{file}:{line}" for file, line in sorted(self.statements))]
+        )
+
+    def _statement(self, file, line):
+        return file, self._starts[file].get(line)
+
+    def _on_line(self, frame, event, _):
+        self.statements.discard(self._statement(frame.f_code.co_filename, frame.f_lineno))
+        return self._on_line
+
+    def _on_call(self, frame, event, _):
+        """Following lines is slow, so it ends for a function once all of them have been reached."""
+        code = frame.f_code
+        if code.co_filename not in self._starts:
+            return None
+        if code not in self._within:
+            self._within[code] = {self._statement(code.co_filename, line) for *_, line in code.co_lines()}
+        return None if self.statements.isdisjoint(self._within[code]) else self._on_line
+
+    @contextlib.contextmanager
+    def watching(self):
+        before = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)

@@ -1,0 +1,52 @@
+"""Random targets, each of which asks no more of a device than its own does."""
+
+from dataclasses import replace
+
+from vktrace.compiler.target import MatrixShape, Target
+
+# Every feature, for programs that are compiled and not run.
+RICHEST = Target(
+    max_invocations=1024,
+    shared_bytes=48 << 10,
+    cores=132,
+    subgroup_size=32,
+    int64=True,
+    float_atomics=True,
+    preserves_nan=True,
+    rounds_float16=True,
+    matrix_shapes=tuple(
+        MatrixShape(*shape, dtype)
+        for shape in [(16, 16, 16), (16, 8, 16)]
+        for dtype in ("float16", "bfloat16")
+    ),
+    workgroup_matrices=True,
+)
+
+
+def random_target(rng, own):
+    """It draws the same numbers whatever `own` is."""
+
+    def keeps(chance=0.75):
+        return rng.random() < chance
+
+    tier = rng.choice([None, "registers", "khr", "khr", "nv2", "nv2"])
+    has_subgroups, has_matrices, has_all_shapes = keeps(0.85), keeps(0.9), keeps()
+    shapes = own.matrix_shapes if has_subgroups and has_matrices else ()
+    shapes = shapes if has_all_shapes else tuple(shape for shape in shapes if shape.n == 8)
+    target = replace(
+        own,
+        max_invocations=min(own.max_invocations, rng.choice([128, 256, 384, 512, 1024, 1024])),
+        shared_bytes=min(own.shared_bytes, rng.choice([16, 16, 24, 32, 48]) << 10),
+        # No device allows so few, but only then does a small grid fold into its second dimension.
+        max_groups_x=min(own.max_groups_x, rng.choice([7, 65535, 65535, 65535])),
+        cores=rng.choice([1, 4, 16, 40, 132]),
+        subgroup_size=own.subgroup_size if has_subgroups else None,
+        float_atomics=keeps() and own.float_atomics,
+        preserves_nan=keeps(0.9) and own.preserves_nan,
+        rounds_float16=keeps() and own.rounds_float16,
+        matrix_shapes=shapes,
+        workgroup_matrices=own.workgroup_matrices and tier != "khr" and bool(shapes),
+        deterministic=keeps(0.2),
+        preferred_matmul=tier,
+    )
+    return own if keeps(0.2) else target
