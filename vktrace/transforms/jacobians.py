@@ -18,6 +18,7 @@ from vktrace.ops import views
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.forward import jvp, jvp_graph, split_aux
 from vktrace.transforms.linear_map import LinearMap, Signature
+from vktrace.transforms.pruning import pruned
 from vktrace.transforms.reverse import partially_applied, refuse_complex, vjp
 from vktrace.transforms.subgraphs import chosen, split, spread, types_of
 
@@ -149,18 +150,19 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
     graph, operands, count = remove_dead_nodes(graph), [*captured, *leaves], value_structure.num_leaves
     floats = [x.dtype in dtypes.FLOATS for x in leaves]
 
-    def slopes(*inputs: Tensor) -> list[Tensor]:
+    def both(*inputs: Tensor) -> list[Tensor]:
         point, tangents = split(inputs, len(operands))
-        outputs, found = jvp_graph(
-            without_effects(graph), point, spread(tangents, [False] * len(captured) + floats)
-        )
-        return views.or_zeros(found[:count], outputs[:count])
+        outputs, found = jvp_graph(graph, point, spread(tangents, [False] * len(captured) + floats))
+        return [*outputs, *views.or_zeros(found[:count], outputs[:count])]
 
-    types = types_of([*operands, *chosen(leaves, floats)])
-    linear = _specialize(trace(slopes, types, known=operands).graph, operands)
+    # The values come from the same graph as the slopes, because a custom rule gives both.
+    joint = trace(both, types_of([*operands, *chosen(leaves, floats)]), known=operands).graph
+    is_value = [True] * len(graph.outputs) + [False] * count
+    linear = _specialize(pruned(without_effects(joint), [not flag for flag in is_value]), operands)
+    origin = [views.zeros(x.type) for x in chosen(leaves, floats)]
+    values, aux = split(pruned(joint, is_value).apply([*operands, *origin]), count)
 
     signature = Signature("tangent", tuple(types_of(leaves)), structure, value_structure)
-    values, aux = split(graph.apply(operands), count)
     pair = (
         value_structure.unflatten(values),
         LinearMap(signature, lambda given: linear(chosen(given, floats))),

@@ -87,6 +87,8 @@ def _linear_node(node: Node, flags: Flags, demand: Demand) -> tuple[Node, list[b
         return replace(node, primitive=ew.convert_p, params=same), [True]
     if node.primitive is after or (name == "custom_vjp" and demand.trusts_vjp_rules):
         return node, varying_results(node, flags)
+    if name == "scatter" and params["mode"] == "multiply" and not any(flags[1:]):
+        return node, [True]  # Its rule reads the array, but only for the factors' tangents.
     types, results = (tuple(value.type for value in group) for group in (node.inputs, node.outputs))
     if name == "while" or not _has_constant_slope(
         node.primitive, types, results, tuple(flags), *params.items()

@@ -18,9 +18,10 @@ from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.indexing import dynamic_slice, scatter, update_slice
 
-# A padded array is a formula, which costs no kernel of its own. It stays one unless it is mostly zeros.
-MIN_PADDED_SIZE = 4096
+# A padded array is a formula, which costs no kernel of its own. It stays one unless it is mostly zeros,
 MIN_PADDING_RATIO = 8
+# and also if it is small and the step updates nothing else, so that the loop may still fit in one kernel.
+MIN_PADDED_SIZE = 4096
 
 
 class _Patch(NamedTuple):
@@ -48,7 +49,7 @@ def _shifted(start: Tensor, room: int, offset: int) -> Tensor:
     return ew.minimum(ew.maximum(start, views.zeros(start.type)), views.full(start.type, room)) + offset
 
 
-def _padded(node: Node, inner: list[_Patch] | None) -> list[_Patch] | None:
+def _padded(node: Node, inner: list[_Patch] | None, min_size: int) -> list[_Patch] | None:
     (x,), whole, padding = node.inputs, node.outputs[0].type, node.params["padding"]
     if node.params["fill"] != 0 or any(min(before, after) < 0 or gap for before, after, gap in padding):
         return None
@@ -58,7 +59,7 @@ def _padded(node: Node, inner: list[_Patch] | None) -> list[_Patch] | None:
             each._replace(shape=whole.shape, offsets=tuple(np.add(each.offsets, offsets).tolist()))
             for each in inner
         ]
-    is_sparse = whole.size >= max(MIN_PADDED_SIZE, MIN_PADDING_RATIO * x.type.size)
+    is_sparse = whole.size >= max(min_size, MIN_PADDING_RATIO * x.type.size)
     return [_Patch(node, x, whole.shape, offsets)] if is_sparse else None
 
 
@@ -66,6 +67,7 @@ def _sparse_values(graph: Graph) -> dict[Value, list[_Patch]]:
     """The values that are sums of patches. Zeros are the sum of none."""
     found: dict[Value, list[_Patch]] = {}
     uses = Counter(value for node in graph.nodes for value in node.inputs)
+    has_updates = any(node.primitive in (update_slice, scatter) for node in graph.nodes)
     for node in graph.nodes:
         primitive = node.primitive
         patches: list[_Patch] | None = None
@@ -76,7 +78,7 @@ def _sparse_values(graph: Graph) -> dict[Value, list[_Patch]]:
         elif primitive is views.reshape_p or (primitive is views.broadcast_p and operands == [[]]):
             patches = operands[0]
         elif primitive is views.pad_p:
-            patches = _padded(node, operands[0])
+            patches = _padded(node, operands[0], 0 if has_updates else MIN_PADDED_SIZE)
         elif primitive is ew.add and operands[0] is not None and operands[1] is not None:
             patches = operands[0] + operands[1]
         elif (
