@@ -231,7 +231,10 @@ def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode:
     combine = indexing.SCATTER_MODES[mode]
 
     if combine is None:
-        if count > 1:  # Of several updates to one place, keep the last.
+        # Of several updates to one place, keep the last.
+        if 1 < count * count <= places:
+            place = ew.select(indexing.is_repeated_later([place]), views.full(place.type, -1), place)
+        elif count > 1:
             order = views.iota((count,))
             nobody = views.full(ArrayType((places,), dtypes.INT32), -1)
             is_last = indexing.gather(_scatter(target, nobody, order, place, mode="maximum"), place) == order

@@ -1,5 +1,6 @@
 """Reads and writes at positions that depend on data. Reads are clamped; writes out of range are dropped."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.checks import check_dtype, check_same_dtype, check_same_shape
+from vktrace.ops.reductions import reduce_or
 from vktrace.ops.views import or_zeros, with_batch_axis
 
 _INDEX = frozenset({dtypes.INT32})
@@ -143,13 +145,26 @@ def _scatter_x_transpose(
     return cotangent if mode == "add" else scatter(cotangent, views.zeros(updates.type), *indices, mode="set")
 
 
+def is_repeated_later(indices: Sequence[Tensor]) -> Tensor:
+    """It compares all pairs of positions, which for a few is cheaper than a table of all places."""
+    count = indices[0].size
+    pairs = views.iota((count, count), 0) < views.iota((count, count), 1)
+    for index in indices:
+        across = views.broadcast_to(views.reshape(index, (count,)), pairs.shape)
+        pairs = pairs & (across == views.transpose(across, (1, 0)))
+    return views.reshape(reduce_or.over(pairs, [1]), indices[0].shape)
+
+
 def _scatter_updates_transpose(
     cotangent: Tensor, out: Tensor, x: Tensor, updates: Tensor, *indices: Tensor, mode: str
 ) -> Tensor:
     if not x.size:
         return views.zeros(updates.type)
     counts = in_range(x, indices)
-    if mode == "set":  # Of several updates to one place, only the last reaches the result.
+    # Of several updates to one place, only the last reaches the result.
+    if mode == "set" and indices[0].size ** 2 <= math.prod(x.shape[: len(indices)]):
+        counts = counts & ~is_repeated_later(indices)
+    elif mode == "set":
         order = views.reshape(views.iota([indices[0].size]), indices[0].shape)
         nobody = views.full(ArrayType(x.shape[: len(indices)], dtypes.INT32), -1)
         counts = counts & (gather(scatter(nobody, order, *indices, mode="maximum"), *indices) == order)
