@@ -59,22 +59,40 @@ Rows mixed, factors;
 // A number for each row is a matrix that repeats it along the row.
 Scores peaks, totals;
 
-// Plain turns come first, and their scale is positive. So they find the peak of the bare products.
-void attend(uint turn, const bool is_plain) {
-    Scores scores = products_of(queries, turn), found, shrink;
+Scores scores_of(uint turn, const bool is_plain) {
+    Scores scores = products_of(queries, turn);
     if (!is_plain) coopMatPerElementNV(scores, scores, modified, turn);
+    return scores;
+}
+
+// Adds a turn's weighted values, and returns the weights.
+Scores mix_in(uint turn, Scores scores, float factor) {
+    coopMatPerElementNV(scores, scores, each_weight, peaks, factor);
+    Right(OTHER, WIDTH) values;
+    LOAD_OTHER1(values)
+    mixed = coopMatMulAdd(as_operand(scores), values, mixed);
+    return scores;
+}
+
+// Plain turns come first, and their scale is positive. So they find the peak of the bare products.
+// A pair of turns shares one peak, and so one rescaling of what came before.
+void attend(uint turn, const bool is_plain, const bool is_pair) {
+    Scores first = scores_of(turn, is_plain), second, found = first, shrink;
     float factor = is_plain ? scale * LOG2_E : LOG2_E;
-    coopMatReduceNV(found, scores, EACH_ROW, larger);
+    if (is_pair) {
+        second = scores_of(turn + 1u, is_plain);
+        coopMatPerElementNV(found, first, each_larger, second);
+    }
+    coopMatReduceNV(found, found, EACH_ROW, larger);
     coopMatPerElementNV(found, found, each_larger, peaks);
     coopMatPerElementNV(shrink, peaks, each_weight, found, factor);
     peaks = found;
-    coopMatPerElementNV(scores, scores, each_weight, peaks, factor);
-    coopMatReduceNV(found, scores, EACH_ROW, sum);
-    totals = totals * shrink + found;
     coopMatReduceNV(factors, shrink, EACH_ROW, either);
-    Right(OTHER, WIDTH) values;
-    LOAD_OTHER1(values)
-    mixed = coopMatMulAdd(as_operand(scores), values, mixed * factors);
+    mixed = mixed * factors;
+    Scores weights = mix_in(turn, first, factor);
+    if (is_pair) weights = weights + mix_in(turn + 1u, second, factor);
+    coopMatReduceNV(found, weights, EACH_ROW, sum);
+    totals = totals * shrink + found;
 }
 
 void main() {
@@ -86,13 +104,9 @@ void main() {
     bool is_tame = scale > 1e-30 && scale < 1e30;
     uint plain_turns = is_tame ? max(min(own_span.y / OTHER, end_turn), first_turn) - first_turn : 0u;
     uint first_modified = first_turn + plain_turns / 2u * 2u;
-    // In pairs, because the driver prefetches only within straight-line code.
-    [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn += 2u) {
-        attend(turn, true);
-        attend(turn + 1u, true);
-    }
+    [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn += 2u) attend(turn, true, true);
     if (first_modified > first_turn) coopMatPerElementNV(peaks, peaks, each_scaled);
-    [[dont_unroll]] for (uint turn = first_modified; turn < end_turn; turn++) attend(turn, false);
+    [[dont_unroll]] for (uint turn = first_modified; turn < end_turn; turn++) attend(turn, false, false);
     coopMatReduceNV(factors, totals, EACH_ROW, either);
     STORE0(as_result(DIVIDES ? mixed / factors : mixed))
     coopMatPerElementNV(peaks, peaks, each_save, totals);
