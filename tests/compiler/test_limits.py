@@ -1,6 +1,7 @@
 """Arrays past the limits of drivers. The data are whole numbers, so every answer is exact."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,3 +56,20 @@ def test_rows_so_many_that_few_lanes_share_each(device, columns, rng):
     lowered, total = vktrace.jit(lambda x: (x - x.max(1, keepdims=True), x.sum(1)))(x)
     np.testing.assert_array_equal(lowered, x - x.max(1, keepdims=True))
     np.testing.assert_array_equal(total, x.sum(1))
+
+
+@pytest.mark.parametrize("invocations", [192, 448, 896])
+def test_the_largest_workgroup_need_not_be_a_power_of_two(device, rng, monkeypatch, invocations):
+    monkeypatch.setattr(
+        device,
+        "_target",
+        replace(device.target, max_invocations=min(invocations, device.target.max_invocations), cores=1),
+    )
+    x, keys = rng.integers(0, 9, (2, 30_000), np.int32), rng.standard_normal((900, 8), np.float32)
+    total, order, attended = vktrace.jit(
+        lambda x, keys: (x.sum(1), x[0, :700].argsort(), vktrace.nn.softmax(keys[:1] @ keys.T) @ keys)
+    )(x, keys)
+    np.testing.assert_array_equal(total, x.sum(1))
+    np.testing.assert_array_equal(order, x[0, :700].argsort(kind="stable"))
+    powers = np.exp(keys[:1] @ keys.T)
+    np.testing.assert_allclose(attended, powers / powers.sum() @ keys, atol=1e-5)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tests.compiler.random_graphs import build_case
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.random_graphs import build_case
 from vktrace import lax, nn
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.target import Target

@@ -10,7 +10,14 @@ from vktrace.compiler.primitives import FlashPlan, copy, flash
 from vktrace.compiler.simplify import producer, simplify
 from vktrace.compiler.skipping import HiddenKeys
 from vktrace.compiler.target import Target
-from vktrace.compiler.tiling import SMALL_SIZE, ceil_div, power_of_two_above, round_up, split_length
+from vktrace.compiler.tiling import (
+    SMALL_SIZE,
+    ceil_div,
+    power_of_two_above,
+    round_up,
+    split_length,
+    workgroup_size,
+)
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node
 from vktrace.core.reference import expansion
@@ -77,7 +84,7 @@ def choose_plan(mode: str, q: Tensor, k: Tensor, v: Tensor, target: Target) -> F
         return plan
     width, rows = round_up(features, 8), min(power_of_two_above(own), 16 // sets)
     # With one row, a wide workgroup reads many keys at once.
-    threads = min(max(power_of_two_above(other), 64), 1024 if rows == 1 else 128, target.max_invocations)
+    threads = min(max(power_of_two_above(other), 64), workgroup_size(target, 1024 if rows == 1 else 128))
     while 4 * sets * rows * (width + threads) + 20 * threads + 512 > target.shared_bytes:
         rows, threads = (rows // 2, threads) if rows > 1 else (1, threads // 2)
     return FlashPlan(PORTABLE, mode, rows, threads, width, threads)
@@ -89,7 +96,7 @@ def _decoding_plan(q: Tensor, k: Tensor, features: int, target: Target) -> Flash
     if chunks > subgroup:
         return None
     wanted = power_of_two_above(ceil_div(k.shape[-2], DECODE_STEPS)) * chunks
-    threads = max(min(wanted, DECODE_THREADS // rows, 1 << target.max_invocations.bit_length() - 1), subgroup)
+    threads = max(min(wanted, workgroup_size(target, DECODE_THREADS // rows)), subgroup)
     while threads // subgroup * rows * (4 * width + 8) > target.shared_bytes:
         threads //= 2
     return FlashPlan(DECODE, "forward", rows, threads // chunks * DECODE_STEPS, width, threads)

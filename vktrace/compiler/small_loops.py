@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vktrace.compiler.fusion import Fusion, Group, Role
 from vktrace.compiler.program import MAX_BINDINGS
 from vktrace.compiler.target import Target
-from vktrace.compiler.tiling import ceil_div, power_of_two_above
+from vktrace.compiler.tiling import ceil_div, power_of_two_above, workgroup_size
 from vktrace.core.dtypes import INT32
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.types import ArrayType
@@ -106,7 +106,7 @@ def _threads(groups: list[Group], rows: int, target: Target) -> int | None:
     depths = [group.anchor.inputs[0].type.shape[2] if group.anchor else 0 for group in groups]
     products = [size * depth for size, depth in zip(sizes, depths, strict=True)]
     wanted = power_of_two_above(max(*sizes, *(count // 16 for count in products), 32))
-    threads = min(wanted, 1024, 1 << target.max_invocations.bit_length() - 1)
+    threads = min(wanted, workgroup_size(target, 1024))
     levels = min(len({group.level for group in groups}), 3)
     waves = ceil_div(rows * threads, 1024 * target.cores)
     nodes = sum(ceil_div(size, threads) * group.nodes for size, group in zip(sizes, groups, strict=True))

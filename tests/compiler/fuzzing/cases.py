@@ -138,6 +138,8 @@ def check_case(case, device):
     for number, (got, (wanted, slack)) in enumerate(zip(results, case.expected(), strict=True)):
         assert got.dtype == case.graph.output_types[number].dtype
         got, wanted = (np.asarray(x, np.float64 if x.dtype in dtypes.FLOATS else None) for x in (got, wanted))
+        if slack and case.graph.output_types[number].dtype == dtypes.FLOAT16:
+            got = np.where(np.isinf(got) & (abs(wanted) + slack > 65504), wanted, got)  # It may overflow.
         if slack:
             # Whether a sum with an infinite term is NaN depends on which weights round to 0.
             got, wanted = (np.where(np.isfinite(x), x, np.nan) for x in (got, wanted))

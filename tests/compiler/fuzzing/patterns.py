@@ -274,10 +274,10 @@ def own_kernel(b, item):
     x = b.within(b.cast(item, FLOAT32), TAME).x
     if not x.size or b.depth:
         return None
-    glsl = (
-        "void main() { uint i = gl_GlobalInvocationID.x; if (i < in0_size) out0[i] = in0[in0_size - 1 - i]; }"
-    )
-    mirror = vktrace.kernel(glsl, out_shape=x, grid=-(-x.size // 64), reference=np.flip, name="user")
+    glsl = """void main() {
+        for (uint i = gl_GlobalInvocationID.x; i < in0_size; i += 3 * 64) out0[i] = in0[in0_size - 1 - i];
+    }"""
+    mirror = vktrace.kernel(glsl, out_shape=x, grid=3, reference=np.flip, name="user")
     return Item(mirror(x), TAME)
 
 

@@ -35,7 +35,7 @@ def random_target(rng, own):
     shapes = shapes if has_all_shapes else tuple(shape for shape in shapes if shape.n == 8)
     target = replace(
         own,
-        max_invocations=min(own.max_invocations, rng.choice([128, 256, 384, 512, 1024, 1024])),
+        max_invocations=min(own.max_invocations, rng.choice([128, 192, 256, 448, 512, 896, 1024, 1024])),
         shared_bytes=min(own.shared_bytes, rng.choice([16, 16, 24, 32, 48]) << 10),
         # No device allows so few, but only then does a small grid fold into its second dimension.
         max_groups_x=min(own.max_groups_x, rng.choice([7, 65535, 65535, 65535])),

@@ -75,7 +75,7 @@ def _layout(shader: Shader) -> Layout:
         lanes = 32  # Fewer of them idle.
     while rows * lanes < enough_threads and lanes * 4 <= chunks:
         lanes *= 2
-    most = min(1024, target.max_invocations) if columns > threads * USUAL_HELD else threads
+    most = tiling.workgroup_size(target, 1024) if columns > threads * USUAL_HELD else threads
     return Layout(min(lanes, most), 1, width, max(threads, min(lanes, most)))
 
 
