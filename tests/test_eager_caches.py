@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import math
+import types
 import weakref
 
 import jax
@@ -10,7 +12,7 @@ import pytest
 
 import vktrace
 import vktrace.numpy as jnp
-from vktrace import lax, random
+from vktrace import lax, layers, nn, random
 
 
 def is_small(x):
@@ -187,3 +189,77 @@ def test_the_gradient_of_indexing_compiles_once_for_all_positions(name, device, 
 def test_under_jit_a_position_stays_static():
     graph = vktrace.make_graph(vktrace.grad(lambda x: x[1]))(jnp.ones(3))
     assert "dynamic_slice" not in str(graph)
+
+
+RATE = 1.0
+
+
+class Settings:
+    shared = 1.0
+
+    def __init__(self):
+        self.rate, self.table = 1.0, {"rates": [1.0], "array": np.ones(3)}
+
+    def scaled(self, x):
+        return x * self.shared * RATE
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: object = 1.0
+
+
+@pytest.mark.parametrize("name", CONTROL)
+def test_a_body_sees_whatever_has_changed_since_it_was_traced(name, monkeypatch):
+    settings, slotted, module, local = Settings(), Slotted(), types.ModuleType("options"), jnp.float32(1)
+    module.rate = 1.0
+    inner = vktrace.grad(lambda x: x * slotted.rate)
+
+    def step(x):
+        table = settings.table
+        return (
+            settings.scaled(x + 1)
+            * settings.rate
+            * table["rates"][0]
+            * float(table["array"][1])
+            * inner(x)
+            * module.rate
+            * local
+        )
+
+    def rebind():
+        nonlocal local
+        local = jnp.float32(2)
+
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "RATE", 2.0),
+        lambda: monkeypatch.setattr(Settings, "shared", 2.0),
+        lambda: setattr(settings, "rate", 2.0),
+        lambda: settings.table["rates"].insert(0, 2.0),
+        lambda: settings.table["array"].fill(2),
+        lambda: setattr(slotted, "rate", jnp.float32(2)),
+        lambda: setattr(module, "rate", 2.0),
+        rebind,
+    ]
+    run = CONTROL[name](vktrace, step)
+    for count, change in enumerate(changes):
+        change()
+        assert run(jnp.float32(0)) == 2**count
+
+
+def test_a_body_that_can_read_too_much_to_watch_is_traced_each_time():
+    rates = [1.0] * 5000
+    run = scan(vktrace, lambda x: x * rates[-1])
+    assert run(jnp.float32(3)) == 3
+    rates[-1] = 2.0
+    assert run(jnp.float32(3)) == 6
+
+
+def test_a_body_that_calls_jitted_functions_and_layers_is_traced_once():
+    traces, double = [], vktrace.jit(lambda x: 2 * x)
+    dense = layers.Dense(2)
+    run = scan(vktrace, lambda x: traces.append(dense) or nn.gelu(double(x)) + np.pi * math.sqrt(2))
+    for _ in range(3):
+        run(double(jnp.ones(2)))
+    assert len(traces) == 1

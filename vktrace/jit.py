@@ -74,6 +74,9 @@ def _host_placement(shape: tuple[int, ...], dtype: np.dtype) -> Placed:
 class Jitted:
     """A function that runs as one compiled program. See `jit`."""
 
+    # What it reads is fixed once it has been traced, so a snapshot need not look inside.
+    _keeps_own_traces = True
+
     def __init__(
         self,
         function: Callable[..., Any],

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 from vktrace import arguments
 from vktrace.arguments import Call
+from vktrace.closures import Snapshot
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError
-from vktrace.core.host_constants import Sources, watching_sources
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import type_of
 from vktrace.core.tracer import Traced, is_tracing
@@ -107,7 +107,7 @@ class Specializations:
 class _Body:
     traced: Traced
     result_structure: tree.Structure
-    sources: Sources
+    snapshot: Snapshot
     last_use: int = field(default_factory=next_use)
 
 
@@ -116,7 +116,7 @@ def trace_body(
 ) -> tuple[Traced, tree.Structure]:
     """Trace `body`, which is the user's `function` as a loop or a branch uses it in this `role`.
 
-    Outside any trace the result is kept, until a NumPy array that became one of its constants changes.
+    Outside any trace the result is kept, until something that the function can read has changed.
     Inside one, the function may close over other tracers each time.
     """
     if is_tracing():
@@ -129,9 +129,8 @@ def trace_body(
         return trace_tree(body, args)  # It names a bad argument, and takes nodes that cannot be hashed.
     known = _known_of(function)
     found = known.get(key)
-    if found is None or found.sources.have_changed():
-        with watching_sources() as sources:
-            found = _Body(*trace_tree(body, args), sources)
+    if found is None or not found.snapshot.is_current(function):
+        found = _Body(*trace_tree(body, args), Snapshot(function))
         with caching:
             known.pop(key, None)
             if not found.traced.captured:

@@ -1,10 +1,7 @@
 """The copies that graphs keep of NumPy arrays. Equal data is kept once, whatever array it came from."""
 
-import contextlib
-import threading
 import weakref
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -23,15 +20,11 @@ def frozen(data: np.ndarray) -> np.ndarray:
     return owned
 
 
-def _bytes_of(data: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-
-
 def pooled(data: np.ndarray) -> np.ndarray:
     """Like `frozen`, but in the memory of any earlier copy that has the same bytes."""
     if data.size <= MAX_UNPOOLED_SIZE:
         return frozen(data)
-    given = _bytes_of(data)
+    given = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     key = len(given), zlib.crc32(given.data)
     kept = _by_content.get(key)
     if kept is None or not np.array_equal(kept, given):
@@ -52,42 +45,3 @@ def axes_in_memory(data: np.ndarray) -> tuple[int, ...]:
         if data.transpose(order).flags.c_contiguous:
             return order
     return tuple(range(data.ndim))
-
-
-class Sources:
-    """The user's arrays that a trace made constants of, each with the bytes that it had then."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-
-    def add(self, source: np.ndarray) -> None:
-        if id(source) not in self._seen:
-            self._seen[id(source)] = source, pooled(self._now(source))
-
-    @staticmethod
-    def _now(source: np.ndarray) -> np.ndarray:
-        return _bytes_of(source.transpose(axes_in_memory(source)))
-
-    def have_changed(self) -> bool:
-        return not all(np.array_equal(self._now(source), then) for source, then in self._seen.values())
-
-
-class _Watch(threading.local):
-    sources: Sources | None = None
-
-
-_watch = _Watch()
-
-
-@contextlib.contextmanager
-def watching_sources() -> Iterator[Sources]:
-    outer, _watch.sources = _watch.sources, Sources()
-    try:
-        yield _watch.sources
-    finally:
-        _watch.sources = outer
-
-
-def note_source(source: object) -> None:
-    if _watch.sources is not None and isinstance(source, np.ndarray) and not source.dtype.hasobject:
-        _watch.sources.add(source)

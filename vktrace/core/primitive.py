@@ -160,12 +160,9 @@ def literal(data: np.ndarray, weak_type: bool = False) -> Tensor:
     return constant(value=Literal(owned, ArrayType(owned.shape, owned.dtype, weak_type)))
 
 
-def user_literal(source: Any, data: np.ndarray, weak_type: bool = False) -> Tensor:
-    """`literal` of `data`, which was read from the user's `source`. `w.T` shares the constant of `w`."""
-    if not tracer.is_tracing():
-        return literal(data, weak_type)
-    host_constants.note_source(source)
-    if data.size <= host_constants.MAX_UNPOOLED_SIZE:
+def user_literal(data: np.ndarray, weak_type: bool = False) -> Tensor:
+    """Like `literal`, but `w.T` shares the constant of `w`."""
+    if not tracer.is_tracing() or data.size <= host_constants.MAX_UNPOOLED_SIZE:
         return literal(data, weak_type)
     order = host_constants.axes_in_memory(data)
     stored, back = literal(data.transpose(order), weak_type), tuple(map(order.index, range(data.ndim)))
@@ -178,7 +175,7 @@ def as_tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return x
     declared = type_of(x)
-    return user_literal(x, host_data(x, declared), declared.weak_type)
+    return user_literal(host_data(x, declared), declared.weak_type)
 
 
 def as_operand(x: Any) -> Tensor:

@@ -50,9 +50,8 @@ def from_host_data(data: Any, dtype: np.dtype | None) -> Tensor:
     except ValueError as error:
         raise ShapeError(f"array needs nested sequences of equal lengths: {error}") from None
     if host.dtype == object and all(isinstance(item, int | float) for item in host.flat):
-        return user_literal(
-            data, dtypes.narrow(host, dtype or _promoted(list(host.flat)))
-        )  # Integers past 64 bits.
+        # Integers past 64 bits.
+        return user_literal(dtypes.narrow(host, dtype or _promoted(list(host.flat))))
     if dtype is not None and dtype is KEY:
         return convert(as_tensor(host), dtype)  # It says why numbers are not keys.
     natural = dtypes.of_host(host.dtype)
@@ -61,13 +60,11 @@ def from_host_data(data: Any, dtype: np.dtype | None) -> Tensor:
         dtype = _promoted(_leaves(data)) if isinstance(data, list | tuple) and host.size else natural
     if natural in dtypes.FLOATS and dtype in dtypes.INTEGERS:
         with np.errstate(all="ignore"):
-            return user_literal(data, convert_p.numpy(host, dtype=dtype, weak_type=False).astype(dtype))  # type: ignore[misc]
+            return user_literal(convert_p.numpy(host, dtype=dtype, weak_type=False).astype(dtype))  # type: ignore[misc]
     if dtype != natural and isinstance(data, np.ndarray | np.generic):
         with np.errstate(over="ignore"):
-            return user_literal(
-                data, host.astype(dtype)
-            )  # An explicit cast of an array wraps, as on the device.
-    return user_literal(data, dtypes.narrow(host, dtype), weak)
+            return user_literal(host.astype(dtype))  # An explicit cast of an array wraps, as on the device.
+    return user_literal(dtypes.narrow(host, dtype), weak)
 
 
 def _from_nested(nested: Any, dtype: np.dtype) -> Tensor:

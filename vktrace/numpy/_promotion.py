@@ -38,16 +38,16 @@ def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
     declared = type_of(x)
     if declared.dtype in dtypes.INTEGERS and dtype in dtypes.FLOATS:
         return user_literal(
-            x, dtypes.narrow(np.asarray(float(x) if isinstance(x, int) else x), dtype), weak_type
+            dtypes.narrow(np.asarray(float(x) if isinstance(x, int) else x), dtype), weak_type
         )
     if declared.dtype in dtypes.INTEGERS and dtype in dtypes.INTEGERS and dtype.itemsize >= 4:
         host = np.asarray(x)
         if host.dtype.itemsize > 4 and (dtype.itemsize > 4 or np.any(host >= 2**31)):
-            return user_literal(x, dtypes.narrow(host, dtype), weak_type)
+            return user_literal(dtypes.narrow(host, dtype), weak_type)
     host = host_data(x, declared)
     if not declared.ndim and (dtype in dtypes.FLOATS or dtype == declared.dtype):
-        return user_literal(x, dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
-    return convert(user_literal(x, host, declared.weak_type), dtype, weak_type)
+        return user_literal(dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
+    return convert(user_literal(host, declared.weak_type), dtype, weak_type)
 
 
 def as_fill(value: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
