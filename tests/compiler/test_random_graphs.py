@@ -9,7 +9,7 @@ import os
 import pytest
 
 from tests.compiler.fuzzing.cases import build_case, check_case, compile_case
-from tests.compiler.fuzzing.reach import Unreached
+from tests.compiler.fuzzing.reach import PASSES, TEMPLATES, Unreached
 from tests.compiler.fuzzing.targets import RICHEST
 
 COUNT = int(os.environ.get("RANDOM_GRAPHS", "60"))
@@ -31,7 +31,7 @@ def test_random_graphs_match_the_reference(device, shard):
 
 def test_random_graphs_reach_every_template_and_rewrite(device):
     """Each graph that reaches something new also runs, as far as the device has the features."""
-    unreached = Unreached()
+    unreached = Unreached(PASSES, TEMPLATES)
     for seed in range(MOST_TO_REACH_ALL):
         before = len(unreached)
         with unreached.watching():

@@ -4,12 +4,15 @@ RANDOM_NESTS sets how many to try, RANDOM_GRAPH_SEED which, and RANDOM_GRAPH_SHA
 they are split, for pytest-xdist.
 """
 
+import functools
 import os
 
 import jax
 import pytest
 
-from tests.transforms.random_nests import check_nest
+import vktrace
+from tests.compiler.fuzzing.reach import Unreached
+from tests.transforms.random_nests import build_nest, check_nest
 
 COUNT = int(os.environ.get("RANDOM_NESTS", "14"))
 SEED = int(os.environ.get("RANDOM_GRAPH_SEED", "0"))
@@ -31,3 +34,20 @@ def test_random_nests_match_jax(shard):
             jax.clear_caches()
     if failures:
         raise ExceptionGroup(f"The seeds {list(failures)} fail", list(failures.values())[:3])
+
+
+@pytest.mark.filterwarnings("ignore::vktrace.errors.RecompileWarning")
+def test_random_nests_reach_every_rewrite_of_a_loops_gradient():
+    """Each nest that reaches something new is also compared with JAX."""
+    unreached = Unreached(
+        [f"vktrace.transforms.{name}" for name in ("trails", "undoing", "sparse_sums", "pruning")]
+    )
+    for seed in range(500):
+        (function, arguments, _), before = build_nest(seed), len(unreached)
+        with unreached.watching():
+            vktrace.make_graph(functools.partial(function, vktrace))({**arguments, "kink": 0.0})
+        if len(unreached) < before:
+            check_nest(seed)
+        if not unreached:
+            break
+    assert not unreached, f"No nest reached:\n{unreached}"

@@ -23,7 +23,7 @@ from tests.compiler.fuzzing.builder import (
     random_data,
 )
 from tests.compiler.fuzzing.targets import random_target
-from vktrace.compiler import precompute
+from vktrace.compiler import control_steps, precompute
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.core import dtypes, reference, tree
 from vktrace.core.tracing import trace_tree
@@ -119,6 +119,7 @@ def _as_if_large():
     """Some rewrites begin at sizes that would make a graph too slow to check."""
     with (
         mock.patch.object(convolution, "MIN_MULTIPLICATIONS_IN_PHASES", 1000),
+        mock.patch.object(control_steps, "MAX_STEPS", 12),
         mock.patch.object(precompute, "MAX_SIZE", 70_000),
     ):
         yield

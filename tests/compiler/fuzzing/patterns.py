@@ -7,7 +7,7 @@ import numpy as np
 import vktrace
 import vktrace.numpy as jnp
 from tests.compiler.fuzzing.builder import TAME, WILD, Item, not_differentiated, random_data
-from vktrace import lax
+from vktrace import lax, random
 from vktrace.core import dtypes
 from vktrace.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32
 from vktrace.ops.indexing import scatter
@@ -269,6 +269,50 @@ def long_formula(b, item):
     return Item(x, 240)
 
 
+def typed_keys(b, item):
+    """Keys that are moved about, also by a loop or a branch, before they are used."""
+    keys = random.split(random.key(b.tame((), INT32)), (3, 2))
+    forms = [
+        lambda: keys.T[::-1],
+        lambda: jnp.where(b.tame((3, 2), INT32) > 0, keys, keys[0]),
+        lambda: jnp.concatenate([keys, keys[b.positions((2,), 3)]], 0),
+        lambda: keys.at[b.positions((), 3)].set(keys[0, ::-1]),
+        lambda: lax.scan(lambda key, other: (other[1], key), keys[0, 0], keys)[1],
+        lambda: lax.cond(b.tame((), INT32) > 0, lambda: keys, lambda: keys[::-1]),
+    ]
+    moved = b.rng.choice(forms)().ravel()
+    return Item(vktrace.vmap(lambda key: random.randint(key, (3,), 0, TAME))(moved), TAME)
+
+
+def filling_loop(b, item):
+    """Each step reads one part of a buffer and replaces another, with readers before and after the update."""
+    if b.depth > 1:
+        return None
+    dtype, width = b.rng.choice([FLOAT32, INT32]), b.rng.choice([1, 4, 33])
+    read = b.rng.choice(
+        [lambda x, i: x[i - 1], lambda x, i: x[i], lambda x, i: x.sum(0), lambda x, i: (x * 2)[::-1][i]]
+    )
+    write = b.rng.choice(
+        [lambda x, i, row: x.at[i].set(row), lambda x, i, row: x.at[jnp.stack([i, 0])].max(row)]
+    )
+    late = b.rng.choice(
+        [
+            lambda old, new, row: row,
+            lambda old, new, row: row + new[0],
+            lambda old, new, row: (old - new).sum(0),
+        ]
+    )
+
+    def step(old, i):
+        row = lax.rem(read(old, i) + 1, jnp.asarray(TAME, dtype))
+        new = write(old, i, row)
+        return new, late(old, new, read(old, i))
+
+    buffer, ys = lax.scan(step, b.filled((6, width), dtype), jnp.arange(b.rng.choice([2, 5, 9])))
+    b.show(ys)
+    return Item(buffer, TAME)
+
+
 @not_differentiated
 def own_kernel(b, item):
     x = b.within(b.cast(item, FLOAT32), TAME).x
@@ -291,6 +335,8 @@ WEIGHTS = {
     decoding_step: 1.5,
     packed_product: 0.8,
     small_loop: 2,
+    filling_loop: 1.5,
+    typed_keys: 0.5,
     long_formula: 1,
     own_kernel: 0.3,
 }

@@ -8,33 +8,34 @@ from pathlib import Path
 
 from tests.paths import ROOT
 
-# The modules that decide to rewrite, fuse or recognise something.
+# These describe, place or check a program, and rewrite nothing. Any other file of the compiler counts as a pass.
+_NOT_PASSES = {
+    "allocations",
+    "dispatches",
+    "hazards",
+    "index",
+    "memory",
+    "pipeline",
+    "primitives",
+    "program",
+    "target",
+}
 PASSES = [
     *(
-        f"vktrace.compiler.{name}"
-        for name in [
-            "simplify",
-            "precompute",
-            "control",
-            "legalize",
-            "flash",
-            "skipping",
-            "storage",
-            "fusion",
-            "leads",
-            "operands",
-            "small_loops",
-        ]
+        f"vktrace.compiler.{path.stem}"
+        for path in (ROOT / "vktrace/compiler").glob("[!_]*.py")
+        if path.stem not in _NOT_PASSES
     ),
     "vktrace.transforms.recognition",
 ]
+TEMPLATES = [path.stem for path in (ROOT / "kernels").glob("*.comp")]
 
 
 def _statements(source):
     """Each line of a statement in a function, with the line that the statement starts on."""
     starts = {}
     for function in ast.walk(ast.parse(source)):
-        body = function.body if isinstance(function, ast.FunctionDef) else []
+        body = function.body if isinstance(function, ast.FunctionDef) and function.name != "__str__" else []
         for node in (node for statement in body for node in ast.walk(statement)):
             is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
             is_declaration = isinstance(node, ast.Nonlocal | ast.Global)
@@ -44,13 +45,13 @@ def _statements(source):
 
 
 class Unreached:
-    def __init__(self):
-        files = [importlib.import_module(name).__file__ for name in PASSES]
+    def __init__(self, modules, templates=()):
+        files = [importlib.import_module(name).__file__ for name in modules]
         self._starts = {file: _statements(Path(file).read_text(encoding="utf-8")) for file in files}
         self.statements = {
             (file, start) for file, starts in self._starts.items() for start in starts.values()
         }
-        self.templates = {path.stem for path in (ROOT / "kernels").glob("*.comp")}
+        self.templates = set(templates)
         self._within = {}
 
     def __len__(self):

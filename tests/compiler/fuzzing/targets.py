@@ -16,7 +16,7 @@ RICHEST = Target(
     rounds_float16=True,
     matrix_shapes=tuple(
         MatrixShape(*shape, dtype)
-        for shape in [(16, 16, 16), (16, 8, 16)]
+        for shape in [(16, 16, 16), (16, 8, 16), (8, 8, 8)]
         for dtype in ("float16", "bfloat16")
     ),
     workgroup_matrices=True,
@@ -30,9 +30,10 @@ def random_target(rng, own):
         return rng.random() < chance
 
     tier = rng.choice([None, "registers", "khr", "khr", "nv2", "nv2"])
-    has_subgroups, has_matrices, has_all_shapes = keeps(0.85), keeps(0.9), keeps()
+    has_subgroups, has_matrices = keeps(0.85), keeps(0.9)
     shapes = own.matrix_shapes if has_subgroups and has_matrices else ()
-    shapes = shapes if has_all_shapes else tuple(shape for shape in shapes if shape.n == 8)
+    largest = rng.choice([8**3, 16 * 8 * 16, *[32**3] * 4])
+    shapes = tuple(shape for shape in shapes if shape.m * shape.n * shape.k <= largest)
     target = replace(
         own,
         max_invocations=min(own.max_invocations, rng.choice([128, 192, 256, 448, 512, 896, 1024, 1024])),
