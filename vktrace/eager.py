@@ -71,6 +71,8 @@ def _evaluate(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[
         return [_constant_array(params["value"])]
     if primitive in _RETYPINGS and type(x := operands[0]) is DeviceArray:
         return [x.retyped(primitive.infer(x.type))]
+    if "rule" in params:  # It is new at each call of a custom_jvp function, and would defeat the cache.
+        return params["body"].apply(operands)
     call = arguments.Call((operands, None), {}, ((1, tuple(params.items())),))
     return _jitted_primitive(primitive).run(call)
 

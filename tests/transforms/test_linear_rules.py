@@ -108,3 +108,10 @@ def test_the_result_comes_from_the_rule(use):
         return lambda x: function(x) ** 2
 
     assert_trees_close(use(vktrace, squared(vktrace)), use(jax, squared(jax)))
+
+
+def test_an_eager_gradient_compiles_nothing_the_second_time(device, monkeypatch):
+    gradient = vktrace.grad(with_slope(lambda triple, t: triple(t)))
+    gradient(jnp.array(1.0))
+    monkeypatch.setattr(type(device), "compile", None)
+    assert float(gradient(jnp.array(2.0))) == 3
