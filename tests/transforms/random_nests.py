@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import vktrace
+from tests.parity import NUMPY
 
 ROWS, WIDTH = 24, 3
 SHAPES = {"h": (WIDTH,), "w": (WIDTH, WIDTH), "buffer": (ROWS, WIDTH)}
@@ -308,15 +309,22 @@ def build_nest(seed):
     return Nest(function, arguments, "\n".join([f"returning {results} from", *log]))
 
 
+def _assert_close(found, expected):
+    for ours, theirs in zip(vktrace.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        allowed = 1e-3 * max(1, np.abs(theirs).max())
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=allowed, equal_nan=False, strict=True)
+
+
 def check_nest(seed):
-    """JAX gets a finite slope for the unused value, because its own loops turn an infinite one into NaN."""
+    """One operation at a time on the NumPy device, and then jitted on the device under test."""
     function, arguments, description = build_nest(seed)
     try:
+        # JAX gets a finite slope for the unused value, because its loops turn an infinite one into NaN.
         expected = jax.jit(functools.partial(function, jax))({**arguments, "kink": np.float32(1)})
-        found = vktrace.jit(functools.partial(function, vktrace))({**arguments, "kink": np.float32(0)})
-        for ours, theirs in zip(vktrace.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-            allowed = 1e-3 * max(1, np.abs(theirs).max())
-            np.testing.assert_allclose(ours, theirs, rtol=0, atol=allowed, equal_nan=False, strict=True)
+        ours, arguments = functools.partial(function, vktrace), {**arguments, "kink": np.float32(0)}
+        with vktrace.default_device(NUMPY):
+            _assert_close(ours(vktrace.tree.map(vktrace.numpy.asarray, arguments)), expected)
+        _assert_close(vktrace.jit(ours)(arguments), expected)
     except Exception as error:
         error.add_note(f"Repeat this with `check_nest({seed})`. The nest is\n{description}")
         raise

@@ -17,11 +17,11 @@ _answers: ContextVar[Answers | None] = ContextVar("answers", default=None)
 
 
 @contextlib.contextmanager
-def remembering(earlier: Answers | None = None) -> Iterator[Answers]:
-    """Answers last until the outermost such block ends. That one may start from `earlier` answers."""
+def remembering() -> Iterator[Answers]:
+    """Answers last until the outermost such block ends."""
     answers = _answers.get()
     if answers is None:
-        answers = earlier or {}
+        answers = {}
     outer = _answers.set(answers)
     try:
         yield answers

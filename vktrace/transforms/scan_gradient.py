@@ -5,12 +5,16 @@ Nothing is kept that the way back does not read.
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vktrace.core.graph import Graph, Node, Value, without_effects
 from vktrace.core.primitive import PRIMITIVES
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import is_tracing
+from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.transforms.dependence import varying_inputs, varying_outputs
@@ -47,50 +51,41 @@ def bind_scan(
 
 
 def scan_vjp(operands: Sequence[Tensor], active: Flags, **params: Any) -> Any:
+    first, count = params["const_count"], params["carry_count"]
     if not params["length"]:
-        first, count = params["const_count"], params["carry_count"]
-        after = [None] * (len(operands) - first - count)
-        return PRIMITIVES["scan"].bind(operands, params), lambda given: [
-            *[None] * first,
-            *given[:count],
-            *after,
-        ]
+        before, behind = [None] * first, [None] * (len(operands) - first - count)
+        return PRIMITIVES["scan"].bind(operands, params), lambda given: [*before, *given[:count], *behind]
 
-    with remembering() as answers:
-        loop = _Loop(operands, active, **params)
-        # Which cotangents will come is not known yet, so keep enough for all. If the way back cannot be
-        # traced for all, that is an error only once they do come.
-        kept = [False] * len(loop.record_types)
-        with contextlib.suppress(Exception):
-            kept = loop.records_read(loop.backward(loop.varying).graph)
-        outputs = pruned(loop.forward, [True] * len(loop.varying) + kept).apply(operands)
-    results, stacks = split(outputs, len(loop.varying))
+    with remembering():
+        loop = (_Loop if is_tracing() else _eager_loop)(tuple(types_of(operands)), tuple(active), **params)
+    results, stacks = split(loop.forward.apply(operands), len(params["body"].outputs))
 
+    @remembering()
     def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:
-        with remembering(answers):
-            graph, reached = loop.backward(present(cotangents))
-            records, needed = spread(stacks, kept), loop.records_read(graph)
-            if either(kept, needed) != kept:
-                again = pruned(without_effects(loop.forward), [False] * len(results) + needed)
-                records = spread(again.apply(operands), needed)
-        given = [
-            *records,
-            *operands,
-            *results[: params["carry_count"]],
-            *without_gaps(cotangents),
-        ]
-        read = read_inputs(graph)
-        return spread(with_inputs(graph, read).apply(chosen(given, read)), reached)
+        graph, read, reached = loop.backward(present(cotangents))
+        records, needed = spread(stacks, loop.kept), read[: len(loop.kept)]
+        if either(loop.kept, needed) != loop.kept:
+            records = spread(loop.recording(needed).apply(operands), needed)
+        given = [*records, *operands, *results[:count], *without_gaps(cotangents)]
+        return spread(graph.apply(chosen(given, read)), reached)
 
     return results, pullback
 
 
+class _Backward(NamedTuple):
+    graph: Graph
+    # Which it takes of the records, the operands, the last carry and the results' cotangents.
+    read: list[bool]
+    # The operands whose cotangents it returns.
+    reached: list[bool]
+
+
 class _Loop:
-    """The two passes of one scan. Its *records* are the stacks that the first keeps for the second."""
+    """The two passes of one scan. Its *records* are the stacks that the first can keep for the second."""
 
     def __init__(
         self,
-        operands: Sequence[Tensor],
+        types: Sequence[ArrayType],
         active: Flags,
         body: Graph,
         length: int,
@@ -98,58 +93,57 @@ class _Loop:
         const_count: int,
         carry_count: int,
     ) -> None:
-        self._body, self._length, self._reverse = body, length, reverse
+        self._types, self._body, self._length, self._reverse = types, body, length, reverse
         self._counts = const_count, carry_count
-        self._types = types_of(operands)
         self._wanted, self._active = active, varying_inputs(body, active, *self._counts)
-        # The results that may get a cotangent.
-        self.varying = (
-            split(self._active, *self._counts)[1] + varying_outputs(body, self._active)[carry_count:]
-        )
-
         self._step = forward_pass(body, self._active)
-        self._trails, self._strides = (
-            carry_trails(self._step, *self._counts),
-            counters(self._step, *self._counts),
-        )
+        self._trails = carry_trails(self._step, *self._counts)
+        self._strides = counters(self._step, *self._counts)
         self._is_undone = either(present(self._trails), present(self._strides))
-        # From the operands to the results and all records.
-        self.forward = subgraph(self._run_forwards, self._types)
-        self._result_types, self.record_types = split(self.forward.output_types, len(body.outputs))
-        self._backward: dict[tuple[bool, ...], Derived] = {}
+        self._everything = subgraph(self._run_forwards, types)
+        self._result_types, self._record_types = split(self._everything.output_types, len(body.outputs))
+        self._backward: dict[tuple[bool, ...], _Backward] = {}
+
+        # Which cotangents will come is not known yet, so keep enough for all. If the way back cannot be
+        # traced for all, that is an error only once they do come.
+        varying = split(self._active, *self._counts)[1] + varying_outputs(body, self._active)[carry_count:]
+        self.kept = [False] * len(self._record_types)
+        with contextlib.suppress(Exception):
+            self.kept = self.backward(varying).read[: len(self.kept)]
+        # From the operands to the results and the kept records.
+        self.forward = pruned(self._everything, [True] * len(body.outputs) + self.kept)
 
     def _run_forwards(self, operands: list[Tensor]) -> list[Tensor]:
         def step(consts: list[Tensor], carry: list[Tensor], x: list[Tensor]) -> list[Tensor]:
-            outputs, logs = run_with_logs(self._step, [*consts, *carry, *x], list(filter(None, self._trails)))
+            outputs, logs = run_with_logs(self._step, [*consts, *carry, *x], without_gaps(self._trails))
             whole = chosen(carry, [not flag for flag in self._is_undone])
             return [*outputs, *whole, *(entry for log in logs for entry in log)]
 
-        final, stacks = bind_scan(
-            step, *split(operands, *self._counts), length=self._length, reverse=self._reverse
-        )
+        groups = split(operands, *self._counts)
+        final, stacks = bind_scan(step, *groups, length=self._length, reverse=self._reverse)
         return final + stacks
 
-    def records_read(self, backward: Graph) -> list[bool]:
-        return read_inputs(backward)[: len(self.record_types)]
+    def recording(self, records: list[bool]) -> Graph:
+        """The forward pass once more, for these records alone."""
+        return pruned(without_effects(self._everything), [False] * len(self._result_types) + records)
 
-    def backward(self, arriving: Flags) -> Derived:
-        """From (records, operands, last carry, `arriving` cotangents) to the operands' cotangents."""
-        key = tuple(arriving)
-        if key not in self._backward:
-            reached: list[bool] = []
+    def backward(self, arriving: Flags) -> _Backward:
+        """The way back, for cotangents of the `arriving` results."""
+        reached: list[bool] = []
 
-            def run(*groups: list[Tensor]) -> list[Tensor]:
-                records, operands, final, cotangents = groups
-                shares = self._run_backwards(records, operands, final, spread(cotangents, arriving))
-                reached.extend(
-                    share is not None and flag for share, flag in zip(shares, self._wanted, strict=True)
-                )
-                return without_gaps(chosen(shares, reached))
+        def run(*groups: list[Tensor]) -> list[Tensor]:
+            records, operands, final, cotangents = groups
+            shares = self._run_backwards(records, operands, final, spread(cotangents, arriving))
+            reached.extend(map(operator.and_, present(shares), self._wanted))
+            return without_gaps(chosen(shares, reached))
 
+        if tuple(arriving) not in self._backward:
             final, cotangents = self._result_types[: self._counts[1]], chosen(self._result_types, arriving)
-            graph = subgraph(run, self.record_types, self._types, final, cotangents)
-            self._backward[key] = Derived(pruned(graph, [True] * len(graph.outputs)), reached)
-        return self._backward[key]
+            graph = subgraph(run, self._record_types, self._types, final, cotangents)
+            graph = pruned(graph, [True] * len(graph.outputs))
+            read = read_inputs(graph)
+            self._backward[tuple(arriving)] = _Backward(with_inputs(graph, read), read, reached)
+        return self._backward[tuple(arriving)]
 
     def _run_backwards(
         self, records: list[Tensor], operands: list[Tensor], final: list[Tensor], cotangents: list[Tangent]
@@ -223,3 +217,7 @@ class _Loop:
                 x = ew.subtract(next(later), *stride.apply(consts)) if stride else next(stacked)
             carry.append(x)
         return carry, versions
+
+
+# Outside jit, a training loop differentiates the same scan again and again.
+_eager_loop = functools.lru_cache(maxsize=32)(_Loop)
