@@ -19,13 +19,15 @@ class HazardError(VktraceError, AssertionError):
     """The compiler produced a program whose result could depend on timing or on old memory."""
 
 
-def _replay(steps: Sequence[Step]) -> Iterator[Dispatch | Barrier]:
+def _replay(steps: Sequence[Step], repeats: bool = True) -> Iterator[Dispatch | Barrier]:
     for step in steps:
         if isinstance(step, Dispatch | Barrier):
             yield step
-        else:  # Two runs show every hazard between one run and the next.
-            for _ in range(min(step.count, 2) if isinstance(step, Repeat) else 2):
-                yield from _replay(step.body)
+            continue
+        # Two runs show every hazard between one run and the next. The first shows those of inner loops.
+        runs = min(step.count if isinstance(step, Repeat) else 2, 2 if repeats else 1)
+        for run in range(runs):
+            yield from _replay(step.body, repeats and run == 0)
 
 
 class _Memory:
