@@ -7,6 +7,7 @@ built, so both libraries run the same program.
 
 import functools
 import random
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -309,6 +310,29 @@ def build_nest(seed):
     return Nest(function, arguments, "\n".join([f"returning {results} from", *log]))
 
 
+def _looped(function, in_axes):
+    """`vmap`, as one call for each example."""
+    axes = {name: axis for name, axis in in_axes[0].items() if axis is not None}
+
+    def run(arguments):
+        examples = {name: jax.numpy.moveaxis(arguments[name], axis, 0) for name, axis in axes.items()}
+        rows = [dict(zip(examples, row, strict=True)) for row in zip(*examples.values(), strict=True)]
+        return jax.tree.map(lambda *ys: jax.numpy.stack(ys), *(function(arguments | row) for row in rows))
+
+    return run
+
+
+def _answer_of_jax(function, arguments):
+    # JAX gets a finite slope for the unused value, because its loops turn an infinite one into NaN.
+    arguments = {**arguments, "kink": np.float32(1)}
+    try:
+        return jax.jit(functools.partial(function, jax))(arguments)
+    except NotImplementedError:  # It cannot transpose a rule in which examples take different branches.
+        return jax.jit(functools.partial(function, SimpleNamespace(**vars(jax) | {"vmap": _looped})))(
+            arguments
+        )
+
+
 def _assert_close(found, expected):
     for ours, theirs in zip(vktrace.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         allowed = 1e-3 * max(1, np.abs(theirs).max())
@@ -319,8 +343,7 @@ def check_nest(seed):
     """One operation at a time on the NumPy device, and then jitted on the device under test."""
     function, arguments, description = build_nest(seed)
     try:
-        # JAX gets a finite slope for the unused value, because its loops turn an infinite one into NaN.
-        expected = jax.jit(functools.partial(function, jax))({**arguments, "kink": np.float32(1)})
+        expected = _answer_of_jax(function, arguments)
         ours, arguments = functools.partial(function, vktrace), {**arguments, "kink": np.float32(0)}
         with vktrace.default_device(NUMPY):
             _assert_close(ours(vktrace.tree.map(vktrace.numpy.asarray, arguments)), expected)

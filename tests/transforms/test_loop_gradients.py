@@ -80,6 +80,22 @@ def test_only_the_replaced_parts_of_a_buffer_are_kept(rng, update, transform):
     assert ours.lower(b).scratch_bytes < ROWS / 2 * BUFFER_BYTES
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_examples_may_update_different_rows(rng, batch_first):
+    def gradient(m, b, offsets):
+        def loss(b, offset):
+            return filling(m, lambda m, i, b: set_row(m, (i + offset) % ROWS, b))(b)
+
+        if batch_first:
+            return m.grad(lambda b: m.vmap(loss)(b, offsets).sum())(b)
+        return m.vmap(m.grad(loss))(b, offsets)
+
+    arrays = rng.uniform(-1, 1, (2, ROWS, WIDTH)).astype(np.float32), np.int32([0, 7])
+    ours, theirs = (m.jit(functools.partial(gradient, m)) for m in (vktrace, jax))
+    assert_trees_close(ours(*arrays), theirs(*arrays), 1e-3)
+    assert ours.lower(*arrays).scratch_bytes < ROWS / 2 * BUFFER_BYTES
+
+
 def most_workgroups_in_a_step(program):
     loops = [step for step in program.steps if isinstance(step, Repeat)]
     return max(step.groups[0] for step in walk(loops) if isinstance(step, Dispatch))

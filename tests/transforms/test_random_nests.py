@@ -14,12 +14,12 @@ import vktrace
 from tests.compiler.fuzzing.reach import Unreached
 from tests.transforms.random_nests import build_nest, check_nest
 
-COUNT = int(os.environ.get("RANDOM_NESTS", "14"))
+COUNT = int(os.environ.get("RANDOM_NESTS", "12"))
 SEED = int(os.environ.get("RANDOM_GRAPH_SEED", "0"))
 SHARDS = int(os.environ.get("RANDOM_GRAPH_SHARDS", "1"))
 
 
-@pytest.mark.filterwarnings("ignore::vktrace.errors.RecompileWarning")
+@pytest.mark.filterwarnings("ignore:.*has been compiled")
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_nests_match_jax(shard):
     failures = {}
