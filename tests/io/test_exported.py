@@ -1,5 +1,6 @@
 """`export` and `load`."""
 
+import itertools
 import json
 import os
 import random
@@ -12,10 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.compiler.random_graphs import build_case
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing.cases import build_case
+from tests.compiler.fuzzing.targets import RICHEST
 from vktrace import lax, nn
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.target import Target
@@ -76,8 +78,10 @@ def test_it_runs_in_another_process_on_another_device(path):
 
 
 def test_random_graphs_survive_the_file(path):
-    for seed in range(40):
-        graph, arguments, *_ = build_case(seed, 12, True)
+    cases = (build_case(seed, RICHEST) for seed in itertools.count())
+    # A file does not hold the NumPy reference of a user's kernel.
+    portable = (case for case in cases if all(node.primitive.name != "kernel" for node in case.graph.nodes))
+    for graph, arguments, *_ in itertools.islice(portable, 40):
         vktrace.export(lambda *inputs, graph=graph: graph.apply(inputs), *arguments).save(path)
         got, wanted = (reference.evaluate(each, arguments) for each in (vktrace.load(path).graph, graph))
         assert [(x.dtype, x.tobytes()) for x in got] == [(x.dtype, x.tobytes()) for x in wanted]

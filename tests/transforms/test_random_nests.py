@@ -19,7 +19,7 @@ SEED = int(os.environ.get("RANDOM_GRAPH_SEED", "0"))
 SHARDS = int(os.environ.get("RANDOM_GRAPH_SHARDS", "1"))
 
 
-@pytest.mark.filterwarnings("ignore:.*has been compiled")
+@pytest.mark.filterwarnings("ignore::vktrace.RecompileWarning")
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_nests_match_jax(shard):
     failures = {}
@@ -36,7 +36,7 @@ def test_random_nests_match_jax(shard):
         raise ExceptionGroup(f"The seeds {list(failures)} fail", list(failures.values())[:3])
 
 
-@pytest.mark.filterwarnings("ignore::vktrace.errors.RecompileWarning")
+@pytest.mark.filterwarnings("ignore::vktrace.RecompileWarning")
 def test_random_nests_reach_every_rewrite_of_a_loops_gradient():
     """Each nest that reaches something new is also compared with JAX."""
     unreached = Unreached(

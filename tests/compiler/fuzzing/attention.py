@@ -186,8 +186,10 @@ class Attention:
         gradients, out = vktrace.grad(loss, self.differentiated, has_aux=True)(*arguments)
         return [out, *gradients]
 
-    def slack(self):
-        """For each result, what rounding the weights can do to the terms of its sum."""
+    def slack(self, results):
+        """For each result, what rounding can do to the terms of its sum, and to the sum itself."""
         rows, score_slope = math.sqrt(self.queries * self.group), 2 * math.sqrt(self.outputs)
-        sizes = [score_slope * self.slope, score_slope * self.slope * rows, rows, 4096 * score_slope * rows]
-        return [TOLERANCES[self.dtype] * size for size in (4, *(2 * sizes[n] for n in self.differentiated))]
+        slopes = [score_slope * self.slope, score_slope * self.slope * rows, rows, 4096 * score_slope * rows]
+        terms = [4, *(2 * slopes[n] for n in self.differentiated)]
+        sums = [np.abs(x[np.isfinite(x)]).max(initial=0) for x in results]
+        return [TOLERANCES[self.dtype] * max(pair) for pair in zip(terms, sums, strict=True)]

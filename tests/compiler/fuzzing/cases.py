@@ -100,7 +100,8 @@ def _attention_case(rng, target):
         with np.errstate(invalid="ignore"):
             doubts = [np.nan_to_num(abs(x - y), posinf=0).max() for x, y in zip(single, double, strict=True)]
         return [
-            (x, slack + 2 * doubt) for x, slack, doubt in zip(single, attention.slack(), doubts, strict=True)
+            (x, slack + 2 * doubt)
+            for x, slack, doubt in zip(single, attention.slack(single), doubts, strict=True)
         ]
 
     return trace_tree(attention, attention.arguments)[0].graph, attention.arguments, expected

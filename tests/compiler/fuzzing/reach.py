@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.paths import ROOT
 
-# These describe, place or check a program, and rewrite nothing. Any other file of the compiler counts as a pass.
+# These describe, place or check a program, and rewrite nothing. Every other file counts as a pass.
 _NOT_PASSES = {
     "allocations",
     "dispatches",
