@@ -322,15 +322,14 @@ def _looped(function, in_axes):
     return run
 
 
-def _answer_of_jax(function, arguments):
+# What `vmap` means. JAX's own cannot transpose a rule in which examples take different branches, and counts
+# the cotangent of a `custom_vjp`'s shared result once for each example. Loops are slower to compile, though.
+JAX_WITH_LOOPS = SimpleNamespace(**vars(jax) | {"vmap": _looped})
+
+
+def _answer(m, function, arguments):
     # JAX gets a finite slope for the unused value, because its loops turn an infinite one into NaN.
-    arguments = {**arguments, "kink": np.float32(1)}
-    try:
-        return jax.jit(functools.partial(function, jax))(arguments)
-    except NotImplementedError:  # It cannot transpose a rule in which examples take different branches.
-        return jax.jit(functools.partial(function, SimpleNamespace(**vars(jax) | {"vmap": _looped})))(
-            arguments
-        )
+    return jax.jit(functools.partial(function, m))({**arguments, "kink": np.float32(1)})
 
 
 def _assert_close(found, expected):
@@ -343,10 +342,13 @@ def check_nest(seed):
     """One operation at a time on the NumPy device, and then jitted on the device under test."""
     function, arguments, description = build_nest(seed)
     try:
-        expected = _answer_of_jax(function, arguments)
         ours, arguments = functools.partial(function, vktrace), {**arguments, "kink": np.float32(0)}
         with vktrace.default_device(NUMPY):
-            _assert_close(ours(vktrace.tree.map(vktrace.numpy.asarray, arguments)), expected)
+            eager = ours(vktrace.tree.map(vktrace.numpy.asarray, arguments))
+        try:
+            _assert_close(eager, expected := _answer(jax, function, arguments))
+        except (AssertionError, NotImplementedError):
+            _assert_close(eager, expected := _answer(JAX_WITH_LOOPS, function, arguments))
         _assert_close(vktrace.jit(ours)(arguments), expected)
     except Exception as error:
         error.add_note(f"Repeat this with `check_nest({seed})`. The nest is\n{description}")
