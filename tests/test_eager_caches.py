@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import math
+import os
+import sys
 import types
 import weakref
 
@@ -263,3 +265,41 @@ def test_a_body_that_calls_jitted_functions_and_layers_is_traced_once():
     for _ in range(3):
         run(double(jnp.ones(2)))
     assert len(traces) == 1
+
+
+def test_operators_imports_and_the_environment_are_watched_too(monkeypatch):
+    class Schedule:
+        def __getitem__(self, _):
+            return RATE
+
+    def step(x):
+        import watched_options
+
+        return x * schedule[0] * watched_options.rate * float(os.environ["WATCHED_RATE"]) * look_up("rate")
+
+    schedule, options, table = Schedule(), types.ModuleType("watched_options"), {"rate": 1}
+    options.rate, look_up, run = 1, table.get, scan(vktrace, step)
+    monkeypatch.setitem(sys.modules, "watched_options", options)
+    changes = [
+        lambda: monkeypatch.setenv("WATCHED_RATE", "1"),
+        lambda: monkeypatch.setenv("WATCHED_RATE", "2"),
+        lambda: monkeypatch.setitem(globals(), "RATE", 2.0),
+        lambda: setattr(options, "rate", 2),
+        lambda: table.update(rate=2),
+    ]
+    for count, change in enumerate(changes):
+        change()
+        assert run(jnp.float32(1)) == 2**count
+
+
+@pytest.mark.parametrize("source", ["generator", "global", "iterator"])
+def test_a_body_that_draws_numbers_on_the_host_draws_anew(rng, source):
+    numbers = iter(range(9))
+    draws = {
+        "generator": lambda: rng.normal(),
+        "global": lambda: np.random.rand(),
+        "iterator": lambda: next(numbers),
+    }
+    draw = draws[source]
+    run = scan(vktrace, lambda x: x + draw())
+    assert len({float(run(jnp.float32(0))) for _ in range(3)}) == 3
