@@ -96,6 +96,16 @@ def test_the_blobs_of_a_download_cache_are_never_written(tmp_path, name, through
 
 
 @every_format
+def test_a_link_to_a_file_with_no_ending_is_written_through(tmp_path, name):
+    link, real = save(tmp_path / name, 1), tmp_path / "step100"
+    link.rename(real)
+    link.symlink_to(real.name)
+    assert value_of(link) == 1
+    save(link, 2)
+    assert link.is_symlink() and value_of(link) == 2
+
+
+@every_format
 def test_a_loop_of_links_is_an_error(tmp_path, name):
     (tmp_path / name).symlink_to(name)
     with pytest.raises(OSError, match="symbolic links"):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import BinaryIO
 FilePath = str | os.PathLike[str]
 # Linux's limit.
 _MAX_LINKS = 40
+_CHECKSUM = re.compile("[0-9a-f]{30,}")
 
 
 def has_ending(path: FilePath, *endings: str) -> bool:
@@ -22,15 +24,15 @@ def has_ending(path: FilePath, *endings: str) -> bool:
 def link_chain(path: FilePath) -> list[Path]:
     """`path`, and each file that it leads to as a symbolic link.
 
-    It stops at a link to a file without an ending. That is a blob of a download cache, which is named after
-    its contents and shared by other links, so it must never be written.
+    It stops at a link to a file whose name is a checksum. That is a blob of a download cache, which other
+    links share, so it must never be written.
     """
     chain = [Path(path)]
     while (link := chain[-1]).is_symlink():
         if len(chain) > _MAX_LINKS:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), os.fspath(path))
         target = link.parent / link.readlink()
-        if link.suffix and not target.suffix and not target.is_symlink():
+        if _CHECKSUM.fullmatch(target.name) and not target.is_symlink():
             break
         chain.append(target)
     return chain
