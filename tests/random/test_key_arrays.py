@@ -265,3 +265,9 @@ def test_keys_are_not_numbers(use):
     with pytest.raises(TypeError, match=r"key<fry>|random keys") as caught:
         use(grid(vktrace))
     assert isinstance(caught.value, vktrace.VktraceError)
+
+
+def test_an_integer_fills_a_read_and_a_raw_key_replaces_a_typed_one():
+    keys = random.split(random.key(0))
+    assert random.key_data(keys.at[jnp.array([9])].get(mode="fill", fill_value=3)).tolist() == [[3, 3]]
+    assert random.key_data(keys.at[0].set(random.PRNGKey(5))[0]).tolist() == [0, 5]

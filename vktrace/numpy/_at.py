@@ -19,10 +19,11 @@ from vktrace.numpy._conversion import asarray
 from vktrace.numpy._index import Pick, Plan, Span, is_mask, parse
 from vktrace.numpy._logic import where
 from vktrace.numpy._options import check_choice, check_rank
-from vktrace.numpy._promotion import ArrayLike, as_index, cast, common_dtype, like
+from vktrace.numpy._promotion import ArrayLike, as_fill, as_index, cast, common_dtype, like
 from vktrace.numpy._shapes import broadcast_to
 from vktrace.ops import views
 from vktrace.ops.indexing import dynamic_slice, gather, scatter, update_slice
+from vktrace.ops.keys import words_to_keys
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "set": lambda old, new: new,
@@ -240,6 +241,8 @@ def _update(operation: str, summary: str) -> Callable[..., Tensor]:
     ) -> Tensor:
         x, index, chosen = self._array, self._index, out_of_range_mode(mode, "drop")
         values = asarray(values) if isinstance(values, (list, tuple)) else values
+        if x.dtype is KEY and type_of(values).dtype == dtypes.UINT32:
+            values = words_to_keys(values)  # A raw key may replace a typed one.
         covers = is_mask(index) and type_of(index).ndim and index.shape == x.shape[: index.ndim]
         if covers and not type_of(values).ndim:  # One value needs no count, so this works under jit too.
             return _write_masked(x, index, values, operation)
@@ -278,6 +281,7 @@ class Indexed:
         """`x[index]`. A filled read gives `fill_value`: by default NaN, or an integer dtype's far end."""
         if fill_value is not None:
             check_rank("`fill_value`", fill_value, 0, 0)
+            fill_value = as_fill(fill_value, KEY) if self._array.dtype is KEY else fill_value
         plan, data = parse(self._array.type, self._index)
         if out_of_range_mode(mode, "promise_in_bounds") == "promise_in_bounds":
             check_bounds(self._array.type, plan, data, wrap_negative_indices)
