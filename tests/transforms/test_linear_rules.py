@@ -71,9 +71,22 @@ def test_reverse_mode_agrees_with_forward_mode(slope):
     np.testing.assert_array_equal(vktrace.jacrev(function)(x), forward)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("cleaned", [jnp.nan_to_num, jnp.nansum, lambda t: jnp.where(jnp.isinf(t), 0, t)])
+def test_a_rule_may_replace_what_is_not_finite(cleaned, dtype):
+    assert vktrace.grad(with_slope(lambda _, t: cleaned(3 * t)))(jnp.ones((), dtype)) == 3
+
+
 @pytest.mark.parametrize(
     "slope",
-    [lambda t: t * t, lambda t: jnp.clip(t, -1, 1), lambda t: t % 3, lambda t: jnp.where(t > 0, t, 0)],
+    [
+        abs,
+        lambda t: jnp.where(t == 0, 0, t),
+        lambda t: t * t,
+        lambda t: jnp.clip(t, -1, 1),
+        lambda t: t % 3,
+        lambda t: jnp.where(t > 0, t, 0),
+    ],
 )
 def test_a_rule_that_is_not_linear_is_refused(slope):
     with pytest.raises(vktrace.VktraceError, match=r"(?s)must be linear in its tangents.*custom_vjp"):

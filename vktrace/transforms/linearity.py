@@ -4,16 +4,19 @@ import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
-from vktrace.core.primitive import Primitive
+from vktrace.core.primitive import Primitive, constant
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops.ordering import after
+from vktrace.ops.views import broadcast_p, reshape_p
 from vktrace.transforms.dependence import loop_flags, varying_results
 from vktrace.transforms.forward import jvp_node
 from vktrace.transforms.memo import remembered
@@ -48,7 +51,7 @@ def transposable(graph: Graph, flags: Flags, demand: Demand) -> Graph:
 @remembered
 def _linear(graph: Graph, flags: Flags, demand: Demand) -> tuple[Graph, list[bool]]:
     """Also says which outputs depend on the flagged inputs."""
-    varying, nodes, guards = set(chosen(graph.inputs, flags)), [], _guards(graph)
+    varying, nodes, guards = set(chosen(graph.inputs, flags)), [], _guards(graph) | _finiteness_tests(graph)
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs) and guards.isdisjoint(node.outputs):
             with attributed_to(node.source):
@@ -63,6 +66,30 @@ def _guards(graph: Graph) -> set[Value]:
     stopped = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.primitive is ew.stop_gradient}
     choices = (node.inputs[1:] for node in graph.nodes if node.primitive is ew.select)
     return {other for own, other in choices if stopped.get(other) is own}
+
+
+def _finiteness_tests(graph: Graph) -> set[Value]:
+    """Tests for NaN and infinity, as in `nan_to_num`. They give one answer for all finite numbers."""
+    infinities: set[Value] = set()
+    tests: set[Value] = set()
+    for node in graph.nodes:
+        if node.primitive is constant and not node.outputs[0].type.ndim:
+            is_infinite = node.outputs[0].type.dtype in dtypes.FLOATS and np.isinf(
+                node.params["value"].to_host()
+            )
+            infinities.update(node.outputs if is_infinite else ())
+        elif node.primitive in (reshape_p, broadcast_p) and node.inputs[0] in infinities:
+            infinities.update(node.outputs)
+        elif node.primitive in (ew.is_nan, ew.is_finite) or (
+            node.primitive is ew.equal and not infinities.isdisjoint(node.inputs)
+        ):
+            tests.update(node.outputs)
+    # `isinf` takes a magnitude first.
+    needed = {
+        *graph.outputs,
+        *(x for node in graph.nodes if tests.isdisjoint(node.outputs) for x in node.inputs),
+    }
+    return tests | ({node.outputs[0] for node in graph.nodes if node.primitive is ew.absolute} - needed)
 
 
 def _linear_node(node: Node, flags: Flags, demand: Demand) -> tuple[Node, list[bool]]:
