@@ -11,7 +11,7 @@ import numpy as np
 from vktrace.compiler.precompute import Precomputer
 from vktrace.compiler.primitives import copy, empty
 from vktrace.core import dtypes
-from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
+from vktrace.core.graph import Graph, Node, Value, holds_graph, remove_dead_nodes
 from vktrace.core.primitive import Primitive, constant, literal
 from vktrace.core.reference import evaluate_node
 from vktrace.core.tensor import Tensor
@@ -22,17 +22,12 @@ from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.reductions import Cumulative, Reduction
-from vktrace.transforms.branches import cond_p
-from vktrace.transforms.loops import scan_p, while_p
 from vktrace.transforms.user_kernel import kernel_p
 
 # Larger constants are quicker to compute on the device.
 MAX_FOLDED_SIZE = 1 << 16
 
 _REARRANGEMENTS = (views.reshape_p, views.transpose_p, views.broadcast_p, views.slice_p, views.reverse_p)
-# NumPy may take minutes over a loop, and may be unable to run a user's kernel, even one inside a branch.
-_UNFOLDED = (scan_p, while_p, cond_p, kernel_p)
-
 # From a node and its new operands to its new results, or None to keep the node as it is.
 Rewrite = Callable[[Node, list[Tensor]], Sequence[Tensor] | Tensor | None]
 
@@ -129,7 +124,8 @@ class _Simplifier(Trace):
             return [empty(type=type) for type in types]
         if primitive.expand is not None and not primitive.has_kernel:
             return primitive.expand(*operands, **params)
-        if len(types) > 1 or primitive in _UNFOLDED:
+        # NumPy may take minutes over a loop, and may be unable to run a user's kernel, even inside a branch.
+        if len(types) > 1 or primitive is kernel_p or any(map(holds_graph, params.values())):
             return None
         if all(x in self.uniform or x in self._data for x in inputs):
             folded = self._fold(primitive, inputs, params, types[0])
