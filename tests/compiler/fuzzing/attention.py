@@ -82,7 +82,7 @@ class Attention:
         self.layout = rng.choice(["einsum", "einsum", "operator", "vmap", "broadcast"])
         self.widens = rng.random() < 0.3
         self.differentiated = rng.choice([(), (), (), (0, 1, 2), (0, 1, 2), (1,), (0, 3)])
-        self.scale = 1.0
+        self.scale, self.added = 1.0, []
         self.modifiers = [self._modifier() for _ in range(rng.choice([0, 1, 2, 2, 3]))]
         self.arguments = self._arguments()
 
@@ -126,7 +126,9 @@ class Attention:
             LARGEST,
         ] * self.has_specials
         visible, fill = self._visible(), rng.choice(fills)
-        if kind == "add":
+        # Biases are added to each other first. Not even float64 shows what rounding does if these two cancel.
+        if kind == "add" and not (abs(fill) == LARGEST and -fill in self.added):
+            self.added.append(fill)
             return lambda s, _, lengths: s + jnp.where(visible(lengths), 0, fill)
         if kind == "unless":
             return lambda s, _, lengths: jnp.where(~visible(lengths), fill, s)

@@ -141,7 +141,9 @@ def check_case(case, device):
         assert got.dtype == case.graph.output_types[number].dtype
         got, wanted = (np.asarray(x, np.float64 if x.dtype in dtypes.FLOATS else None) for x in (got, wanted))
         if slack and case.graph.output_types[number].dtype == dtypes.FLOAT16:
-            got = np.where(np.isinf(got) & (abs(wanted) + slack > 65504), wanted, got)  # It may overflow.
+            # The reference is float32. Where it leaves float16's range, so may the terms of any of its sums.
+            overflows = (abs(wanted[np.isfinite(wanted)]) + slack > 65504).any()
+            got = np.where(np.isfinite(got), got, wanted) if overflows else got
         if slack:
             # Whether a sum with an infinite term is NaN depends on which weights round to 0.
             got, wanted = (np.where(np.isfinite(x), x, np.nan) for x in (got, wanted))
