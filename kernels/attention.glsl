@@ -101,6 +101,13 @@ float below_peak(float score, float peak) {
     return exp2(difference * LOG2_E);
 }
 
+// Where the scale is positive, the forward pass finds the peak of the bare products, and scales only that.
+#define SCALE_CAN_WAIT (scale > 1e-30 && scale < 1e30)
+float scaled_peak(float product) {
+    precise float peak = product * scale;
+    return product > NO_PEAK ? max(peak, NO_PEAK) : NO_PEAK;
+}
+
 // From a score and its weight's slope: the weight, and the score's slope.
 vec2 backward(uint turn, uint i, uint j, float score, float slope) {
     vec3 row = saved(QUERY(turn, i, j));

@@ -48,7 +48,7 @@ float each_weight(AT, const in float x, const in float peak, const in float fact
     precise float difference = x - peak;
     return exp2(difference * factor);
 }
-float each_scaled(AT, const in float peak) { return peak > NO_PEAK ? max(peak * scale, NO_PEAK) : NO_PEAK; }
+float each_scaled(AT, const in float peak) { return scaled_peak(peak); }
 float each_save(AT, const in float peak, const in float total) {
     if (j == 0u) save(block * OWN + i, peak, total);
     return peak;
@@ -74,7 +74,7 @@ Scores mix_in(uint turn, Scores scores, float factor) {
     return scores;
 }
 
-// Plain turns come first, and their scale is positive. So they find the peak of the bare products.
+// Plain turns come first, and their peak is one of bare products.
 // A pair of turns shares one peak, and so one rescaling of what came before.
 void attend(uint turn, const bool is_plain, const bool is_pair) {
     Scores first = scores_of(turn, is_plain), second, found = first, shrink;
@@ -101,8 +101,7 @@ void main() {
     mixed = Rows(0.0);
     peaks = Scores(NO_PEAK);
     totals = Scores(0.0);
-    bool is_tame = scale > 1e-30 && scale < 1e30;
-    uint plain_turns = is_tame ? max(min(own_span.y / OTHER, end_turn), first_turn) - first_turn : 0u;
+    uint plain_turns = SCALE_CAN_WAIT ? max(min(own_span.y / OTHER, end_turn), first_turn) - first_turn : 0u;
     uint first_modified = first_turn + plain_turns / 2u * 2u;
     [[dont_unroll]] for (uint turn = first_turn; turn < first_modified; turn += 2u) attend(turn, true, true);
     if (first_modified > first_turn) coopMatPerElementNV(peaks, peaks, each_scaled);
