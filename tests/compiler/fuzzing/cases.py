@@ -26,6 +26,7 @@ from tests.compiler.fuzzing.targets import random_target
 from vktrace.compiler import control_steps, precompute
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.core import dtypes, reference, tree
+from vktrace.core.graph import remove_dead_nodes
 from vktrace.core.tracing import trace_tree
 from vktrace.ops import convolution
 from vktrace.transforms import recognition
@@ -77,7 +78,7 @@ def _exact_case(rng, target):
         # Ties share a derivative, which makes fractions.
         return [
             (x, 1e-4 * (1 + np.abs(x).max(initial=0)) if number < len(gradients) else 0)
-            for number, x in enumerate(reference.evaluate(graph, arguments))
+            for number, x in enumerate(reference.evaluate(remove_dead_nodes(graph), arguments))
         ]
 
     graph = trace_tree(function, arguments)[0].graph
