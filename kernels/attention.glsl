@@ -101,7 +101,7 @@ float below_peak(float score, float peak) {
     return exp2(difference * LOG2_E);
 }
 
-// Where the scale is positive, the forward pass finds the peak of the bare products, and scales only that.
+// Where the scale is positive, a forward pass can find the peak of the bare products, and scales only that.
 #define SCALE_CAN_WAIT (scale > 1e-30 && scale < 1e30)
 float scaled_peak(float product) {
     precise float peak = product * scale;

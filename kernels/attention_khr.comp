@@ -96,22 +96,18 @@ void main() {
         subgroupBarrier();
         float scores[HELD];
         READ(sheet0, scores)
-        bool is_plain = IS_PLAIN(turn) && SCALE_CAN_WAIT;
-        if (!is_plain) EACH(n, HELD) scores[n] = modified_score(turn, i, lane * HELD + n, scores[n]);
+        bool is_plain = IS_PLAIN(turn);
+        if (is_plain) EACH(n, HELD) scores[n] *= scale;
+        else EACH(n, HELD) scores[n] = modified_score(turn, i, lane * HELD + n, scores[n]);
 
 #if MODE == FORWARD
-        float top = NO_PEAK;
-        EACH(n, HELD) top = max(top, scores[n]);
-        for (uint step = FRAGMENT_M; step < SUBGROUP; step *= 2u) top = max(top, subgroupShuffleXor(top, step));
-        float own_peak = is_plain ? scaled_peak(top) : top, found = max(peak, own_peak);
-        float shrink = below_peak(peak, found), factor = is_plain ? scale * LOG2_E : LOG2_E;
-        precise float offset = (own_peak - found) * LOG2_E;
+        float found = peak;
+        EACH(n, HELD) found = max(found, scores[n]);
+        for (uint step = FRAGMENT_M; step < SUBGROUP; step *= 2u) found = max(found, subgroupShuffleXor(found, step));
+        float shrink = below_peak(peak, found);
         peak = found;
         total *= shrink;
-        EACH(n, HELD) {
-            precise float difference = scores[n] - top;
-            total += scores[n] = exp2(fma(difference, factor, offset));
-        }
+        EACH(n, HELD) total += scores[n] = below_peak(scores[n], peak);
         subgroupBarrier();
         WRITE_HALVES(sheet0, scores)
         // The halves free the second half of each row, which carries the row's factor into a fragment.
@@ -126,7 +122,7 @@ void main() {
         READ(sheet1, slopes)
         EACH(n, HELD) {
             uint j = lane * HELD + n;
-            vec2 both = backward(turn, i, j, is_plain ? scores[n] * scale : scores[n], slopes[n]);
+            vec2 both = backward(turn, i, j, scores[n], slopes[n]);
             scores[n] = both.x;
             slopes[n] = is_plain || is_kept(QUERY(turn, i, j), KEY(turn, i, j)) ? both.y : 0.0;
         }
