@@ -15,7 +15,8 @@ from tests.compiler.fuzzing.targets import RICHEST
 COUNT = int(os.environ.get("RANDOM_GRAPHS", "60"))
 SEED = int(os.environ.get("RANDOM_GRAPH_SEED", "0"))
 SHARDS = int(os.environ.get("RANDOM_GRAPH_SHARDS", "1"))
-MOST_TO_REACH_ALL = 2000
+# The first few reach rare statements, and so end the search sooner. It succeeds without them too.
+REACHING_SEEDS = [242, 249, 256, 261, 350, 401, 534, *range(2000)]
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
@@ -32,7 +33,7 @@ def test_random_graphs_match_the_reference(device, shard):
 def test_random_graphs_reach_every_template_and_rewrite(device):
     """Each graph that reaches something new also runs, as far as the device has the features."""
     unreached = Unreached(PASSES, TEMPLATES)
-    for seed in range(MOST_TO_REACH_ALL):
+    for seed in REACHING_SEEDS:
         before = len(unreached)
         with unreached.watching():
             program = compile_case(build_case(seed, RICHEST))
