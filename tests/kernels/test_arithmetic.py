@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import vktrace
+import vktrace.numpy as jnp
 from tests.kernels.sweeps import (
     SPECIAL,
     all_pairs,
@@ -123,3 +125,21 @@ TEMPTATIONS = {
 def test_the_driver_does_not_apply_the_algebra_of_real_numbers(expression):
     function, (x, y) = TEMPTATIONS[expression], all_pairs(SPECIAL)
     assert_same(without_subnormals(on_device(function, x, y)), without_subnormals(function(x, y)), x, y)
+
+
+@pytest.mark.parametrize("name", ["isinf", "tanh", "arctan"])
+@pytest.mark.parametrize(
+    "joined",
+    [
+        lambda m, x: m.where(m.arange(3) == 0, -np.inf, x),
+        lambda m, x: m.pad(x, 1, constant_values=-np.inf),
+        lambda m, x: m.concatenate([x, m.full(1, -np.inf, np.float32)]),
+    ],
+    ids=["where", "pad", "concatenate"],
+)
+def test_minus_infinity_among_squares_is_still_negative(name, joined):
+    def function(m, x):
+        return getattr(m, name)(joined(m, x * x))
+
+    x = np.float32([-1, 0.5, 3])
+    np.testing.assert_allclose(vktrace.jit(lambda x: function(jnp, x))(x), function(np, x), rtol=1e-6)

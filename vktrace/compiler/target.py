@@ -35,6 +35,8 @@ class Target:
     preserves_nan: bool = False
     # Whether conversion to float16 can be told to round to nearest even, and keep NaN and subnormal numbers.
     rounds_float16: bool = False
+    # Whether the driver may take a choice between a literal -inf and a positive number for never negative.
+    overlooks_minus_infinity: bool = True
     # VK_KHR_cooperative_matrix at subgroup scope.
     matrix_shapes: tuple[MatrixShape, ...] = ()
     # VK_NV_cooperative_matrix2, with all of its feature bits.

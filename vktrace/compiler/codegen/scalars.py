@@ -44,6 +44,11 @@ _HIDDEN_CONSTANTS = {
 }
 
 
+def with_minus_infinity_hidden(source: str) -> str:
+    literal = constant(-np.inf, FLOAT32)
+    return source.replace(literal, _HIDDEN_CONSTANTS[literal])
+
+
 def wrapped(text: str, dtype: np.dtype) -> str:
     """An integer result, brought back into the range of its narrow dtype."""
     if dtype in INTEGERS and dtype.itemsize < 4:

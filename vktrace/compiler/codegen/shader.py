@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vktrace.compiler.codegen.library import definitions_for, read_kernel_file
+from vktrace.compiler.codegen.scalars import with_minus_infinity_hidden
 from vktrace.compiler.fusion import Fusion, Group
 from vktrace.compiler.index import Index
 from vktrace.compiler.program import Kernel
@@ -42,6 +43,7 @@ def assemble(template: str, target: Target, buffer_count: int, **slots: Any) -> 
     """The template with its slots filled in, after all that it needs: extensions, buffers and functions."""
     marker = "//preamble//"
     body = fill(f"{template}.comp", preamble=marker, **slots)
+    body = with_minus_infinity_hidden(body) if target.overlooks_minus_infinity else body
     parts = []
     if _USES_INT64.search(body):
         if not target.int64:
