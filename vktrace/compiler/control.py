@@ -17,6 +17,7 @@ from vktrace.ops.elementwise import convert
 from vktrace.ops.indexing import dynamic_slice, update_slice
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.loops import scan_p, while_p
+from vktrace.transforms.pruning import read_inputs
 from vktrace.transforms.subgraphs import chosen
 from vktrace.transforms.trails import unchanged
 
@@ -113,8 +114,7 @@ def _pick(values: Sequence[Value], numbers: Sequence[int]) -> tuple[Value, ...]:
 
 
 def _used_inputs(graph: Graph) -> set[int]:
-    used = {value for node in graph.nodes for value in node.inputs} | set(graph.outputs)
-    return {number for number, value in enumerate(graph.inputs) if value in used}
+    return {number for number, is_read in enumerate(read_inputs(graph)) if is_read}
 
 
 def _prune_branches(node: Node, wanted: list[int], simplify_inner: Prepare) -> Node:
