@@ -5,6 +5,7 @@ from typing import Any as _Any
 
 from vktrace import (
     checkpoint_policies,
+    config,
     debug,
     distributed,
     dtypes,
@@ -36,6 +37,7 @@ from vktrace.calls.jit import clear_caches, eval_shape, jit, make_graph
 from vktrace.calls.modes import disable_jit
 from vktrace.calls.profiling import profile
 from vktrace.calls.recompiles import RecompileWarning
+from vktrace.config import default_matmul_precision
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
@@ -71,10 +73,12 @@ __all__ = [
     "checkpoint",
     "checkpoint_policies",
     "clear_caches",
+    "config",
     "custom_jvp",
     "custom_vjp",
     "debug",
     "default_device",
+    "default_matmul_precision",
     "device_get",
     "device_put",
     "devices",

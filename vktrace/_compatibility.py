@@ -8,9 +8,7 @@ from vktrace.core.errors import ArgumentError, UnsupportedError
 _ONE_DEVICE = "an array lives on one device; `vktrace.distributed` trains on several."
 _INSTEAD = {
     **dict.fromkeys(["pmap", "shard_map", "sharding", "make_mesh", "NamedSharding"], _ONE_DEVICE),
-    "config": "there are no global options, and no float64; `VKTRACE_DEVICE` picks the device.",
     "default_backend": "use `vktrace.devices()[0].platform`.",
-    "default_matmul_precision": "float32 products are float32 unless you pass `precision=` to them.",
     **dict.fromkeys(["device_count", "local_device_count", "local_devices"], "use `vktrace.devices()`."),
     "make_jaxpr": "use `vktrace.make_graph`.",
 }

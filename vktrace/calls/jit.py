@@ -27,7 +27,7 @@ from vktrace.calls.specializations import (
 )
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.program import Program
-from vktrace.core import tracer, tree
+from vktrace.core import options, tracer, tree
 from vktrace.core.errors import ArgumentError, DeviceError, OutOfMemoryError
 from vktrace.core.graph import Graph
 from vktrace.core.primitive import as_tensor
@@ -299,7 +299,7 @@ class Jitted:
 
 def _context_of(call: Call) -> tuple[Any, ...]:
     """All that picks a plan, other than the array arguments."""
-    return call.static and call.static_key(), current_device(), settings.mode
+    return call.static and call.static_key(), current_device(), settings.mode, options.in_force()
 
 
 def _data_on(device: Device, leaves: Sequence[Any]) -> list[Any]:
@@ -329,9 +329,9 @@ def _check_donation(leaves: Sequence[Any], donated: Sequence[int]) -> None:
 
 
 @overload
-def jit(fun: Callable[..., Any], /, **options: Any) -> Jitted: ...
+def jit(fun: Callable[..., Any], /, **keywords: Any) -> Jitted: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(**keywords: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(  # type: ignore[misc]
     fun: Callable[..., Any] | None = None,
     /,

@@ -12,7 +12,7 @@ from vktrace.calls import arguments
 from vktrace.calls.arguments import Call
 from vktrace.calls.closures import Snapshot
 from vktrace.calls.modes import settings
-from vktrace.core import tree
+from vktrace.core import options, tree
 from vktrace.core.errors import ArgumentError
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import type_of
@@ -70,6 +70,11 @@ def _known_of(function: Callable[..., Any]) -> dict[Any, Any]:
             return {}
 
 
+def _tracing_context() -> tuple[Any, ...]:
+    """All that changes what a function records, other than its arguments."""
+    return settings.mode.checks_indices, options.in_force()
+
+
 class Specializations:
     """All that are known of one function."""
 
@@ -83,7 +88,7 @@ class Specializations:
         leaves, structure = call.flatten()
         key = None
         with contextlib.suppress(ArgumentError):  # Tracing reports it below, with the argument's name.
-            key = (structure, call.static_key(), settings.mode.checks_indices, *map(type_of, leaves))
+            key = (structure, call.static_key(), _tracing_context(), *map(type_of, leaves))
         if (found := self._known.get(key)) is not None:
             found.last_use = next_use()
             return found
@@ -123,7 +128,7 @@ def trace_body(
         return trace_tree(body, args)
     leaves, structure = tree.flatten(tuple(args))
     try:
-        key = (role, structure, settings.mode.checks_indices, *map(type_of, leaves))
+        key = (role, structure, _tracing_context(), *map(type_of, leaves))
         hash(key)
     except (ArgumentError, TypeError):
         return trace_tree(body, args)  # It names a bad argument, and takes nodes that cannot be hashed.

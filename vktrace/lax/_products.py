@@ -18,7 +18,7 @@ AxisPairs = tuple[Sequence[int], Sequence[int]]
 
 
 class Precision(enum.Enum):
-    """How float32 is multiplied. Only `HIGH` may give up accuracy for speed."""
+    """How float32 is multiplied. `DEFAULT` follows `default_matmul_precision`."""
 
     DEFAULT = "default"
     HIGH = "high"

@@ -79,7 +79,7 @@ def _scores_and_values(operands: Sequence[ArrayLike], scale: float | None) -> tu
     query, key, value = _checked(*operands)
     query, key, value = (_heads_first(x, query.shape[2]) for x in (query, key, value))
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    return matmul(query, swap_last(key), dtypes.FLOAT32) * cast(scale, dtypes.FLOAT32), value
+    return matmul(query, swap_last(key), dtypes.FLOAT32, None) * cast(scale, dtypes.FLOAT32), value
 
 
 def _biased(scores: Tensor, bias: ArrayLike) -> Tensor:
@@ -90,7 +90,7 @@ def _weighted(scores: Tensor, visible: Sequence[Tensor], value: Tensor) -> tuple
     """The weighted values as [B, N, T, H], and the scores with all that is not `visible` hidden."""
     if visible:
         scores = jnp.where(functools.reduce(operator.and_, visible), scores, _HIDDEN_SCORE)
-    return matmul(cast(softmax(scores), value.dtype), value), scores
+    return matmul(cast(softmax(scores), value.dtype), value, precision=None), scores
 
 
 def capped_attention(

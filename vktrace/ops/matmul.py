@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.core import dtypes
+from vktrace.core import dtypes, options
 from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.primitive import Primitive
 from vktrace.core.reference import widened
@@ -16,21 +16,26 @@ from vktrace.ops import views
 from vktrace.ops.checks import check_dtype, check_same_dtype
 from vktrace.ops.elementwise import convert
 
-# JAX's spellings, and what each means here. "high" lets float32 run on 16-bit tensor cores, in three parts.
-_PRECISIONS: dict[str | None, str] = {
-    **dict.fromkeys([None, "default", "fastest", "highest", "float32"], "highest"),
-    **dict.fromkeys(["high", "bfloat16", "bfloat16_3x", "tensorfloat32"], "high"),
-}
+# From the fastest to the most accurate. "high" multiplies float32 in three parts of 16 bits.
+_BY_ACCURACY = ("tensorfloat32", "high", "highest")
+_PRECISIONS = {name.lower(): meaning for name, meaning in options.PRECISIONS.items()}
 
 
 def canonical_precision(precision: Any) -> str:
-    """`"highest"` or `"high"`, from a string, a `lax.Precision` or a pair of them."""
+    """One of `_BY_ACCURACY`, from a string, a `lax.Precision`, or several, of which the strictest counts.
+
+    None and `DEFAULT` stand for the option `jax_default_matmul_precision`.
+    """
     if isinstance(precision, tuple | list):
-        return max(map(canonical_precision, precision))
+        return max(map(canonical_precision, precision), key=_BY_ACCURACY.index)
     name = getattr(precision, "name", precision)
     name = name.lower() if isinstance(name, str) else name
+    if name in options.DEFAULT_PRECISIONS:
+        return options.PRECISIONS.get(options.in_force().jax_default_matmul_precision or "", "highest")
     if name not in _PRECISIONS:
-        raise ArgumentError(f"precision={precision!r} is not known.", 'use "high" or "highest".')
+        raise ArgumentError(
+            f"precision={precision!r} is not known.", 'use "tensorfloat32", "high" or "highest".'
+        )
     return _PRECISIONS[name]
 
 
@@ -88,7 +93,7 @@ matmul_p = Primitive(
 )
 
 
-def matmul(a: Tensor, b: Tensor, dtype: np.dtype | None = None, precision: Any = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, dtype: np.dtype | None = None, precision: Any = "highest") -> Tensor:
     dtype = dtype or a.dtype
     if a.dtype != dtype and not {a.dtype, dtype} <= dtypes.COMPUTED_IN_FLOAT32:
         common = dtypes.promote(frozenset({(a.dtype, False), (dtype, False)}))[0]
@@ -102,7 +107,7 @@ def contract(
     contracting: tuple[Sequence[int], Sequence[int]],
     batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
     dtype: np.dtype | None = None,
-    precision: Any = None,
+    precision: Any = "highest",
 ) -> Tensor:
     """Sum products over pairs of axes. The result has the batch axes, then the rest of `a`, then of `b`."""
     for kind, (left, right) in (("contracted", contracting), ("batch", batch)):
