@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.compiler.codegen import scalars
-from vktrace.compiler.fusion.roots import Roots
+from vktrace.compiler.fusion.roots import RootSet
 from vktrace.compiler.fusion.walk import Walk
 from vktrace.compiler.index import Index
 from vktrace.core import dtypes
@@ -20,7 +20,7 @@ from vktrace.ops.elementwise import Elementwise
 class Formulas(Walk):
     """A run of straight-line GLSL. Nothing in it branches, so every name stays valid to its end."""
 
-    def __init__(self, roots: Roots) -> None:
+    def __init__(self, roots: RootSet) -> None:
         super().__init__(roots)
         self.lines: list[Any] = []
         self._numbers = itertools.count()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vktrace.compiler.fusion.roots import Roots
+from vktrace.compiler.fusion.roots import Roots, RootSet
 from vktrace.compiler.fusion.walk import Walk
 from vktrace.compiler.index import Index, variable
 from vktrace.compiler.primitives import is_formula, overwritten
@@ -44,7 +44,7 @@ def element(size: int) -> Index:
 class Survey(Walk):
     """Lists the reads, and counts the other steps."""
 
-    def __init__(self, roots: Roots) -> None:
+    def __init__(self, roots: RootSet) -> None:
         super().__init__(roots)
         self.reads: dict[Read, str] = {}
         self.awaited: list[Value] = []

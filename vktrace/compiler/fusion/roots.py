@@ -41,11 +41,27 @@ class Formula(NamedTuple):
         return sum(count for _, count in self.terms)
 
 
-class Roots:
-    """The roots of a graph, and the way from any value down to them."""
+class RootSet:
+    """Some roots, and the way from any value down to them."""
+
+    def __init__(self, producers: dict[Value, Node], roots: set[Value]) -> None:
+        self.producers, self._roots = producers, roots
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._roots
+
+    def unreshaped(self, value: Value) -> Value:
+        """The value that has the same bytes, under any reshapes. A reshape that is a root has its own."""
+        while value not in self._roots and (node := self.producers[value]).primitive is views.reshape_p:
+            value = node.inputs[0]
+        return value
+
+
+class Roots(RootSet):
+    """The roots of a graph."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.producers = {value: node for node in graph.nodes for value in node.outputs}
+        super().__init__({value: node for node in graph.nodes for value in node.outputs}, set(graph.inputs))
         # The best template for each node that is no formula. Loops and branches have none.
         self.templates: dict[Node, Template] = {
             node: template
@@ -54,7 +70,6 @@ class Roots:
         }
         self.remarks: list[Refusal] = []
         self.model = target.model
-        self._roots = set(graph.inputs)
         self._formulas: dict[Value, Formula] = {}
         self._uses = Counter(value for node in graph.nodes for value in set(node.inputs))
         self._roots.update(map(self.unreshaped, graph.outputs))
@@ -67,9 +82,6 @@ class Roots:
             if template.store_operands:
                 template.store_operands(self, node)
 
-    def __contains__(self, value: Value) -> bool:
-        return value in self._roots
-
     def add(self, value: Value, reason: str | None = None) -> None:
         """Make a root of a formula. A `reason` becomes a remark."""
         if reason and value not in self._roots:
@@ -78,12 +90,6 @@ class Roots:
 
     def remove(self, value: Value) -> None:
         self._roots.remove(value)
-
-    def unreshaped(self, value: Value) -> Value:
-        """The value that has the same bytes, under any reshapes. A reshape that is a root has its own."""
-        while value not in self._roots and (node := self.producers[value]).primitive is views.reshape_p:
-            value = node.inputs[0]
-        return value
 
     def _operands_of(self, node: Node) -> Operands:
         return self.templates[node].operands if node in self.templates else Operands.ARRAYS

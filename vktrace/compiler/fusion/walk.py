@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vktrace.compiler.fusion.roots import Roots
+from vktrace.compiler.fusion.roots import RootSet
 from vktrace.compiler.index import Index, ravel, unravel, variable
 from vktrace.core import dtypes
 from vktrace.core.graph import Node, Value
@@ -43,10 +43,11 @@ class Walk(ABC):
     No step branches. A read outside an array moves inside, and what it finds there is discarded.
     """
 
-    def __init__(self, roots: Roots) -> None:
+    def __init__(self, roots: RootSet) -> None:
         self.roots = roots
         self._elements: dict[tuple[Value, Index], str] = {}
-        self._integers: dict[str, int] = {}
+        # The names of int32 values that follow from positions alone.
+        self._integers: dict[str, Index] = {}
 
     @abstractmethod
     def read(self, root: Value, index: Index) -> str:
@@ -96,10 +97,11 @@ class Walk(ABC):
         if primitive is constant:
             name = self.constant(data := node.params["value"].data, result.dtype)
             if result.dtype == dtypes.INT32:
-                self._integers[name] = int(data)
+                self._integers[name] = Index(int(data))
             return name
         if primitive is views.iota_p:
-            return self.number(index, dtypes.INT32)
+            self._integers[name := self.number(index, dtypes.INT32)] = index
+            return name
         if primitive is views.concatenate_p:
             return self._concatenate(node, unravel(self._shortened(index), result.shape))
         source, conditions = self.locate(node, index)
@@ -129,8 +131,11 @@ class Walk(ABC):
         if not limit:
             return Index()
         name = self.element(value, index)
-        if name in self._integers:
-            return Index(min(max(self._integers[name], 0), limit))
+        known = self._integers.get(name)
+        if known is not None and not known.terms:
+            return Index(min(max(known.constant, 0), limit))
+        if known is not None and known.low >= 0 and known.high <= limit:
+            return known
         return variable(self.clamp(name, limit), limit + 1)
 
     def locate(self, node: Node, index: Index) -> tuple[Index, list[str]]:
