@@ -13,6 +13,7 @@
 #define KEYS 2
 #define MODE ${mode}
 #define CAPPED ${capped}
+#define DROPS ${drops}
 const uint OWN = ${own}, OTHER = ${other}, WIDTH = ${width}, THREADS = ${threads};
 const uint BATCHES = ${batches}, OWN_BLOCKS = ${own_blocks}, OTHER_BLOCKS = ${other_blocks};
 // Finite, so that a turn with no visible key leaves the running peak and total as they are.
@@ -78,6 +79,16 @@ ${cap}
 #define SLOPE_SCALE scale
 #endif
 
+#if DROPS
+${dropout}
+#else
+#define dropped(turn, i, j, x) (x)
+#define WITH_GAIN(x) (x)
+// What the weighted values shrink by when the peak rises, and what they are divided by in the end.
+#define FOR_VALUES(shrink) (shrink)
+#define DIVISOR(query, total) (total)
+#endif
+
 // Under a causal mask the last queries and the first keys have the most work, so they start first.
 bool find_block() {
     if (GROUP >= BATCHES * OWN_BLOCKS) return false;
@@ -85,6 +96,9 @@ bool find_block() {
     scale = load_scale();
 #if CAPPED
     inner_scale = load_inner_scale();
+#endif
+#if DROPS
+    gain = load_gain();
 #endif
     skips = may_skip();
 #if MODE == KEYS
@@ -119,9 +133,9 @@ float scaled_peak(float product) {
     return product > NO_PEAK ? max(peak, NO_PEAK) : NO_PEAK;
 }
 
-// From a score and its weight's slope: the weight, and the score's slope.
+// From a score and its weight's slope: the weight after dropout, and the score's slope.
 vec2 backward(uint turn, uint i, uint j, float score, float slope) {
     vec3 row = saved(QUERY(turn, i, j));
     float weight = below_peak(score, row.x) * row.y;
-    return vec2(weight, weight * (slope - row.z));
+    return vec2(dropped(turn, i, j, WITH_GAIN(weight)), weight * (dropped(turn, i, j, WITH_GAIN(slope)) - row.z));
 }

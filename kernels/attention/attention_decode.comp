@@ -29,7 +29,7 @@ void raise_peak(uint i, float peak) {
     float shrink = below_peak(peaks[i], peak);
     peaks[i] = peak;
     totals[i] *= shrink;
-    EACH(part, PARTS) mixed[i][part] *= shrink;
+    EACH(part, PARTS) mixed[i][part] *= FOR_VALUES(shrink);
 }
 
 void attend(uint lane, uint chunk) {
@@ -55,6 +55,7 @@ void attend(uint lane, uint chunk) {
             EACH(step, STEPS) {
                 float weight = below_peak(scores[step], peak);
                 totals[i] += weight;
+                weight = dropped(turn, i, step * LANES + lane, weight);
                 EACH(part, PARTS) mixed[i][part] += weight * unpacked(values[step], part);
             }
         }
@@ -84,9 +85,9 @@ void merge_subgroups(uint i, uint four) {
     EACH(n, SUBGROUPS) {
         float shrink = below_peak(peaks_and_totals[n][i].x, peak);
         total += shrink * peaks_and_totals[n][i].y;
-        sum += shrink * shares[n][i][four];
+        sum += FOR_VALUES(shrink) * shares[n][i][four];
     }
-    store0(block * OWN + i, four, DIVIDES ? sum / total : sum);
+    store0(block * OWN + i, four, DIVIDES ? sum / DIVISOR(block * OWN + i, total) : sum);
     if (four == 0u) save(block * OWN + i, peak, total);
 }
 

@@ -112,10 +112,13 @@ void main() {
         peak = found;
         total *= shrink;
         EACH(n, HELD) total += scores[n] = below_peak(scores[n], peak);
+#if DROPS
+        EACH(n, HELD) scores[n] = dropped(turn, i, lane * HELD + n, scores[n]);
+#endif
         subgroupBarrier();
         WRITE_HALVES(sheet0, scores)
         // The halves free the second half of each row, which carries the row's factor into a fragment.
-        EACH_CHUNK sheets[sheet0 + row * SHEET_RUN + OTHER / 8u + chunk] = uvec4(floatBitsToUint(shrink));
+        EACH_CHUNK sheets[sheet0 + row * SHEET_RUN + OTHER / 8u + chunk] = uvec4(floatBitsToUint(FOR_VALUES(shrink)));
         subgroupBarrier();
         Totals factors;
         coopMatLoad(factors, sheets, sheet0 + OTHER / 8u, SHEET_RUN, ROW_MAJOR);
@@ -148,7 +151,7 @@ void main() {
 #if MODE == FORWARD
     for (uint step = FRAGMENT_M; step < SUBGROUP; step *= 2u) total += subgroupShuffleXor(total, step);
     if (lane == 0u) save(block * OWN + i, peak, total);
-    FINISH(store0, result0, DIVIDES ? 1.0 / total : 1.0)
+    FINISH(store0, result0, DIVIDES ? 1.0 / DIVISOR(block * OWN + i, total) : 1.0)
 #else
     FINISH(store0, result0, SLOPE_SCALE)
 #endif

@@ -40,6 +40,21 @@ float each_before_cap(AT, const in float slope, const in float result, const in 
 }
 #endif
 
+#if DROPS
+float each_dropped(AT, const in float weight, const in uint turn) {
+    return dropped(turn, i, j, MODE == FORWARD ? weight : WITH_GAIN(weight));
+}
+float each_for_values(AT, const in float shrink) { return FOR_VALUES(shrink); }
+float each_divisor(AT, const in float total) { return DIVISOR(block * OWN + i, total); }
+#endif
+
+Left(OTHER) after_dropout(Scores weights, uint turn) {
+#if DROPS
+    coopMatPerElementNV(weights, weights, each_dropped, turn);
+#endif
+    return as_operand(weights);
+}
+
 Scores products_of(Left(WIDTH) own0, uint turn) {
     Right(WIDTH, OTHER) other0;
     LOAD_OTHER0_TRANSPOSED(other0)
@@ -81,7 +96,7 @@ Scores mix_in(uint turn, Scores scores, float factor) {
     coopMatPerElementNV(scores, scores, each_weight, peaks, factor);
     Right(OTHER, WIDTH) values;
     LOAD_OTHER1(values)
-    mixed = coopMatMulAdd(as_operand(scores), values, mixed);
+    mixed = coopMatMulAdd(after_dropout(scores, turn), values, mixed);
     return scores;
 }
 
@@ -99,6 +114,9 @@ void attend(uint turn, const bool is_plain, const bool is_pair) {
     coopMatPerElementNV(shrink, peaks, each_weight, found, factor);
     peaks = found;
     coopMatReduceNV(factors, shrink, EACH_ROW, either);
+#if DROPS
+    coopMatPerElementNV(factors, factors, each_for_values);
+#endif
     mixed = mixed * factors;
     Scores weights = mix_in(turn, first, factor);
     if (is_pair) weights = weights + mix_in(turn + 1u, second, factor);
@@ -118,13 +136,19 @@ void main() {
     if (first_modified > first_turn) coopMatPerElementNV(peaks, peaks, each_scaled);
     [[dont_unroll]] for (uint turn = first_modified; turn < end_turn; turn++) attend(turn, false, false);
     coopMatReduceNV(factors, totals, EACH_ROW, either);
+#if DROPS
+    coopMatPerElementNV(factors, factors, each_divisor);
+#endif
     STORE0(as_result(DIVIDES ? mixed / factors : mixed))
     coopMatPerElementNV(peaks, peaks, each_save, totals);
 }
 #else
-float each_weight(AT, const in float score, const in uint turn) { return backward(turn, i, j, score, 0.0).x; }
+float each_weight(AT, const in float score, const in uint turn) {
+    vec3 row = saved(QUERY(turn, i, j));
+    return below_peak(score, row.x) * row.y;
+}
 float each_slope(AT, const in float slope, const in float weight, const in uint turn) {
-    return weight * (slope - saved(QUERY(turn, i, j)).z);
+    return weight * (dropped(turn, i, j, WITH_GAIN(slope)) - saved(QUERY(turn, i, j)).z);
 }
 float each_kept(AT, const in float slope, const in uint turn) {
     return is_kept(QUERY(turn, i, j), KEY(turn, i, j)) ? slope : 0.0;
@@ -148,7 +172,7 @@ void main() {
         Right(OTHER, WIDTH) other;
 #if MODE == KEYS
         LOAD_OTHER1(other)
-        result1 = coopMatMulAdd(as_operand(weights), other, result1);
+        result1 = coopMatMulAdd(after_dropout(weights, turn), other, result1);
 #endif
         Right(WIDTH, OTHER) other1;
         LOAD_OTHER1_TRANSPOSED(other1)

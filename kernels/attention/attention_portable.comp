@@ -6,7 +6,8 @@
 //          every LANES-th row of the turn, and adds those rows up by their weights.
 // Slots    functions   load_own*, load_other*, store*: four neighbours in a row
 //          shared      own[set][row][chunk]; weights[set][row][other row], of which set 0 weighs the rows
-//                      for the first result; `meeting` and `lone` by invocation; `peaks` and `shrinks` by row
+//                      for the first result, but for set 1 in a forward pass with dropout; `meeting` and
+//                      `lone` by invocation; `peaks` and `shrinks` by row
 // Assumes  OTHER equals THREADS, which OWN divides and which is at least WIDTH / 4.
 ${preamble}
 
@@ -88,7 +89,10 @@ void main() {
         barrier();
         EACH(i, OWN) {
             weights[0][i][thread] = below_peak(scores[i], peaks[i]);
-            result0[i] *= shrinks[i];
+#if DROPS
+            weights[1][i][thread] = dropped(turn, i, thread, weights[0][i][thread]);
+#endif
+            result0[i] *= FOR_VALUES(shrinks[i]);
             totals[i] *= shrinks[i];
         }
 #else
@@ -110,10 +114,11 @@ void main() {
 #if MODE == FORWARD
             vec4 other0 = load_other1(turn * OTHER + j, chunk);
             EACH(i, OWN) totals[i] += weights[0][i][j];
+            EACH(i, OWN) result0[i] += weights[DROPS][i][j] * other0;
 #else
             vec4 other0 = load_other0(turn * OTHER + j, chunk);
-#endif
             EACH(i, OWN) result0[i] += weights[0][i][j] * other0;
+#endif
 #if MODE == KEYS
             vec4 other1 = load_other1(turn * OTHER + j, chunk);
             EACH(i, OWN) result1[i] += weights[1][i][j] * other1;
@@ -132,7 +137,7 @@ void main() {
         }
         sum0 = gathered(sum0, total);
 #if MODE == FORWARD
-        if (thread < CHUNKS) store0(block * OWN + row, thread, DIVIDES ? sum0 / total : sum0);
+        if (thread < CHUNKS) store0(block * OWN + row, thread, DIVIDES ? sum0 / DIVISOR(block * OWN + row, total) : sum0);
         if (thread == 0u) save(block * OWN + row, peaks[row], total);
 #else
         if (thread < CHUNKS) store0(block * OWN + row, thread, sum0 * SLOPE_SCALE);

@@ -84,6 +84,15 @@ def by_equinox(q, k, v):
 
 
 SPELLINGS = {
+    "dropout": spelled(
+        lambda s: jnp.where(jax.random.bernoulli(jax.random.key(1), 0.9, s.shape), jax.nn.softmax(s) / 0.9, 0)
+    ),
+    "linen, dropout": lambda q, k, v: linen.dot_product_attention(
+        q, k, v, dropout_rng=jax.random.key(1), dropout_rate=0.1
+    ),
+    "linen, dropout for each head": lambda q, k, v: linen.dot_product_attention(
+        q, k, v, dropout_rng=jax.random.key(1), dropout_rate=0.5, broadcast_dropout=False
+    ),
     "jax.nn": jax.nn.dot_product_attention,
     "jax.nn, causal with bias": lambda q, k, v: jax.nn.dot_product_attention(
         q, k, v, bias=jnp.linspace(-2, 2, LENGTH)[None], is_causal=True, scale=-0.3
@@ -200,7 +209,9 @@ NEAR_MISSES = {
     ),
     "other keys": with_other_keys,
     "weights shown": with_weights_shown,
-    "dropout": spelled(lambda s: jnp.where(CAUSAL, jax.nn.softmax(s) / 0.9, 0)),
+    "dropout only on the way there": spelled(
+        lambda s: with_slope_of_identity(lambda w: jnp.where(CAUSAL, w / 0.9, 0))(jax.nn.softmax(s))
+    ),
     "learned bias": lambda q, k, v: jax.nn.dot_product_attention(q, k, v, bias=k[0, :, 0, :1].T),
     "learned scale": lambda q, k, v: spelled(lambda s: jax.nn.softmax(s * v[0, 0, 0, 0]))(q, k, v),
 }
@@ -235,7 +246,8 @@ def layers_of(attend, lib=jax, **options):
         (SPELLINGS["all at once"], {}, 4),
         (jax.checkpoint(SPELLINGS["linen"]), {}, 4),
         (lambda q, k, v: linen.dot_product_attention(q, k, v, mask=k[0, :, 0, 0] > 0), {}, 4),
-        (NEAR_MISSES["dropout"], {}, 0),
+        (SPELLINGS["dropout"], {}, 4),
+        (SPELLINGS["linen, dropout"], {}, 4),
         (NEAR_MISSES["masked only on the way there"], {}, 0),
     ],
 )

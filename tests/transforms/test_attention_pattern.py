@@ -128,7 +128,12 @@ def test_the_rest_of_the_graph_keeps_its_derivatives_at_ties(rng):
 
 
 NEAR_MISSES = {
-    "dropout": (lambda s, v: jnp.where(CAUSAL, nn.softmax(s) / 0.9, 0) @ v, "as after dropout"),
+    "clipped": (lambda s, v: jnp.minimum(nn.softmax(s), 0.5) @ v, "with or without dropout"),
+    "pruned": (lambda s, v: jnp.where((w := nn.softmax(s)) > 0.01, w, 0) @ v, "needs its weights"),
+    "two kinds of mask": (
+        lambda s, v: jnp.where(CAUSAL, nn.softmax(s), 0) * CAUSAL.T @ v,
+        "another multiplies",
+    ),
     "returned": (lambda s, v: ((w := nn.softmax(s)) @ v, w), "the caller needs its weights"),
     "read": (lambda s, v: (w := nn.softmax(s)) @ v + w.max(), "`reduce_max` at test_attention_pattern.py"),
     "unknown operation": (lambda s, v: nn.softmax(jnp.sin(s) + CAUSAL) @ v, "pass through `sin`"),
@@ -154,7 +159,7 @@ def test_a_near_miss_names_its_reason_and_its_line(function, reason):
 def test_layers_from_one_line_share_a_remark():
     def model(x, k, v):
         for _ in range(3):
-            x = NEAR_MISSES["dropout"][0](x @ k.T, v)
+            x = NEAR_MISSES["clipped"][0](x @ k.T, v)
         return x.sum()
 
     assert len(attention_remarks(lower(vktrace.grad(model, (0, 1, 2)), *[f32(LENGTH, 8)] * 3))) == 1

@@ -5,15 +5,18 @@ mask and a float32 bias [..., q, k]. A score is `bias`, plus `product * scale` w
 
 A second scale, mask and bias may follow, which *cap* the scores. They modify the product in the same way, and
 the tanh of that takes the product's place. So `50 * tanh(product / 50)` has the scales 50 and 1 / 50.
+
+*Dropout* adds two last operands: a float32 gain [...], and `kept` [..., q, k]. The weights are multiplied by
+the gain. A boolean `kept` then selects among them, and one of uint8 zeros and ones multiplies, and so keeps NaN.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from vktrace.core.dtypes import FLOAT32
+from vktrace.core.dtypes import BOOL, FLOAT32
 from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
@@ -22,6 +25,14 @@ from vktrace.ops import views
 from vktrace.ops.matmul import matmul, swap_last
 from vktrace.ops.reductions import reduce_max, reduce_sum
 from vktrace.ops.transcendental import exp2, tanh
+
+Operand = TypeVar("Operand")
+
+
+def cap_and_dropout(optional: Sequence[Operand]) -> tuple[list[Operand], list[Operand]]:
+    """Shares out the operands after the first bias. Either list may be empty."""
+    count = len(optional) // 3 * 3
+    return list(optional[:count]), list(optional[count:])
 
 
 def _along_rows(x: Tensor, like: Tensor) -> Tensor:
@@ -42,6 +53,14 @@ def _products(q: Tensor, k: Tensor, *inner: Tensor) -> Tensor:
     return tanh(_modified(products, *inner)) if inner else products
 
 
+def _dropped(x: Tensor, dropout: Sequence[Tensor]) -> Tensor:
+    if not dropout:
+        return x
+    gain, kept = dropout
+    x = x * _along_rows(gain, x)
+    return ew.select(kept, x, views.zeros(x.type)) if kept.dtype == BOOL else x * ew.convert(kept, x.dtype)
+
+
 def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The weights, and each row's peak and total."""
     last = [scores.ndim - 1]
@@ -53,8 +72,9 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *modifiers: Tensor, dtype: np.dtype) -> list[Tensor]:
-    weights, peak, total = _softmax(_modified(_products(q, k, *modifiers[3:]), *modifiers[:3]))
-    return [matmul(ew.convert(weights, v.dtype), v, dtype), peak, total]
+    inner, dropout = cap_and_dropout(modifiers[3:])
+    weights, peak, total = _softmax(_modified(_products(q, k, *inner), *modifiers[:3]))
+    return [matmul(ew.convert(_dropped(weights, dropout), v.dtype), v, dtype), peak, total]
 
 
 def _attention_type(
@@ -80,10 +100,10 @@ def _attention_vjp(operands: Sequence[Tensor], active: Sequence[bool], dtype: np
 def _gradients(
     q: Tensor, k: Tensor, v: Tensor, scale: Tensor, mask: Tensor, bias: Tensor, *others: Tensor
 ) -> list[Tensor]:
-    inner, cotangent = others[:-4], ew.convert(others[-4], v.dtype)
+    (inner, dropout), cotangent = cap_and_dropout(others[:-4]), ew.convert(others[-4], v.dtype)
     products = _products(q, k, *inner)
     weights, _, _ = _softmax(_modified(products, scale, mask, bias))
-    slopes = matmul(cotangent, swap_last(v), FLOAT32)
+    slopes = _dropped(matmul(cotangent, swap_last(v), FLOAT32), dropout)
     centred = slopes - _along_rows(reduce_sum.over(weights * slopes, [q.ndim - 1]), slopes)
     slopes = _slopes_before(weights * centred, scale, mask)
     if inner:
@@ -92,7 +112,7 @@ def _gradients(
     return [
         matmul(slopes, k),
         matmul(swap_last(slopes), q),
-        matmul(swap_last(ew.convert(weights, v.dtype)), cotangent),
+        matmul(swap_last(ew.convert(_dropped(weights, dropout), v.dtype)), cotangent),
     ]
 
 

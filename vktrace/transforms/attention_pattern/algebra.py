@@ -4,17 +4,19 @@ With the powers E, their row totals T and a product G = cotangent @ v.T, the wei
 cotangent of the first product is scale * mask * (G * E / T - E * sum(G * E) / T**2). Differentiating a
 softmax step by step, or by any of the usual rules for it, multiplies out to those two terms.
 A cap multiplies them by 1 - tanh**2, and by the scale and the mask inside it.
+Dropout is one more term D of masks and numbers. It multiplies the weights, and G wherever that stands.
 """
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vktrace.core.graph import Node
-from vktrace.core.primitive import constant
+from vktrace.core import dtypes
+from vktrace.core.graph import Node, Value
+from vktrace.core.primitive import Primitive, constant
 from vktrace.ops import elementwise as ew
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.reductions import reduce_sum
@@ -38,7 +40,19 @@ class Factor(NamedTuple):
 Term = frozenset[tuple[Factor, int]]
 Polynomial = dict[Term, int]
 
-_SAME_FOR_ALL_KEYS = ("times", "over", "sum")
+_NUMBERS = ("times", "over")
+_SAME_FOR_ALL_KEYS = (*_NUMBERS, "sum")
+
+
+class Dropout(NamedTuple):
+    """What a term D stands for."""
+
+    # Each condition, with the value of it that keeps a weight.
+    masks: list[tuple[Placed, bool]]
+    # Values that hold one number, each with the primitive that applies it to the weights.
+    numbers: list[tuple[Primitive, Value]]
+    # Whether the masks replace weights by 0. Otherwise they multiply them.
+    selects: bool
 
 
 def _single(factor: Factor, exponent: int = 1) -> Polynomial:
@@ -70,9 +84,13 @@ def _times(first: Polynomial, *others: Polynomial) -> Polynomial:
     return first
 
 
+def _of_kinds(term: Term, *kinds: str) -> Term:
+    return frozenset(each for each in term if each[0].kind in kinds)
+
+
 def _row_sum(x: Polynomial) -> Polynomial:
     def summed(term: Term) -> Term:
-        outside = frozenset(each for each in term if each[0].kind in _SAME_FOR_ALL_KEYS)
+        outside = _of_kinds(term, *_SAME_FOR_ALL_KEYS)
         return _merged(outside, frozenset({(Factor("sum", term - outside), 1)}))
 
     return _collected((summed(term), coefficient) for term, coefficient in x.items())
@@ -100,6 +118,14 @@ _WEIGHTS = _times(_POWERS, _PER_TOTAL)
 _TANH_SLOPE = _plus(_ONE, _times(_TANH, _TANH), -1)
 
 
+def _dropout_within(gradient: Polynomial, steps: Polynomial) -> Term:
+    """The only D that `gradient` could have: the masks in its sums, and the numbers that its `steps` lack."""
+    sums = [factor.detail for term in gradient for factor, _ in _of_kinds(term, "sum")]
+    masks = frozenset().union(*(_of_kinds(cast(Term, summed), "mask") for summed in sums))
+    own, others = (Counter(dict(_of_kinds(next(iter(x), frozenset()), *_NUMBERS))) for x in (gradient, steps))
+    return masks | frozenset((own - others).items())
+
+
 class Algebra:
     """The meanings of the values around one softmax. Its methods raise `Mismatch` for any other value."""
 
@@ -109,9 +135,39 @@ class Algebra:
         self._visits = 0
         # For each product that may be a G, its cotangent and its v.
         self._products: dict[Factor, tuple[Placed, Placed]] = {}
+        # D, once a product has shown it. It is empty without dropout.
+        self._dropout: Term | None = None
+        # In the order in which they were met: the masks, and each number as the program rounds it.
+        self._masks: dict[Factor, tuple[Placed, bool]] = {}
+        self._numbers: dict[Hashable, Value] = {}
+        self._selecting: set[Factor] = set()
 
     def are_weights(self, x: Placed) -> bool:
-        return self._meaning(x) == _WEIGHTS
+        meaning = self._meaning(x)
+        dropout = _of_kinds(next(iter(meaning), frozenset()), "mask", *_NUMBERS)
+        return meaning == _times(_WEIGHTS, {dropout: 1}) and self._agrees_on(dropout)
+
+    def _agrees_on(self, dropout: Term) -> bool:
+        if dropout and not _of_kinds(dropout, "mask"):
+            return False
+        self._dropout = dropout if self._dropout is None else self._dropout
+        return dropout == self._dropout
+
+    def dropout(self) -> Dropout | None:
+        """That of all the products which have been asked about."""
+        if not self._dropout:
+            return None
+        exponents = dict(self._dropout)
+        masks = [factor for factor in self._masks if factor in exponents]
+        selects = {factor in self._selecting for factor in masks}
+        require(len(selects) == 1, "one mask selects among its weights, and another multiplies them")
+        numbers = [
+            (primitive, value)
+            for detail, value in self._numbers.items()
+            for kind, primitive in zip(_NUMBERS, (ew.multiply, ew.divide), strict=True)
+            for _ in range(exponents.get(Factor(kind, detail), 0))
+        ]
+        return Dropout([self._masks[factor] for factor in masks], numbers, selects.pop())
 
     def differentiated(self, x: Placed) -> tuple[Placed, Placed]:
         """The cotangent of the result, and v, if `x` is the cotangent of the first product."""
@@ -121,8 +177,10 @@ class Algebra:
             _TANH_SLOPE if softmax.tanh else _ONE,
         ]
         for product, operands in self._products.items():
-            slopes = _single(product)
-            if meaning == _times(_WEIGHTS, _plus(slopes, _row_sum(_times(_WEIGHTS, slopes)), -1), *steps):
+            dropout = _dropout_within(meaning, _times(*steps))
+            slopes = _times(_single(product), {dropout: 1})
+            expected = _times(_WEIGHTS, _plus(slopes, _row_sum(_times(_WEIGHTS, slopes)), -1), *steps)
+            if meaning == expected and self._agrees_on(dropout):
                 return operands
         raise Mismatch(_UNKNOWN)
 
@@ -135,7 +193,10 @@ class Algebra:
         return factor if step.primitive is ew.multiply else _reciprocal(factor)
 
     def _meaning(self, x: Placed) -> Polynomial:
-        x = self._softmax.bare(x)
+        given, x = x.value, self._softmax.bare(x)
+        if x.value.type.size == 1:
+            number = self._number(x)
+            self._numbers.setdefault(x.value if number is None else number, given)
         if x not in self._meanings:
             self._visits += 1
             require(self._visits <= MAX_VALUES, _UNKNOWN)
@@ -159,7 +220,7 @@ class Algebra:
         if node.primitive is matmul_p:
             return self._product(x, node)
         if node.primitive is ew.convert_p:
-            return self._ties(x.beneath(node))
+            return self._indicator(x.beneath(node))
         operands = [x.beneath(node, number) for number in range(len(node.inputs))]
         return self._arithmetic(node, operands)
 
@@ -181,7 +242,11 @@ class Algebra:
         numbers = self._number(first), self._number(second)
         if 0 in numbers:
             keeps = numbers[1] == 0
-            return _times(self._mask(condition, keeps), self._meaning(first if keeps else second))
+            mask, kept = self._mask(condition, keeps), self._meaning(first if keeps else second)
+            # Any other selection is followed by arithmetic with the total, and so keeps a NaN.
+            if self._dropout is None and len(kept) == 1 and _of_kinds(*kept, "sum", "product"):
+                self._selecting.update(factor for term in mask for factor, _ in term)
+            return _times(mask, kept)
         # The derivative of `maximum` shares itself out by such choices. They are finite, so 0 times one is 0.
         require(self._is_finite(first) and self._is_finite(second), _UNKNOWN)
         kind = "nested choice" if None in numbers else "choice"  # Only the plain kind is never 0.
@@ -207,7 +272,9 @@ class Algebra:
         return data.item() if isinstance(data, np.ndarray) and data.size == 1 else None
 
     def _mask(self, condition: Placed, keeps: bool) -> Polynomial:
-        return _single(Factor("mask", (self._softmax.bare(condition), keeps)))
+        detail = self._softmax.bare(condition), keeps
+        self._masks[Factor("mask", detail)] = detail
+        return _single(Factor("mask", detail))
 
     def _product(self, x: Placed, node: Node) -> Polynomial:
         operands = self._softmax.factors(x, node)
@@ -215,11 +282,15 @@ class Algebra:
         self._products.setdefault(factor, operands)
         return _single(factor)
 
-    def _ties(self, x: Placed) -> Polynomial:
+    def _indicator(self, x: Placed) -> Polynomial:
+        """Of a condition that is cast to 0 or 1."""
         softmax, x = self._softmax, self._softmax.bare(x)
         node = softmax.producers.get(x.value)
-        if node is None or node.primitive is not ew.equal:
-            raise Mismatch(_UNKNOWN)
-        compared = {softmax.bare(x.beneath(node, number)) for number in (0, 1)}
-        require(compared == {softmax.scores, softmax.peak}, _UNKNOWN)
-        return _TIES
+        if node and node.primitive is ew.convert_p and x.value.type.dtype != dtypes.BOOL:
+            return self._indicator(x.beneath(node))
+        require(x.value.type.dtype == dtypes.BOOL, _UNKNOWN)
+        is_equality = node and node.primitive is ew.equal
+        compared = (
+            {softmax.bare(x.beneath(node, number)) for number in (0, 1)} if node and is_equality else None
+        )
+        return _TIES if compared == {softmax.scores, softmax.peak} else self._mask(x, True)

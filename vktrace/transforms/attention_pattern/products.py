@@ -25,6 +25,7 @@ from vktrace.transforms.attention_pattern.walks import (
     Rearrangement,
     covered,
     joined,
+    left_out,
     length_of,
     require,
 )
@@ -63,13 +64,16 @@ class Attention:
         if self._v is None:
             raise Mismatch("the values are not multiplied by its powers over their total")
         self.v: Placed = self._v
+        self._dropout = self._algebra.dropout()
+        self._masks: list[Rearrangement] = []
         self._check_gradients()
         self._plan_operands()
 
     @property
     def operands(self) -> list[Value]:
         """All that the primitives will read."""
-        return [x.value for x in self._arranged]
+        masks, numbers, _ = self._dropout or ([], [], False)
+        return [*(x.value for x in self._arranged), *(x.value for x, _ in masks), *(x for _, x in numbers)]
 
     @property
     def widest(self) -> int:
@@ -138,7 +142,7 @@ class Attention:
         except Mismatch:
             is_first = self._v is None and not self._cotangents
             problem = (
-                "something other than its plain weights, as after dropout"
+                "something other than its weights, with or without dropout"
                 if is_first
                 else "neither its weights nor their usual gradient"
             )
@@ -187,6 +191,9 @@ class Attention:
             *((x, [*by_query, softmax.keys]) for x in modifiers),
         ]:
             self._arranged[x] = Rearrangement(x.axes, axes)
+        for x, _ in self._dropout.masks if self._dropout else ():
+            stretched = [left_out(x.walk, softmax.size), *x.axes]
+            self._masks.append(Rearrangement(stretched, [*by_query, softmax.keys]))
 
     def bind(self, node: Node, get: Callable[[Value], Tensor]) -> Tensor:
         """The result of one of the `products`."""
@@ -216,7 +223,25 @@ class Attention:
         if softmax.group:
             k, v = (views.restore_axes(x, [len(batch) - 1], (*batch, *x.shape[-2:])) for x in (k, v))
         stages = [softmax.steps, softmax.inner_steps] if softmax.tanh else [softmax.steps]
-        return [q, k, v, *(x for steps in stages for x in self._bind_modifiers(steps, shape, get))]
+        modifiers = [x for steps in stages for x in self._bind_modifiers(steps, shape, get)]
+        return [q, k, v, *modifiers, *self._bind_dropout(shape, get)]
+
+    def _bind_dropout(self, shape: Shape, get: Callable[[Value], Tensor]) -> list[Tensor]:
+        if self._dropout is None:
+            return []
+        gain, kept = (
+            views.full(ArrayType((), dtypes.FLOAT32), 1),
+            views.full(ArrayType(shape, dtypes.BOOL), True),
+        )
+        for primitive, value in self._dropout.numbers:
+            first = views.cut(get(value), [0] * value.type.ndim, [1] * value.type.ndim)
+            gain = primitive(gain, ew.convert(views.reshape(first, ()), dtypes.FLOAT32))
+        for (x, keeps), rearrange in zip(self._dropout.masks, self._masks, strict=True):
+            own = get(x.value)
+            mask = rearrange(views.broadcast_to(own, (self.softmax.size // own.size, *own.shape)))
+            kept = ew.bitwise_and(kept, mask if keeps else ew.bitwise_not(mask))
+        kept = kept if self._dropout.selects else ew.convert(kept, dtypes.UINT8)
+        return [views.broadcast_to(gain, shape[:-2]), kept]
 
     def _bind_modifiers(
         self, steps: Sequence[Step], shape: Shape, get: Callable[[Value], Tensor]

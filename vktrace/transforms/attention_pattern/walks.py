@@ -54,6 +54,16 @@ def covered(*walks: Walk) -> Walk:
     return joined(sorted(itertools.chain(*walks), key=lambda piece: -piece[1]))
 
 
+def left_out(walk: Walk, size: int) -> Walk:
+    """The pieces of `size` scores along which an array with this walk is stretched."""
+    gaps = []
+    for length, stride in (*covered(walk), (1, 1)):
+        require(size % (length * stride) == 0, MIXED_AXES)
+        gaps.append((size // (length * stride), length * stride))
+        size = stride
+    return joined(gaps)
+
+
 def by_axis(walk: Walk, shape: Shape) -> list[Walk]:
     pending = list(joined(walk))
     axes: list[Walk] = []

@@ -29,6 +29,7 @@ class FlashProblem(NamedTuple):
     features: int
     # None if q and v differ in theirs.
     dtype: np.dtype | None
+    drops: bool = False
 
     @staticmethod
     def of(mode: str, q: ArrayType, k: ArrayType, v: ArrayType) -> "FlashProblem":
@@ -66,6 +67,8 @@ class FlashPlan(NamedTuple):
     divides: bool = True
     # Whether the products pass through a tanh.
     is_capped: bool = False
+    # What dropout does to a weight that it drops: "select" makes it 0, and "multiply" 0 times as large.
+    dropout: str | None = None
 
     @property
     def array_count(self) -> int:
@@ -89,7 +92,8 @@ def _flash_type(
 # One attention kernel, over one batch axis. Its operands are q, k, v and, for gradients,
 # the cotangent; the scale, mask and bias; whether keys may be skipped; three spans of keys for each block of
 # queries; and, for gradients, each query's peak, the inverse of its total and its mean slope.
-# A capped one ends with the scale, mask and bias inside its tanh.
+# A capped one ends with the scale, mask and bias inside its tanh. With dropout, the three operands of
+# dropout.py come after all others.
 flash = Primitive("flash", infer=_flash_type)
 
 

@@ -16,6 +16,7 @@ from vktrace.compiler.sizes import (
 )
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import plans_for
+from vktrace.compiler.templates.attention.dropout import has_weights, kind_of, operands_for_kernel
 from vktrace.compiler.templates.attention.flash import (
     MIN_MATRIX_ROWS,
     FlashPlan,
@@ -30,7 +31,7 @@ from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.attention import attention, attention_backward
+from vktrace.ops.attention import attention, attention_backward, cap_and_dropout
 from vktrace.ops.checks import replaced
 from vktrace.ops.ordering import unstored
 from vktrace.ops.reductions import reduce_max, reduce_sum
@@ -54,6 +55,7 @@ def _backward(target: Target, node: Node, *operands: Tensor) -> Sequence[Tensor]
 
 def _choose(mode: str, operands: Sequence[Tensor], target: Target) -> tuple[FlashProblem, FlashPlan]:
     problem = FlashProblem.of(mode, *(x.type for x in operands[:3]))
+    problem = problem._replace(drops=bool(cap_and_dropout(operands[6:])[1]))
     return problem, plans_for(flash, describe, problem, target)[0]
 
 
@@ -72,7 +74,8 @@ def _launch(
 ) -> list[Tensor]:
     """`extra` holds, for a gradient, the cotangent and then arrays with one number for each query."""
     q, k, v, scale = operands[:4]
-    mask, bias, *inner = map(unstored, operands[4:])
+    inner, dropout = cap_and_dropout(operands[6:])
+    mask, bias, *inner = map(unstored, (*operands[4:6], *inner))
     query_block, key_block = (plan.other, plan.own) if plan.mode == "keys" else (plan.own, plan.other)
     queries, keys = round_up(q.shape[-2], query_block), round_up(k.shape[-2], key_block)
     hidden = HiddenKeys(mask, bias, model)
@@ -81,18 +84,18 @@ def _launch(
         scale,
         views.grow(mask, queries, keys, fill=False),
         views.grow(views.grow(bias, queries, k.shape[-2]), keys, fill=-math.inf),
-        hidden.may_skip(q, k, v, scale, extra[0] if extra else None, inner),
+        hidden.may_skip(q, k, v, scale, extra[0] if extra else None, inner, *dropout[:1]),
         *hidden.spans(query_block),
         *(views.grow(x, queries) for x in extra[1:]),
         *inner[:1],
         *(views.grow(x, queries, keys) for x in inner[1:]),
+        *operands_for_kernel(dropout, queries, keys),
     ]
     flat = [
         views.reshape(x, (scale.size, *x.shape[scale.ndim :])) for x in (*arrays, *map(unstored, formulas))
     ]
-    return flash.bind(
-        flat, {"problem": problem, "plan": plan._replace(is_capped=bool(inner)), "dtype": dtype}
-    )
+    plan = plan._replace(is_capped=bool(inner), dropout=kind_of(dropout))
+    return flash.bind(flat, {"problem": problem, "plan": plan, "dtype": dtype})
 
 
 def _narrowed(operands: Sequence[Tensor]) -> list[Tensor]:
@@ -128,23 +131,26 @@ def _in_parts(
     target: Target, operands: Sequence[Tensor], parts: int, length: int, dtype: np.dtype
 ) -> list[Tensor]:
     """Few queries cannot occupy the device, so parts of the keys become a batch axis, and merge after."""
-    q, k, v, scale, mask, bias, *inner = operands
+    q, k, v, scale, mask, bias, *optional = operands
+    dropout = cap_and_dropout(optional)[1]
 
     def split(x: Tensor, axis: int, fill: float) -> Tensor:
         padded = views.grow(x, parts * length, *x.shape[axis + 1 :], fill=fill)
         return views.move_axis(views.reshape(padded, replaced(x.shape, axis, parts, length)), axis, 0)
 
     last = q.ndim - 1
-    q, scale, *inner_scale = (views.with_batch_axis([x], [False], parts)[0] for x in (q, scale, *inner[:1]))
+
+    def repeated(x: Tensor) -> Tensor:
+        return views.with_batch_axis([x], [False], parts)[0]
+
     pieces = (
-        q,
+        repeated(q),
         split(k, last - 1, 0),
         split(v, last - 1, 0),
-        scale,
+        repeated(scale),
         split(mask, last, False),
         split(bias, last, -math.inf),
-        *inner_scale,
-        *(split(x, last, 0) for x in inner[1:]),
+        *(split(x, last, 0) if x.ndim == q.ndim else repeated(x) for x in optional),
     )
     outs, peaks, totals = forward(target, *pieces, dtype=dtypes.FLOAT32, is_part=True)
     # Repeating the weights for every feature makes the three reductions one kernel, which suits few outputs.
@@ -156,8 +162,15 @@ def _in_parts(
     shares = exp(peaks - views.restore_axes(peak, across, peaks.shape))
     total = reduce_sum.over(shares * totals, across)
     mixed = reduce_sum.over(views.broadcast_to(shares, outs.shape) * outs, across)
+    mixed = mixed / views.broadcast_to(total, mixed.shape)
+    if dropout:
+        gain, is_live = (
+            views.restore_axes(x, range(x.ndim, q.ndim), mixed.shape)
+            for x in (dropout[0], has_weights(dropout[1]))
+        )
+        mixed = ew.select(is_live, mixed * gain, reduce_sum.over(outs, across))
     return [
-        ew.convert(mixed / views.broadcast_to(total, mixed.shape), dtype),
+        ew.convert(mixed, dtype),
         *(views.reshape(views.cut_axis(x, -1, 0, 1), x.shape[:-1]) for x in (peak, total)),
     ]
 

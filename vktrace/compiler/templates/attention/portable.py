@@ -29,7 +29,7 @@ def _plans(problem: FlashProblem, target: Target) -> Iterator[FlashPlan]:
 def _shared(problem: FlashProblem, plan: FlashPlan, target: Target) -> list[Shared]:
     return [
         Shared("own", "vec4", 16, (problem.sets, plan.own, plan.width // 4)),
-        Shared("weights", "float", 4, (problem.sets, plan.own, plan.other)),
+        Shared("weights", "float", 4, (2 if problem.drops else problem.sets, plan.own, plan.other)),
         Shared("meeting", "vec4", 16, (plan.threads,)),
         Shared("lone", "float", 4, (plan.threads,)),
         Shared("peaks", "float", 4, (plan.own,)),

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 
 from vktrace.compiler.device_model import DeviceModel
 from vktrace.compiler.passes.simplify import precomputed, uniform_value
+from vktrace.compiler.passes.stretching import compact, varying_axes
 from vktrace.compiler.sizes import ceil_div
 from vktrace.core import dtypes
-from vktrace.core.graph import Node, Value
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracer import Tracer
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
@@ -29,7 +28,6 @@ MIN_GAP = 1000
 VANISHING = 104
 # Below this, neither a product nor its sum with a finite bias can overflow.
 TAME = 1e30
-MAX_FOLLOWED = 200
 
 
 class HiddenKeys:
@@ -37,9 +35,9 @@ class HiddenKeys:
 
     def __init__(self, mask: Tensor, bias: Tensor, model: DeviceModel) -> None:
         *self._batch, self._queries, self._keys = mask.shape
-        varying = _varying_axes(mask, {}) | _varying_axes(bias, {}) | {mask.ndim - 1}
+        varying = varying_axes(mask) | varying_axes(bias) | {mask.ndim - 1}
         self._is_plain = uniform_value(mask) == 1 and uniform_value(bias) == 0
-        self._mask, self._bias = (_compact(x, varying) for x in (mask, bias))
+        self._mask, self._bias = (compact(x, varying) for x in (mask, bias))
         self._hidden: Tensor | None = None
         is_small = self._queries < model.least_queries_to_skip or self._keys < model.least_keys_to_skip
         if self._is_plain or is_small:
@@ -80,21 +78,23 @@ class HiddenKeys:
         scale: Tensor,
         cotangent: Tensor | None = None,
         inner: Sequence[Tensor] = (),
+        gain: Tensor | None = None,
     ) -> Tensor:
         """For each matrix of the batch: whether the hidden keys are proved to have no effect.
 
-        `inner` has the scale, mask and bias inside a cap's tanh, if there is one.
+        `inner` has the scale, mask and bias inside a cap's tanh, if there is one, and `gain` is dropout's.
         A NaN among the magnitudes fails every comparison, and so the proof.
         """
         if self._hidden is None:
             return views.full(scale.type.with_dtype(dtypes.BOOL), False)
+        values = _magnitude(v) if gain is None else _magnitude(v) * (1 + abs(gain))
         if cotangent is None:
-            is_proved = _magnitude(v) < math.inf
+            is_proved = values < math.inf
             # No product enters a score that is set to minus infinity.
             if _never(self._hidden & (self._mask | (self._bias > -math.inf))):
                 return is_proved
         else:
-            is_proved = _magnitude(v) * _magnitude(cotangent) * v.shape[-1] < TAME
+            is_proved = values * _magnitude(cotangent) * v.shape[-1] < TAME
         products = _magnitude(q) * _magnitude(k) * q.shape[-1]
         if inner:
             inner_scale, _, inner_bias = inner
@@ -116,51 +116,11 @@ def _never(holds: Tensor) -> bool:
 
 def _has_no_nan(x: Tensor) -> Tensor:
     """For each matrix of the batch."""
-    distinct = _compact(x, _varying_axes(x, {}))
+    distinct = compact(x, varying_axes(x))
     found = reduce_or.over(ew.not_equal(distinct, distinct), [x.ndim - 2, x.ndim - 1])
     return views.broadcast_to(~precomputed(found), x.shape[:-2])
-
-
-def _compact(x: Tensor, varying: set[int]) -> Tensor:
-    """`x` with one element along all other axes."""
-    return views.cut(
-        x, [0] * x.ndim, [length if axis in varying else 1 for axis, length in enumerate(x.shape)]
-    )
 
 
 def _magnitude(x: Tensor) -> Tensor:
     """The largest in each matrix of the batch, or NaN."""
     return ew.convert(reduce_max.over(abs(x), [x.ndim - 2, x.ndim - 1]), dtypes.FLOAT32)
-
-
-def _varying_axes(x: Tensor, seen: dict[Value, set[int]]) -> set[int]:
-    """The axes along which `x` may change. It is a broadcast along the others."""
-    assert isinstance(x, Tracer)
-    if x.value not in seen:
-        seen[x.value] = {axis for axis, length in enumerate(x.shape) if length > 1}
-        if (node := x.recorder.producers.get(x.value)) and len(seen) < MAX_FOLLOWED:
-            seen[x.value] &= _follow(node, [Tracer(x.recorder, value) for value in node.inputs], seen)
-    return seen[x.value]
-
-
-def _follow(node: Node, operands: Sequence[Tensor], seen: dict[Value, set[int]]) -> set[int]:
-    shape = node.outputs[0].type.shape
-    axes = range(max(value.type.ndim for value in node.outputs))
-    if isinstance(node.primitive, ew.Elementwise) or node.primitive is views.broadcast_p:
-        return {axis for operand in operands for axis in _varying_axes(operand, seen)}
-    if node.primitive is views.transpose_p:
-        return {axis for axis in axes if node.params["order"][axis] in _varying_axes(operands[0], seen)}
-    if node.primitive is not views.reshape_p:
-        return set(axes)
-
-    def strides(shape: Sequence[int], axis: int) -> tuple[int, int]:
-        return math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
-
-    moving = [strides(operands[0].shape, axis) for axis in _varying_axes(operands[0], seen)]
-    # An axis leaves another alone only if its strides lie wholly above or below, and line up with it.
-    return {
-        axis
-        for axis in axes
-        for low, high in [strides(shape, axis)]
-        if any(low % top and bottom % high for bottom, top in moving)
-    }

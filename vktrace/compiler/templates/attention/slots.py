@@ -61,8 +61,18 @@ class Slots:
             "bias": self.read([bias], place, "{}"),
         }
 
+    def _dropout(self, gain: Value, words: Value, has_weights: Value) -> str:
+        return fill(
+            "attention/dropout.glsl",
+            selects=str(self.plan.dropout == "select").lower(),
+            gain=self.read([gain], [], "{}"),
+            word=self.read([words], ["query", "word"], "{}"),
+            has_weights=self.read([has_weights], ["query"], "{}"),
+        )
+
     def _write_common(self) -> str:
         scale, mask, bias, may_skip, *rest = self.formulas
+        rest, dropout = (rest[:-3], rest[-3:]) if self.plan.dropout else (rest, [])
         rest, inner = (rest[:-3], rest[-3:]) if self.plan.is_capped else (rest, [])
         save, conditions = Block(self.shader), list[str]()
         for result, name in zip(self.results[1:], ["peak", "total"], strict=False):
@@ -75,6 +85,7 @@ class Slots:
                 **self.plan._asdict(),
                 "mode": self.plan.mode.upper(),
                 "divides": str(self.plan.divides).lower(),
+                "dropout": self._dropout(*dropout) if dropout else "",
             },
             batches=scale.type.size,
             own_blocks=ceil_div(self.own[0].type.shape[1], self.plan.own),
@@ -82,6 +93,7 @@ class Slots:
             **self.modifiers(scale, mask, bias),
             capped=int(self.plan.is_capped),
             cap=fill("attention/cap.glsl", **self.modifiers(*inner)) if inner else "",
+            drops=int(bool(dropout)),
             may_skip=self.read([may_skip], [], "{}"),
             span=self.read(rest[:3], ["query_block"], "uvec3({}, {}, {})"),
             saved=self.read(rest[3:], ["query"], "vec3({}, {}, {})" if rest[3:] else "vec3(0.0)"),
