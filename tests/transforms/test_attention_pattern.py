@@ -131,7 +131,7 @@ NEAR_MISSES = {
     "clipped": (lambda s, v: jnp.minimum(nn.softmax(s), 0.5) @ v, "with or without dropout"),
     "pruned": (lambda s, v: jnp.where((w := nn.softmax(s)) > 0.01, w, 0) @ v, "needs its weights"),
     "two kinds of mask": (
-        lambda s, v: jnp.where(CAUSAL, nn.softmax(s), 0) * CAUSAL.T @ v,
+        lambda s, v: jnp.where(CAUSAL, nn.softmax(s), 0) * (s > 0) @ v,
         "another multiplies",
     ),
     "returned": (lambda s, v: ((w := nn.softmax(s)) @ v, w), "the caller needs its weights"),

@@ -6,8 +6,8 @@ mask and a float32 bias [..., q, k]. A score is `bias`, plus `product * scale` w
 A second scale, mask and bias may follow, which *cap* the scores. They modify the product in the same way, and
 the tanh of that takes the product's place. So `50 * tanh(product / 50)` has the scales 50 and 1 / 50.
 
-*Dropout* adds two last operands: a float32 gain [...], and `kept` [..., q, k]. The weights are multiplied by
-the gain. A boolean `kept` then selects among them, and one of uint8 zeros and ones multiplies, and so keeps NaN.
+*Dropout* adds two last operands: a float32 gain [...], and `kept` [..., q, k]. The gain multiplies the
+weights. A boolean `kept` then selects among them. One of uint8 zeros and ones multiplies, and so keeps NaN.
 """
 
 import math

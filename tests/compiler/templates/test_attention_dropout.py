@@ -75,10 +75,14 @@ def test_a_gradient_alone_shows_the_dropout(check, rng):  # noqa: F811
 def test_only_a_selection_clears_a_row_of_nan(check, rng, drop, queries, keys):  # noqa: F811
     """The first row sees no key, and the second has an infinite score."""
     rows = np.arange(queries)[:, None]
-    visible, kept = (rows > 0) & (np.arange(keys) % 3 > 0), (rows > 1) & (np.arange(keys) % 2 > 0)
+    visible = (rows > 0) & (np.arange(keys) % 3 > 0)
+
+    def kept():
+        return (rows > 1) & (jnp.arange(keys) % 2 > 0)
+
     q, k, v = operands(rng, queries=queries, keys=keys)
     q[:, 1, 0] = np.inf
-    check(attention(lambda w: drop(w, kept), lambda _: visible), [q, k, v])
+    check(attention(lambda w: drop(w, kept()), lambda _: visible), [q, k, v])
 
 
 def test_the_random_bits_are_hashed_once(rng):
