@@ -123,7 +123,7 @@ def test_a_loop_of_100_000_steps():
 def test_the_program_does_not_grow_with_the_trip_count():
     gradient = vktrace.jit(vktrace.grad(lambda weight, xs: recurrent(vktrace, xs, weight)[0]["hidden"].sum()))
     short, long = (
-        gradient.lower(WEIGHT, vktrace.ShapeDtypeStruct((n, 3), np.float32)) for n in (1000, 100_000)
+        gradient.lower(WEIGHT, vktrace.ShapeDtypeStruct((n, 3), np.float32)) for n in (100_000, 400_000)
     )
     assert len(short.kernels) == len(long.kernels) < 20
 

@@ -1,15 +1,18 @@
 """The passes from a graph to a program, in order."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 
 import numpy as np
 
+from vktrace.compiler.fusion.roots import Roots
 from vktrace.compiler.passes import loops
 from vktrace.compiler.passes.keys import keys_as_words
 from vktrace.compiler.passes.layout import choose_layout
 from vktrace.compiler.passes.legalize import legalize
+from vktrace.compiler.passes.motion import Allowance, hoist_invariants, lighten_scans, without_invariants
 from vktrace.compiler.passes.residuals import recompute_scores
 from vktrace.compiler.passes.simplify import simplify
 from vktrace.compiler.passes.sinking import sink_formulas
@@ -27,12 +30,15 @@ from vktrace.core.graph import Graph
 from vktrace.transforms.attention_pattern import recognise_attention
 
 
-def _simplify_deeply(graph: Graph, remarks: list[str]) -> Graph:
+def _simplify_deeply(graph: Graph, remarks: list[str], allowance: Allowance) -> Graph:
     # The first pass inlines calls, which may uncover loops.
     graph = recognise_attention(simplify(graph), remarks)
     if any(node.primitive in loops.PRIMITIVES for node in graph.nodes):
         graph = recompute_scores(sink_formulas(graph))
-        graph = loops.prune(simplify(graph, loops.plain_loop), lambda body: _simplify_deeply(body, remarks))
+        graph = lighten_scans(graph, lambda body: recognise_attention(simplify(body), remarks), allowance)
+        graph = simplify(graph, loops.plain_loop)
+        graph = loops.prune(graph, lambda body: _simplify_deeply(body, remarks, allowance))
+        graph = hoist_invariants(graph, allowance)
     return graph
 
 
@@ -51,13 +57,17 @@ def _without_collections() -> Iterator[None]:
 def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozenset()) -> Program:
     """`donated` numbers the inputs whose memory the program may overwrite."""
     with _without_collections():
-        return _compile(graph, target, donated)
+        program = _compile(graph, target, donated, allowance := Allowance(target.memory_bytes, target))
+        if allowance.is_overdrawn_by(program):
+            return _compile(graph, target, donated, Allowance(0, target))
+        return program
 
 
-def _compile(graph: Graph, target: Target, donated: frozenset[int]) -> Program:
+def _compile(graph: Graph, target: Target, donated: frozenset[int], allowance: Allowance) -> Program:
     remarks: list[str] = []
-    graph = _simplify_deeply(keys_as_words(graph), remarks)
-    graph = legalize(choose_layout(graph, target), target)
+    graph = _simplify_deeply(keys_as_words(graph), remarks, allowance)
+    hoist = functools.partial(without_invariants, allowance=allowance, find_stored=lambda x: Roots(x, target))
+    graph = legalize(choose_layout(graph, target), target, hoist)
 
     scheduler = Scheduler(target)
     for type in graph.input_types:

@@ -8,6 +8,9 @@ from vktrace.ops.indexing import scatter, update_slice
 from vktrace.ops.view_family import View
 from vktrace.ops.views import concatenate_p, iota_p
 
+# A cheaper formula holds no function whose last digits could differ between two kernels.
+LEAST_INEXACT_COST = 4
+
 # Its result always gets memory of its own, unless it can take over its operand's.
 copy = elementwise("copy", dtypes=dtypes.ALL, numpy=lambda x: x, glsl="{x}", cost=0)
 

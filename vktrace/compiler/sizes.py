@@ -6,6 +6,9 @@ from vktrace.compiler.target import Target
 MAX_ROW_LENGTH = 1 << 19
 MAX_STRIDED_ROW_LENGTH = 1 << 14
 MAX_DEPTH = 1 << 16
+# Drivers may compute an element's byte offset in 32 bits.
+MAX_ARRAY_BYTES = 1 << 32
+MAX_ARRAY_SIZE = 1 << 31
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -27,6 +27,8 @@ class Target:
     shared_bytes: int = 16 * 1024
     max_groups_x: int = 65535
     max_allocation_bytes: int = 1 << 30
+    # All that the device has. Loops spend a share of it on speed.
+    memory_bytes: int = 1 << 30
     # How many workgroups it takes to occupy the device.
     cores: int = 16
     # Set only where kernels can require full subgroups of this size, with arithmetic and shuffles.

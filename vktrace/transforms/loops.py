@@ -41,7 +41,13 @@ def _stacked(types: Sequence[ArrayType], length: int) -> list[ArrayType]:
 
 
 def _scan_type(
-    *operands: ArrayType, body: Graph, length: int, reverse: bool, const_count: int, carry_count: int
+    *operands: ArrayType,
+    body: Graph,
+    length: int,
+    reverse: bool,
+    const_count: int,
+    carry_count: int,
+    is_rerun: bool = False,
 ) -> list[ArrayType]:
     consts, carry, x = split(body.input_types, const_count, carry_count)
     new_carry, y = split(body.output_types, carry_count)
@@ -51,7 +57,13 @@ def _scan_type(
 
 
 def _scan_numpy(
-    *operands: np.ndarray, body: Graph, length: int, reverse: bool, const_count: int, carry_count: int
+    *operands: np.ndarray,
+    body: Graph,
+    length: int,
+    reverse: bool,
+    const_count: int,
+    carry_count: int,
+    is_rerun: bool = False,
 ) -> list[np.ndarray]:
     consts, carry, xs = split(operands, const_count, carry_count)
     rows = []
@@ -116,7 +128,8 @@ def _scan_batch(operands: Sequence[Tensor], mapped: Flags, size: int, body: Grap
 
 
 # (consts, carry, xs) -> (carry, ys), where `body` maps (consts, carry, x) to (carry, y). With `reverse`
-# the steps run from the last x to the first, and each y still lands beside its x.
+# the steps run from the last x to the first, and each y still lands beside its x. `is_rerun` marks a loop
+# in which `grad` repeats the steps of another, and so lets the compiler keep their results instead.
 scan_p: Primitive = Primitive(
     "scan",
     infer=_scan_type,

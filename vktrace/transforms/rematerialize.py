@@ -32,7 +32,7 @@ def checkpoint(
 ) -> Callable[..., Any]:
     """Make `grad` keep only the arguments of `fun`, and compute its intermediate values again when needed.
 
-    Without `prevent_cse`, it is up to the compiler whether to keep them. A loop's body is always run again.
+    That holds whatever `prevent_cse` is. In a loop's body, it also stops the compiler from stacking values.
     Of the `checkpoint_policies`, only `everything_saveable` keeps more than the arguments.
 
     >>> block = vktrace.checkpoint(lambda x: jnp.sin(jnp.sin(x)))
@@ -58,7 +58,7 @@ def checkpoint(
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= number < len(args) for number in numbers):
             raise ArgumentError(f"static_argnums={static_argnums}, but there are {len(args)} arguments.")
-        if not (is_tracing() and prevent_cse) or policy is Policy.EVERYTHING:
+        if not is_tracing() or policy is Policy.EVERYTHING:
             return fun(*args, **kwargs)
         static = {number % len(args): args[number] for number in numbers}
         dynamic = tuple(None if number in static else argument for number, argument in enumerate(args))

@@ -92,6 +92,7 @@ class _Loop:
         reverse: bool,
         const_count: int,
         carry_count: int,
+        is_rerun: bool = False,
     ) -> None:
         self._types, self._body, self._length, self._reverse = types, body, length, reverse
         self._counts = const_count, carry_count
@@ -193,7 +194,7 @@ class _Loop:
         ]
         saved = [*records, *xs, *without_gaps(cotangents[len(final) :])]
         state, x_shares = bind_scan(
-            step, consts, state, saved, length=self._length, reverse=not self._reverse
+            step, consts, state, saved, length=self._length, reverse=not self._reverse, is_rerun=True
         )
         totals, earliest, _ = split(state, sum(const_flags), sum(carry_flags))
         # A carry that the body ignores has no cotangent. Zeros would turn an infinite slope into NaN.

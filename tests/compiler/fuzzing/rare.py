@@ -6,6 +6,7 @@ import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing import recurrences
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.compiler.device_model import H100
@@ -89,4 +90,5 @@ PROGRAMS = [
     (_uniform_attention, [(1, 32, 1, 128)], [F16], _with(workgroup_matrices=False, model=_FEW_REGISTERS)),
     (_differentiated_elsewhere, [(32, 8)] * 3, [F32] * 3, _with()),
     (_window_sums, [(2, 30, 30, 64)], [F32], _with(cores=1, model=replace(H100, invocations_per_core=128))),
+    *recurrences.PROGRAMS,
 ]

@@ -6,7 +6,7 @@ A value of the first kind is a *root*. Roots that end up in one kernel may never
 from collections import Counter
 from typing import NamedTuple
 
-from vktrace.compiler.primitives import copy, is_formula, overwritten
+from vktrace.compiler.primitives import LEAST_INEXACT_COST, copy, is_formula, overwritten
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, template_for
@@ -22,8 +22,6 @@ MAX_NODES = 96
 MAX_SOURCES = 12
 # For all operands of one node together. A kernel has only so many bindings.
 MAX_JOINT_SOURCES = 40
-# A cheaper formula holds no function whose last digits could differ between two kernels.
-LEAST_INEXACT_COST = 4
 # A float32 that is stored and loaded again.
 ROUND_TRIP_BYTES = 8
 

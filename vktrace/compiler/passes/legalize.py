@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from vktrace.compiler.passes import loops
-from vktrace.compiler.passes.simplify import simplify, uniform_value
+from vktrace.compiler.passes.simplify import Rewrite, simplify, uniform_value
 from vktrace.compiler.primitives import copy
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Kind
@@ -29,14 +29,18 @@ def legal_form(kind: Kind) -> Callable[[Rule], Rule]:
     return lambda rule: _RULES.setdefault(kind, rule)
 
 
-def legalize(graph: Graph, target: Target) -> Graph:
+def legalize(graph: Graph, target: Target, hoist: Rewrite = lambda loop, operands: None) -> Graph:
+    """`hoist` may rewrite each loop, once its body is legal."""
+
     def rewrite(node: Node, operands: list[Tensor], composites: bool) -> Sequence[Tensor] | Tensor | None:
         rule = _RULES.get(node.primitive) or _RULES.get(type(node.primitive))
         if rule and node.primitive.has_kernel == composites:
             return rule(target, node, *operands)
         if composites:
             return None
-        return loops.prepare_subgraphs(node, operands, functools.partial(legalize, target=target))
+        return loops.prepare_subgraphs(
+            node, operands, functools.partial(legalize, target=target, hoist=hoist), hoist
+        )
 
     # Composites such as attention come first, because they leave reductions and products behind.
     if any(node.primitive.has_kernel for node in graph.nodes):

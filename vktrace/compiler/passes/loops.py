@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from vktrace.compiler.passes.in_place import with_reads_before_updates
+from vktrace.compiler.passes.simplify import Rewrite
 from vktrace.compiler.primitives import copy, empty, repeat, repeat_while
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
@@ -49,7 +50,13 @@ def _bind_loop(primitive: Primitive, step: Step, operands: list[Tensor], **param
 
 
 def _scan(
-    operands: list[Tensor], body: Graph, length: int, reverse: bool, const_count: int, carry_count: int
+    operands: list[Tensor],
+    body: Graph,
+    length: int,
+    reverse: bool,
+    const_count: int,
+    carry_count: int,
+    is_rerun: bool = False,
 ) -> list[Tensor]:
     """The counter and the stacked outputs join the carry, and the stacked inputs become constants."""
     consts, carry = operands[:const_count], operands[const_count : const_count + carry_count]
@@ -147,7 +154,9 @@ def _prune_loop(node: Node, wanted: set[int], simplify_inner: Prepare) -> Node:
     return replace(node, inputs=_pick(node.inputs, kept), outputs=_pick(node.outputs, carried), params=params)
 
 
-def prepare_subgraphs(node: Node, operands: list[Tensor], prepare: Prepare) -> list[Tensor] | None:
+def prepare_subgraphs(
+    node: Node, operands: list[Tensor], prepare: Prepare, hoist: Rewrite
+) -> Sequence[Tensor] | Tensor | None:
     """Apply `prepare` to the node's subgraphs, and give each carry memory that the loop may overwrite."""
     if node.primitive is cond_p:
         return cond_p.bind(operands, {"branches": tuple(map(prepare, node.params["branches"]))})
@@ -155,5 +164,6 @@ def prepare_subgraphs(node: Node, operands: list[Tensor], prepare: Prepare) -> l
         first = len(operands) - len(node.outputs)
         owned = [*operands[:first], *map(copy, operands[first:])]
         body = with_reads_before_updates(prepare(node.params["body"]), len(node.outputs))
-        return node.primitive.bind(owned, {**node.params, "body": body})
+        legal = replace(node, params={**node.params, "body": body})
+        return hoist(legal, owned) or legal.apply(owned)
     return None

@@ -7,15 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from vktrace.compiler.fusion.placement import Fusion
 from vktrace.compiler.program import Barrier, Binding, Dispatch, HostCall, Region, Repeat, Space, Step, While
+from vktrace.compiler.sizes import MAX_ARRAY_BYTES, MAX_ARRAY_SIZE
 from vktrace.compiler.target import Target
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Value
 from vktrace.core.primitive import Literal, constant
 from vktrace.core.types import ArrayType
-
-# Drivers may compute an element's byte offset in 32 bits.
-MAX_ARRAY_BYTES = 1 << 32
-MAX_ARRAY_SIZE = 1 << 31
 
 
 def check_size(type: ArrayType, target: Target) -> None:

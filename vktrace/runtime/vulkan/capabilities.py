@@ -166,6 +166,7 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         shared_bytes=limits.maxComputeSharedMemorySize,
         max_groups_x=limits.maxComputeWorkGroupCount[0],
         max_allocation_bytes=min(adapter.largest_allocation - _HEADROOM, _LARGEST_ARRAY),
+        memory_bytes=adapter.heap_bytes,
         cores=adapter.cores or Target.cores,
         subgroup_size=subgroup_size,
         int64="int64" in usable,
