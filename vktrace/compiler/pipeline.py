@@ -30,12 +30,18 @@ from vktrace.core.graph import Graph
 from vktrace.transforms.attention_pattern import recognise_attention
 
 
+def _simplify_body(body: Graph, remarks: list[str]) -> Graph:
+    plain = simplify(body)
+    recognised = recognise_attention(plain, remarks)
+    return plain if recognised is plain else simplify(recognised)
+
+
 def _simplify_deeply(graph: Graph, remarks: list[str], allowance: Allowance) -> Graph:
     # The first pass inlines calls, which may uncover loops.
     graph = recognise_attention(simplify(graph), remarks)
     if any(node.primitive in loops.PRIMITIVES for node in graph.nodes):
         graph = recompute_scores(sink_formulas(graph))
-        graph = lighten_scans(graph, lambda body: recognise_attention(simplify(body), remarks), allowance)
+        graph = lighten_scans(graph, lambda body: _simplify_body(body, remarks), allowance)
         graph = simplify(graph, loops.plain_loop)
         graph = loops.prune(graph, lambda body: _simplify_deeply(body, remarks, allowance))
         graph = hoist_invariants(graph, allowance)

@@ -10,6 +10,7 @@ from vktrace.compiler.target import MatrixShape, Target
 RICHEST = Target(
     max_invocations=1024,
     shared_bytes=48 << 10,
+    memory_bytes=80 << 30,
     cores=132,
     subgroup_size=32,
     int64=True,

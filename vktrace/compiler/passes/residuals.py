@@ -109,7 +109,12 @@ def _without_scores(forward: Node, backward: Node) -> tuple[Node, Node]:
     if _gradient_count(recognised) == _gradient_count(spelled):
         return forward, backward
     forward_params = {**forward.params, "body": replace(body, outputs=(*body.outputs, *added))}
-    backward_params = {**backward.params, "body": recognised, "const_count": len(new_consts)}
+    backward_params = {
+        **backward.params,
+        "body": recognised,
+        "const_count": len(new_consts),
+        "is_rerun": True,
+    }
     return (
         replace(forward, outputs=(*forward.outputs, *map(stacks.__getitem__, added)), params=forward_params),
         replace(backward, inputs=(*new_consts, *carry, *new_xs), params=backward_params),

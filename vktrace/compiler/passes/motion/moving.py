@@ -16,6 +16,7 @@ from vktrace.core import dtypes
 from vktrace.core.graph import Node, Value, uses
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
+from vktrace.ops.convolution import CONVOLUTIONS
 from vktrace.ops.ordering import after
 
 
@@ -135,11 +136,13 @@ class _Later:
         def sources(value: Value) -> list[Value]:
             return [] if value in self._known or value not in steps.varying else best.get(value, [value])
 
+        # A convolution's operand has its channels last, as the loop's other readers want them.
+        is_image = any(user and user.primitive in CONVOLUTIONS for user in steps.users[wanted])
         formulas = [node for node in steps.body.nodes if _is_exact_formula(node)]
         for node in filter(steps.can_do_all_at_once, ancestors(formulas, [wanted], self._known)):
             own = list(dict.fromkeys(source for x in node.inputs for source in sources(x)))
             extra = sum(x.type.nbytes for x in own) - node.outputs[0].type.nbytes
-            if extra < 0 or (extra == 0 and not isinstance(node.primitive, ew.Elementwise)):
+            if extra < 0 or (extra == 0 and not is_image and not isinstance(node.primitive, ew.Elementwise)):
                 best[node.outputs[0]] = own
         return sources(wanted)
 

@@ -4,16 +4,21 @@
 device has, so the trade is made here. Elementwise work is still repeated, which is cheaper than loading it.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+from vktrace.compiler.index import ravel, unravel, variable
 from vktrace.compiler.passes.motion.allowance import Allowance
 from vktrace.compiler.passes.motion.steps import PRODUCTS, Steps
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import elementwise as ew
 from vktrace.ops.attention import attention
 from vktrace.ops.matmul import matmul_p
+from vktrace.ops.view_family import View, is_plain_view
 from vktrace.transforms.loops import scan_p
+
+# Each view in a chain could double the length of an index.
+MAX_ATOMS = 64
 
 
 def save_products(graph: Graph, allowance: Allowance) -> Graph:
@@ -29,10 +34,25 @@ def save_products(graph: Graph, allowance: Allowance) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _meaning(node: Node, operands: list[Value | None]) -> Hashable:
+def _meaning(node: Node, producers: Mapping[Value, Node], twins: Mapping[Value, Value]) -> Hashable:
+    """It is the same for nodes that read the same elements, however their views are spelled."""
+
+    def elements(value: Value) -> Hashable:
+        shape, index = value.type.shape, variable("element", max(value.type.size, 1))
+        value = twins.get(value, value)
+        while (
+            (view := producers.get(value)) and is_plain_view(view.primitive) and index.atom_count < MAX_ATOMS
+        ):
+            assert isinstance(view.primitive, View)
+            if locate := view.primitive.locate:
+                at = locate(None, unravel(index, value.type.shape), *view.inputs, **view.params)
+                index = ravel(at, view.inputs[0].type.shape)
+            value = twins.get(view.inputs[0], view.inputs[0])
+        return value, shape, index
+
     # Python holds 0.0 and -0.0 equal, but their text differs.
     params = tuple((name, repr(x) if isinstance(x, float) else x) for name, x in sorted(node.params.items()))
-    return node.primitive, params, tuple(operands)
+    return node.primitive, params, tuple(map(elements, node.inputs))
 
 
 def _twins(forward: Node, there: Steps, backward: Node, back: Steps) -> dict[Value, Value]:
@@ -53,17 +73,22 @@ def _twins(forward: Node, there: Steps, backward: Node, back: Steps) -> dict[Val
         elif x in back.successors and operand in ends:
             counted[x] = ends[operand]
 
-    made = {_meaning(node, list(node.inputs)): node for node in there.body.nodes if not node.has_effects}
-    for node in back.body.nodes:
-        operands = [twins.get(x) for x in node.inputs]
-        if twin := made.get(_meaning(node, operands)):
+    def operations(steps: Steps) -> list[Node]:
+        return [
+            node for node in steps.body.nodes if not node.has_effects and not is_plain_view(node.primitive)
+        ]
+
+    producers = there.producers | back.producers
+    made = {_meaning(node, producers, {}): node for node in operations(there)}
+    for node in operations(back):
+        if twin := made.get(_meaning(node, producers, twins)):
             twins.update(zip(node.outputs, twin.outputs, strict=True))
         elif node.primitive is ew.subtract and (counter := counted.get(node.inputs[0])):
             # A counter is not stacked. It starts from where it ended, and each step takes its stride off.
             step = there.producers[there.successors[counter]]
             if back.successors[node.inputs[0]] is node.outputs[0] and set(step.inputs) == {
                 counter,
-                operands[1],
+                twins.get(node.inputs[1]),
             }:
                 twins[node.outputs[0]] = counter
     return twins
