@@ -132,6 +132,20 @@ class DeviceModel:
     # A shallower product is quicker to compute than its result is to load: a small one, and a large one.
     shallowest_moved: int = 8
     shallowest_saved: int = 64
+    # --- Sorting, scans and scatters
+    # Up to this length, a network of comparisons sorts a row sooner than a radix sort.
+    longest_network_sort: int
+    # (the most subgroups, the most keys for each invocation) in a tile of a radix sort.
+    radix_tile: tuple[int, int]
+    # Up to this many keys in all, rounds of merging beat the dozen dispatches of a radix sort.
+    most_merged_keys: int
+    # Selecting this many ranks of a row takes about as long as sorting it.
+    most_selected_ranks: int
+    # The neighbouring elements that an invocation has in hand, in a scan and in a scatter.
+    scanned_run: int
+    scattered_run: int
+    # The places of a large table for which a workgroup collects updates in shared memory.
+    collected_places: int
 
     # --- What one submission may hold: about half a second on a slow GPU, whose watchdog allows two
     submission_flops_per_core: float = 6e9
@@ -210,4 +224,11 @@ H100 = DeviceModel(
     least_phased_multiplications=1 << 29,
     multiplications_per_barrier=64,
     elements_per_barrier=4,
+    longest_network_sort=128,
+    radix_tile=(8, 16),
+    most_merged_keys=1 << 18,
+    most_selected_ranks=6,
+    scanned_run=8,
+    scattered_run=8,
+    collected_places=2048,
 )

@@ -29,6 +29,35 @@ repeat_while = Primitive("repeat_while", infer=lambda *operands, body: body.outp
 sort_runs = Primitive("sort_runs", infer=lambda keys, run: [keys, keys.with_dtype(dtypes.INT32)])
 # One round of a merge sort of (keys, order) along the last axis: `ways` sorted runs become one.
 merge_runs = Primitive("merge_runs", infer=lambda keys, order, run, ways: [keys, order])
+# Like `sort_runs`, for uint32 keys of which only the lowest `bits` are used. It gives (order, keys).
+sort_tiles = Primitive("sort_tiles", infer=lambda keys, tile, bits: [keys.with_dtype(dtypes.INT32), keys])
+# For the rows of a matrix of keys: how often each `tile` keys have each value in the byte at `shift`.
+count_digits = Primitive(
+    "count_digits", infer=lambda keys, tile, shift: keys.with_shape((keys.shape[0], -(-keys.shape[1] // tile), 256))
+)
+# Sorts (order, keys) by that byte, given the running totals of those counts over the tiles.
+move_by_digit = Primitive("move_by_digit", infer=lambda order, keys, totals, tile, shift: [order, keys])
+
+# The first `count` of `argsort(keys)`, or with `from_end` the last.
+order_end = Primitive(
+    "order_end",
+    infer=lambda keys, count, from_end: keys.with_shape((*keys.shape[:-1], count)).with_dtype(dtypes.INT32),
+)
+# `argsort(keys)[rows, ranks]`, for a matrix of keys and two vectors that are in range.
+order_at = Primitive("order_at", infer=lambda keys, rows, ranks: ranks)
+# The same, where `keys` has one short row of uint32 for each rank.
+find_rank = Primitive("find_rank", infer=lambda keys, ranks, bits: ranks)
+
+# Both take the arrays of a state, each [sheet, position, column], and fold positions with the graph `body`.
+# `fold_spans` gives the total of each `span` positions but the last ones. `scan_spans` gives every running
+# total. If there are several spans, its further operands are the running totals of those totals.
+fold_spans = Primitive(
+    "fold_spans",
+    infer=lambda *xs, body, reverse, span: [
+        x.with_shape((x.shape[0], (x.shape[1] - 1) // span, x.shape[2])) for x in xs
+    ],
+)
+scan_spans = Primitive("scan_spans", infer=lambda *xs, body, reverse, span: xs[: len(body.outputs)])
 
 
 def is_formula(node: Node) -> bool:

@@ -31,7 +31,7 @@ class Target:
     memory_bytes: int = 1 << 30
     # How many workgroups it takes to occupy the device.
     cores: int = 16
-    # Set only where kernels can require full subgroups of this size, with arithmetic and shuffles.
+    # Set only where kernels can require full subgroups of this size, with arithmetic, ballots and shuffles.
     subgroup_size: int | None = None
     int64: bool = False
     float_atomics: bool = False

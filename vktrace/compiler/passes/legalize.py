@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 from vktrace.compiler.passes import loops
 from vktrace.compiler.passes.simplify import Rewrite, simplify, uniform_value
+from vktrace.compiler.passes.selection import select_from_sorts
+from vktrace.compiler.passes.simplify import simplify, uniform_value
 from vktrace.compiler.primitives import copy
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Kind
@@ -42,6 +44,7 @@ def legalize(graph: Graph, target: Target, hoist: Rewrite = lambda loop, operand
             node, operands, functools.partial(legalize, target=target, hoist=hoist), hoist
         )
 
+    graph = select_from_sorts(graph, target)
     # Composites such as attention come first, because they leave reductions and products behind.
     if any(node.primitive.has_kernel for node in graph.nodes):
         graph = simplify(graph, functools.partial(rewrite, composites=True))

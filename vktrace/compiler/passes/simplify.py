@@ -209,6 +209,11 @@ def _transpose(primitive: Primitive, result: ArrayType, x: Tensor, order: tuple[
     return inner and views.transpose(inner.operand, [inner.params["order"][axis] for axis in order])
 
 
+def _reverse(primitive: Primitive, result: ArrayType, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    inner = producer(x, views.reverse_p)
+    return inner and views.reverse(inner.operand, sorted({*axes} ^ {*inner.params["axes"]}))
+
+
 def _pad(
     primitive: Primitive, result: ArrayType, x: Tensor, padding: views.Padding, fill: Any
 ) -> Tensor | None:
@@ -354,6 +359,7 @@ def _scatter(
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     views.reshape_p: _reshape,
     views.transpose_p: _transpose,
+    views.reverse_p: _reverse,
     views.pad_p: _pad,
     views.iota_p: lambda primitive, result, length: views.zeros(result) if length == 1 else None,
     views.concatenate_p: _concatenate,

@@ -1,4 +1,4 @@
-"""The template for running totals: a map whose items are whole rows, which are short by then."""
+"""Short running totals are a map whose items are whole rows. Longer ones go to `scan.py`."""
 
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
@@ -6,40 +6,42 @@ from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.fusion.strides import Crossing
 from vktrace.compiler.index import variable
 from vktrace.compiler.passes.legalize import legal_form
+from vktrace.compiler.passes.simplify import producer
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Operands, Template
 from vktrace.compiler.templates.map import crosswise, group_crossing, launch_items
+from vktrace.compiler.templates.scan import running_totals
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.promotion import widened_if_half
 from vktrace.ops.reductions import Cumulative
 
 # One invocation runs through this many elements.
-BLOCK = 16
+LONGEST_UNROLLED = 16
 
 
 @legal_form(Cumulative)
 def _legal_form(target: Target, node: Node, x: Tensor) -> Tensor:
     assert isinstance(node.primitive, Cumulative)
-    return _in_blocks(node.primitive, x)
+    return along_last(node.primitive, x, target)
 
 
-def _in_blocks(primitive: Cumulative, x: Tensor) -> Tensor:
-    """Running totals within blocks, joined with the running total of the blocks before."""
-    length, last, identity = x.shape[-1], x.ndim - 1, primitive.identity(x.dtype)
-    if length <= BLOCK:
+def along_last(primitive: Cumulative, x: Tensor, target: Target) -> Tensor:
+    if x.shape[-1] <= LONGEST_UNROLLED:
         return primitive(x)
-    count = -(-length // BLOCK)
-    within = primitive(views.split_axis(widened_if_half(x), last, count, BLOCK, identity))
-    totals = views.reshape(views.cut_axis(within, -1, BLOCK - 1, BLOCK), within.shape[:-1])
-    before = views.pad(_in_blocks(primitive, totals), [(0, 0, 0)] * last + [(1, -1, 0)], identity)
-    joined = primitive.combine(views.restore_axes(before, [x.ndim], within.shape), within)
-    return ew.convert(
-        views.cut_axis(views.reshape(joined, (*x.shape[:-1], count * BLOCK)), -1, 0, length),
-        x.dtype,
-    )
+    # The views that brought the axis to the end are undone, so that the kernel follows the order of memory.
+    flipped = producer(x, views.reverse_p)
+    is_reversed = flipped is not None and flipped.params["axes"] == (x.ndim - 1,)
+    x = flipped.operand if flipped and is_reversed else x
+    moved = producer(x, views.transpose_p)
+    source, order = (moved.operand, moved.params["order"]) if moved else (x, range(x.ndim))
+    source = widened_if_half(source)
+    body = trace(lambda *pair: [primitive.combine(*pair)], [source.type.with_shape(())] * 2).graph
+    (totals,) = running_totals([source], body, order[-1], is_reversed, target)
+    return views.reverse(views.transpose(ew.convert(totals, x.dtype), order), [x.ndim - 1] * is_reversed)
 
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:

@@ -159,10 +159,11 @@ class Adapter:
 
     @property
     def subgroup_size(self) -> int | None:
-        """The size of the full subgroups that a kernel can count on, with arithmetic and shuffles."""
+        """The size of the full subgroups that a kernel can count on, with arithmetic, ballots and shuffles."""
         needed = (
             vk.VK_SUBGROUP_FEATURE_BASIC_BIT
             | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+            | vk.VK_SUBGROUP_FEATURE_BALLOT_BIT
             | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
             | vk.VK_SUBGROUP_FEATURE_SHUFFLE_RELATIVE_BIT
         )

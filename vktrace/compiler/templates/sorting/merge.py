@@ -7,13 +7,8 @@ from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.index import variable
 from vktrace.compiler.primitives import merge_runs
 from vktrace.compiler.template import Template
-from vktrace.core.graph import Node, Value
-
-
-def load_key(shader: Shader, keys: Value) -> str:
-    block = Block(shader)
-    block.lines.append(f"return {block.element(keys, variable('source', keys.type.size))};")
-    return block.text()
+from vktrace.compiler.templates.sorting.keys import load_key
+from vktrace.core.graph import Node
 
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:

@@ -1,0 +1,143 @@
+"""Replaces a sort of which only a few positions are read by a selection of those.
+
+`top_k`, `sort(x)[-k:]`, `argpartition(x, k)[:k]` and every quantile are such sorts, however they are spelled.
+`sort_uses.py` finds out what is read.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from vktrace.compiler.passes.simplify import simplify
+from vktrace.compiler.passes.sort_uses import Uses, find_uses
+from vktrace.compiler.primitives import order_at, order_end
+from vktrace.compiler.target import Target
+from vktrace.core.graph import Graph, Node, Value
+from vktrace.core.tensor import Tensor
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+from vktrace.ops.indexing import argsort, dynamic_slice, gather
+from vktrace.ops.view_family import View
+
+# An end of the order is selected if it is at most this share of it.
+LARGEST_END = 1 / 4
+SHORT_END = 32
+# The ranks of a shorter row are not worth a workgroup each.
+SHORTEST_FOR_RANKS = 65
+
+
+def select_from_sorts(graph: Graph, target: Target) -> Graph:
+    if not any(node.primitive is argsort for node in graph.nodes):
+        return graph
+    picked = {sort: uses for sort, uses in find_uses(graph).items() if uses.picks and _pays(sort, uses, target)}
+    if picked:
+        graph = _with_picks_selected(graph, picked)
+    narrowed = {sort: uses for sort, uses in find_uses(graph).items() if not uses.picks and _pays(sort, uses, target)}
+
+    def rewrite(node: Node, operands: list[Tensor]) -> Tensor | None:
+        return _order_within(operands[0], narrowed[node].spans) if node in narrowed else None
+
+    return simplify(graph, rewrite) if narrowed else graph
+
+
+def _divided(spans: Sequence[range], length: int) -> tuple[int, list[range], int]:
+    """How many of the first ranks to select, which spans in the middle, and how many of the last ranks."""
+
+    def is_near(span: range, reach: int) -> bool:
+        """One rank far from the end, as of a percentile, is found sooner on its own."""
+        return reach <= LARGEST_END * length and (len(span) > 2 or reach <= SHORT_END)
+
+    head = max((span.stop for span in spans if is_near(span, span.stop)), default=0)
+    tail = max((length - span.start for span in spans if is_near(span, length - span.start)), default=0)
+    return head, [span for span in spans if head <= span.start < length - tail], tail
+
+
+def _pays(sort: Node, uses: Uses, target: Target) -> bool:
+    keys = sort.inputs[0].type
+    length = keys.shape[-1]
+    ranks = sum(map(len, _divided(uses.spans, length)[1]))
+    ranks += sum(pick.outputs[0].type.size for pick in uses.picks) * length / keys.size
+    return ranks <= (target.model.most_selected_ranks if length >= SHORTEST_FOR_RANKS else 0)
+
+
+def _order_within(keys: Tensor, spans: Sequence[range]) -> Tensor:
+    """A formula that equals `argsort(keys)` within the spans, and is 0 where nothing reads it."""
+    length = keys.shape[-1]
+    head, middle, tail = _divided(spans, length)
+    pieces = {0: order_end(keys, count=head, from_end=False)} if head else {}
+    pieces |= {length - tail: order_end(keys, count=tail, from_end=True)} if tail else {}
+    for span in middle:
+        *rows, ranks = (views.iota((*keys.shape[:-1], len(span)), axis) for axis in range(keys.ndim))
+        pieces[span.start] = _order_at(keys, [*rows, ranks + span.start])
+    first, *others = (
+        views.pad(piece, [(0, 0, 0)] * (keys.ndim - 1) + [(start, length - start - piece.shape[-1], 0)])
+        for start, piece in pieces.items()
+    )
+    return sum(others, first)
+
+
+def _order_at(keys: Tensor, positions: Sequence[Tensor]) -> Tensor:
+    *leading, ranks = positions
+    matrix = views.reshape(keys, (keys.size // keys.shape[-1], keys.shape[-1]))
+    rows = _flat(leading, keys.shape[:-1], views.zeros(ranks.type))
+    return views.reshape(order_at(matrix, *(views.reshape(x, (x.size,)) for x in (rows, ranks))), ranks.shape)
+
+
+def _flat(positions: Sequence[Tensor], shape: Sequence[int], zero: Tensor) -> Tensor:
+    return sum((x * math.prod(shape[axis + 1 :]) for axis, x in enumerate(positions)), zero)
+
+
+def _clamped(x: Tensor, highest: int) -> Tensor:
+    return ew.minimum(ew.maximum(x, views.zeros(x.type)), views.full(x.type, highest))
+
+
+def _with_picks_selected(graph: Graph, picked: Mapping[Node, Uses]) -> Graph:
+    """Each pick computes its elements anew, from the operands of all that lies between it and the sort."""
+    producers = {value: node for node in graph.nodes for value in node.outputs}
+    derived = set().union(*(uses.derived for uses in picked.values()))
+    picks = {pick for uses in picked.values() for pick in uses.picks}
+    traced: dict[Value, Tensor] = {}
+    found: dict[tuple[object, ...], tuple[Tensor, Sequence[Tensor]]] = {}
+
+    def at(value: Value, positions: Sequence[Tensor]) -> Tensor:
+        """The elements of `value` at positions, one tensor for each axis, that are in range."""
+        if value not in derived:
+            return gather(traced[value], *positions)
+        key = (value, *map(id, positions))
+        if key not in found:  # Keeping the positions keeps their ids unique.
+            found[key] = computed_at(producers[value], positions), positions
+        return found[key][0]
+
+    def computed_at(node: Node, positions: Sequence[Tensor]) -> Tensor:
+        primitive, source, shape = node.primitive, node.inputs[0], node.inputs[0].type.shape
+        zero = views.zeros(positions[0].type)
+        if primitive is argsort:
+            return _order_at(traced[source], positions)
+        if isinstance(primitive, ew.Elementwise):
+            return node.apply([at(operand, positions) for operand in node.inputs])[0]
+        if primitive is gather:
+            indices = node.inputs[1:]
+            rank = indices[0].type.ndim
+            chosen = [at(x, positions[:rank]) if rank else views.broadcast_to(traced[x], zero.shape) for x in indices]
+            inner = [*(_clamped(x, n - 1) for x, n in zip(chosen, shape, strict=False)), *positions[rank:]]
+        elif primitive is dynamic_slice:
+            limits = (whole - part for whole, part in zip(shape, node.params["shape"], strict=True))
+            starts = (_clamped(traced[x], limit) for x, limit in zip(node.inputs[1:], limits, strict=True))
+            inner = [views.broadcast_to(start, zero.shape) + x for start, x in zip(starts, positions, strict=True)]
+        elif primitive is views.reshape_p:
+            flat = _flat(positions, node.outputs[0].type.shape, zero)
+            inner = [flat // math.prod(shape[axis + 1 :]) % n for axis, n in enumerate(shape)]
+        else:
+            assert isinstance(primitive, View) and primitive.locate
+            located = primitive.locate(None, positions, source, **node.params)
+            inner = [x if n > 1 else zero for x, n in zip(located, shape, strict=True)]
+        return at(source, inner)
+
+    def rewrite(node: Node, operands: list[Tensor]) -> Tensor | None:
+        traced.update(zip(node.inputs, operands, strict=True))
+        if node not in picks:
+            return None
+        shape = node.outputs[0].type.shape
+        positions = [views.iota(shape, axis) for axis in range(len(shape))] or [views.iota((1,))]
+        return views.reshape(computed_at(node, positions), shape)
+
+    return simplify(graph, rewrite)

@@ -1,0 +1,1 @@
+"""Sorting, and selecting the few positions of an order that a program reads."""

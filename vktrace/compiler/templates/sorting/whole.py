@@ -1,0 +1,63 @@
+"""Chooses how to sort whole rows: by a network, by radix within a workgroup, by merging, or by radix passes."""
+
+from vktrace.compiler import sizes
+from vktrace.compiler.passes.legalize import legal_form
+from vktrace.compiler.primitives import count_digits, merge_runs, move_by_digit, sort_runs, sort_tiles
+from vktrace.compiler.target import Target
+from vktrace.compiler.templates.scan import running_totals
+from vktrace.compiler.templates.sorting import network, radix
+from vktrace.compiler.templates.sorting.keys import as_unsigned, bit_count, settled
+from vktrace.core import dtypes
+from vktrace.core.graph import Node
+from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
+from vktrace.ops import elementwise as ew
+from vktrace.ops import indexing, views
+
+MERGE_WAYS = 4
+
+
+@legal_form(indexing.argsort)
+def _legal_form(target: Target, node: Node, keys: Tensor) -> Tensor:
+    return sorted_order(as_unsigned(keys), bit_count(keys), target)
+
+
+def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
+    """The stable order of the last axis, for unsigned keys of which only the lowest `bits` are used."""
+    length, model, longest = keys.shape[-1], target.model, radix.longest_tile(target)
+    if length < 2:
+        return views.iota(keys.shape, -1)
+    if not longest or length <= (network.LONGEST_RUN if bits > 32 else model.longest_network_sort):
+        run = min(sizes.power_of_two_above(length), network.LONGEST_RUN)
+        keys, order = sort_runs.bind([keys], {"run": run})
+        return _merged(keys, order, run)
+    if bits > 32:
+        words = keys, ew.shift_right(keys, views.full(keys.type, 32))
+        low, high = (ew.convert(word, dtypes.UINT32) for word in words)
+        order = sorted_order(low, 32, target)
+        return indexing.take_along_last(order, sorted_order(indexing.take_along_last(high, order), 32, target))
+    if length <= MERGE_WAYS * longest or keys.size <= model.most_merged_keys:
+        # Tiles of one length leave the least padding.
+        tile = sizes.ceil_div(length, sizes.ceil_div(length, longest))
+        order, keys = sort_tiles.bind([keys], {"tile": tile, "bits": bits})
+        return _merged(keys, order, tile)
+    return views.reshape(_by_digits(views.reshape(keys, (keys.size // length, length)), bits, target), keys.shape)
+
+
+def _merged(keys: Tensor, order: Tensor, run: int) -> Tensor:
+    while run < keys.shape[-1]:
+        ways = min(MERGE_WAYS, sizes.ceil_div(keys.shape[-1], run))
+        keys, order = merge_runs.bind([keys, order], {"run": run, "ways": ways})
+        run *= ways
+    return order
+
+
+def _by_digits(keys: Tensor, bits: int, target: Target) -> Tensor:
+    """A stable pass for each byte, from the lowest. Workgroups cannot wait for each other, so they count first."""
+    keys, order = settled(keys), views.iota(keys.shape, 1)
+    add = trace(lambda *pair: [ew.add(*pair)], [keys.type.with_shape(())] * 2).graph
+    for shift in range(0, bits, radix.DIGIT_BITS):
+        params = {"tile": radix.longest_tile(target), "shift": shift}
+        totals = running_totals([count_digits(keys, **params)], add, 1, False, target)
+        order, keys = move_by_digit.bind([order, keys, *totals], params)
+    return order
