@@ -33,7 +33,8 @@ merge_runs = Primitive("merge_runs", infer=lambda keys, order, run, ways: [keys,
 sort_tiles = Primitive("sort_tiles", infer=lambda keys, tile, bits: [keys.with_dtype(dtypes.INT32), keys])
 # For the rows of a matrix of keys: how often each `tile` keys have each value in the byte at `shift`.
 count_digits = Primitive(
-    "count_digits", infer=lambda keys, tile, shift: keys.with_shape((keys.shape[0], -(-keys.shape[1] // tile), 256))
+    "count_digits",
+    infer=lambda keys, tile, shift: keys.with_shape((keys.shape[0], -(-keys.shape[1] // tile), 256)),
 )
 # Sorts (order, keys) by that byte, given the running totals of those counts over the tiles.
 move_by_digit = Primitive("move_by_digit", infer=lambda order, keys, totals, tile, shift: [order, keys])
@@ -48,16 +49,16 @@ order_at = Primitive("order_at", infer=lambda keys, rows, ranks: ranks)
 # The same, where `keys` has one short row of uint32 for each rank.
 find_rank = Primitive("find_rank", infer=lambda keys, ranks, bits: ranks)
 
-# Both take the arrays of a state, each [sheet, position, column], and fold positions with the graph `body`.
+# Both take the arrays of a state, each [sheet, position, column], and fold positions with `operator`.
 # `fold_spans` gives the total of each `span` positions but the last ones. `scan_spans` gives every running
 # total. If there are several spans, its further operands are the running totals of those totals.
 fold_spans = Primitive(
     "fold_spans",
-    infer=lambda *xs, body, reverse, span: [
+    infer=lambda *xs, operator, reverse, span: [
         x.with_shape((x.shape[0], (x.shape[1] - 1) // span, x.shape[2])) for x in xs
     ],
 )
-scan_spans = Primitive("scan_spans", infer=lambda *xs, body, reverse, span: xs[: len(body.outputs)])
+scan_spans = Primitive("scan_spans", infer=lambda *xs, operator, reverse, span: xs[: len(operator.outputs)])
 
 
 def is_formula(node: Node) -> bool:

@@ -30,7 +30,7 @@ _KINDS: dict[str, Any] = {
         ["axis", "length", "size", "stride", "dilation", "rank", "const_count", "carry_count"], int
     ),
     **dict.fromkeys(["reverse", "weak_type"], bool),
-    **dict.fromkeys(["body", "condition"], Graph),
+    **dict.fromkeys(["body", "condition", "operator"], Graph),
     **dict.fromkeys(["shape", "order", "axes", "starts", "stops", "strides", "padding", "branches"], tuple),
     **dict.fromkeys(["mode", "precision"], str),
     "fill": int | float,

@@ -3,7 +3,8 @@
 from typing import NoReturn as _NoReturn
 
 from vktrace.core.errors import UnsupportedError as _UnsupportedError
-from vktrace.lax._control_flow import associative_scan, cond, fori_loop, map, scan, switch, while_loop
+from vktrace.lax._associative import associative_scan
+from vktrace.lax._control_flow import cond, fori_loop, map, scan, switch, while_loop
 from vktrace.lax._convolution import (
     ConvDimensionNumbers,
     conv,

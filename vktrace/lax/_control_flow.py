@@ -14,8 +14,8 @@ from vktrace.core.tracer import Traced
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.checks import listed, replaced
-from vktrace.ops.promotion import ArrayLike, common_dtype, one_axis, promote
+from vktrace.ops.checks import listed
+from vktrace.ops.promotion import ArrayLike, common_dtype, promote
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.loops import scan_p, while_p
@@ -30,7 +30,7 @@ def _each(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     return structure.unflatten(function(*column) for column in columns)
 
 
-def _check_callable(operation: str, *functions: Any) -> None:
+def check_callable(operation: str, *functions: Any) -> None:
     for function in functions:
         if not callable(function):
             raise ArgumentError(f"{operation} needs functions, but got a {type(function).__name__}.")
@@ -112,7 +112,7 @@ def scan(
     >>> int(total), before.tolist()
     (6, [0, 0, 1, 3])
     """
-    _check_callable("scan", f)
+    check_callable("scan", f)
     _check_unroll(unroll)
     return _scan("scan", f, f, init, xs, length, reverse)
 
@@ -164,7 +164,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     >>> int(lax.while_loop(lambda x: x < 100, lambda x: 2 * x, 1))
     128
     """
-    _check_callable("while_loop", cond_fun, body_fun)
+    check_callable("while_loop", cond_fun, body_fun)
     if settings.disabled:
         try:
             while cond_fun(init_val):
@@ -199,7 +199,7 @@ def fori_loop(
 
     With bounds that are known while tracing it is a `scan`, and otherwise a `while_loop`.
     """
-    _check_callable("fori_loop", body_fun)
+    check_callable("fori_loop", body_fun)
     _check_unroll(unroll)
     first, last = promote(lower, upper)
     if first.ndim or last.ndim or first.dtype not in dtypes.INTEGERS:
@@ -249,7 +249,7 @@ def _branch(
     operand: Any,
 ) -> Any:
     """`index` is an int32 scalar or a Python integer, and is in range."""
-    _check_callable(operation, *branches)
+    check_callable(operation, *branches)
     if operand is not _ABSENT:
         if operands:
             raise ArgumentError(f"{operation} takes either positional operands or `operand=`, not both.")
@@ -321,54 +321,3 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     if whole == length:
         return ys
     return _each(lambda *parts: views.concatenate(parts, 0), ys, vmap(f)(_each(lambda x: x[whole:], xs)))
-
-
-def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
-    """Running totals of an associative `fn`, in 2 log(n) parallel rounds. `fn` gets many elements at once.
-
-    >>> lax.associative_scan(jnp.add, jnp.arange(4))
-    Array([0, 1, 3, 6], dtype=int32)
-    """
-    _check_callable("associative_scan", fn)
-    leaves, structure = tree.flatten_tensors(elems)
-    if not leaves:
-        return elems
-    axis = one_axis(axis, leaves[0].ndim)
-    if any(x.shape[axis : axis + 1] != (leaves[0].shape[axis],) for x in leaves):
-        raise ShapeError(
-            f"associative_scan needs one length on axis {axis}, but got {listed(types_of(leaves))}."
-        )
-
-    def part(xs: list[Tensor], start: int, stop: int, stride: int = 1) -> list[Tensor]:
-        return [views.cut_axis(x, axis, start, stop, stride) for x in xs]
-
-    def combine(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
-        joined, found = tree.flatten_tensors(fn(structure.unflatten(earlier), structure.unflatten(later)))
-        if len(joined) != len(leaves):
-            raise ArgumentError(f"associative_scan's function must return {structure}, not {found}.")
-        return joined
-
-    def totals(xs: list[Tensor]) -> list[Tensor]:
-        """Totals at the odd positions come from a problem of half the size, and give the even ones."""
-        length = xs[0].shape[axis]
-        if length < 2:
-            return xs
-        odd = totals(combine(part(xs, 0, length - 1, 2), part(xs, 1, length, 2)))
-        even = part(xs, 0, 1)
-        if length > 2:
-            rest = combine(part(odd, 0, (length - 1) // 2), part(xs, 2, length, 2))
-            even = [views.concatenate(promote(*pair), axis) for pair in zip(even, rest, strict=True)]
-        return [_interleave(axis, *promote(*pair)) for pair in zip(even, odd, strict=True)]
-
-    flipped = [axis] if reverse else []
-    results = totals([views.reverse(x, flipped) for x in leaves])
-    return structure.unflatten(views.reverse(x, flipped) for x in results)
-
-
-def _interleave(axis: int, even: Tensor, odd: Tensor) -> Tensor:
-    """`even` has as many elements along `axis` as `odd`, or one more."""
-    pairs, length = even.shape[axis], even.shape[axis] + odd.shape[axis]
-    odd = views.pad(odd, [(0, 2 * pairs - length if other == axis else 0, 0) for other in range(odd.ndim)])
-    columns = [views.reshape(x, replaced(x.shape, axis, pairs, 1)) for x in (even, odd)]
-    merged = views.reshape(views.concatenate(columns, axis + 1), replaced(even.shape, axis, 2 * pairs))
-    return views.cut_axis(merged, axis, 0, length)

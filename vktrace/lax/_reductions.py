@@ -13,7 +13,7 @@ from vktrace.core.graph import remove_dead_nodes
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.tracing import trace_tree
-from vktrace.lax._control_flow import associative_scan
+from vktrace.lax._associative import associative_scan
 from vktrace.lax._convolution import explicit_padding, per_axis
 from vktrace.lax._elementwise import same_dtype
 from vktrace.lax._shapes import pad

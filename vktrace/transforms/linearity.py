@@ -10,6 +10,7 @@ from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
 from vktrace.core.primitive import Primitive, constant
+from vktrace.core.reference import expansion
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace
@@ -107,6 +108,9 @@ def _linear_node(node: Node, flags: Flags, demand: Demand) -> tuple[Node, list[b
         return replace(node, params={"body": body}), outputs
     if name == "custom_jvp" or (name == "custom_vjp" and not demand.trusts_vjp_rules):
         body, outputs = _linear(pruned(params["body"], [True] * len(node.outputs)), flags, demand)
+        return replace(node, primitive=_plain_call, params={"body": body}), outputs
+    if name == "associative_scan":  # It may be linear in some of its results, and constant in the others.
+        body, outputs = _linear(expansion(node), flags, demand)
         return replace(node, primitive=_plain_call, params={"body": body}), outputs
     if node.primitive is ew.stop_gradient:
         (x,) = node.inputs

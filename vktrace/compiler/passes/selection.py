@@ -28,10 +28,14 @@ SHORTEST_FOR_RANKS = 65
 def select_from_sorts(graph: Graph, target: Target) -> Graph:
     if not any(node.primitive is argsort for node in graph.nodes):
         return graph
-    picked = {sort: uses for sort, uses in find_uses(graph).items() if uses.picks and _pays(sort, uses, target)}
+    picked = {
+        sort: uses for sort, uses in find_uses(graph).items() if uses.picks and _pays(sort, uses, target)
+    }
     if picked:
         graph = _with_picks_selected(graph, picked)
-    narrowed = {sort: uses for sort, uses in find_uses(graph).items() if not uses.picks and _pays(sort, uses, target)}
+    narrowed = {
+        sort: uses for sort, uses in find_uses(graph).items() if not uses.picks and _pays(sort, uses, target)
+    }
 
     def rewrite(node: Node, operands: list[Tensor]) -> Tensor | None:
         return _order_within(operands[0], narrowed[node].spans) if node in narrowed else None
@@ -117,12 +121,17 @@ def _with_picks_selected(graph: Graph, picked: Mapping[Node, Uses]) -> Graph:
         if primitive is gather:
             indices = node.inputs[1:]
             rank = indices[0].type.ndim
-            chosen = [at(x, positions[:rank]) if rank else views.broadcast_to(traced[x], zero.shape) for x in indices]
+            chosen = [
+                at(x, positions[:rank]) if rank else views.broadcast_to(traced[x], zero.shape)
+                for x in indices
+            ]
             inner = [*(_clamped(x, n - 1) for x, n in zip(chosen, shape, strict=False)), *positions[rank:]]
         elif primitive is dynamic_slice:
             limits = (whole - part for whole, part in zip(shape, node.params["shape"], strict=True))
             starts = (_clamped(traced[x], limit) for x, limit in zip(node.inputs[1:], limits, strict=True))
-            inner = [views.broadcast_to(start, zero.shape) + x for start, x in zip(starts, positions, strict=True)]
+            inner = [
+                views.broadcast_to(start, zero.shape) + x for start, x in zip(starts, positions, strict=True)
+            ]
         elif primitive is views.reshape_p:
             flat = _flat(positions, node.outputs[0].type.shape, zero)
             inner = [flat // math.prod(shape[axis + 1 :]) % n for axis, n in enumerate(shape)]

@@ -1,4 +1,4 @@
-"""Follows the result of each sort through views, gathers and arithmetic, to find which of its ranks are read."""
+"""Follows each sort through views, gathers and arithmetic, to find which of its ranks are read."""
 
 import math
 from collections import defaultdict
@@ -42,7 +42,9 @@ def find_uses(graph: Graph) -> dict[Node, Uses]:
     return {node: uses for node, uses in found.items() if uses and (uses.spans or uses.picks)}
 
 
-def _uses(sort: Node, readers: Mapping[Value, list[tuple[Node, int]]], outputs: Sequence[Value]) -> Uses | None:
+def _uses(
+    sort: Node, readers: Mapping[Value, list[tuple[Node, int]]], outputs: Sequence[Value]
+) -> Uses | None:
     (order,) = sort.outputs
     waiting = [_Trail(order, order.type.ndim - 1, range(order.type.shape[-1]))]
     seen, read, picks = set(waiting), [], []

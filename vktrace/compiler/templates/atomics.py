@@ -1,4 +1,4 @@
-"""The template for scatters whose updates may meet. It combines what it can, and joins the rest by atomics."""
+"""The template for scatters whose updates may meet. It combines what it can, before the atomics."""
 
 from typing import NamedTuple
 
@@ -59,7 +59,11 @@ def _plan(problem: Problem, target: Target) -> Plan:
 
     room = target.shared_bytes // 4
     repaying = sizes.ceil_div(UPDATES_PER_COLLECTED_PLACE * size, in_turn)
-    if size <= room and repaying <= MAX_TURNS and (repaying == 1 or 2 * updates >= repaying * in_turn * target.cores):
+    if (
+        size <= room
+        and repaying <= MAX_TURNS
+        and (repaying == 1 or 2 * updates >= repaying * in_turn * target.cores)
+    ):
         turns = max(turns, repaying)
         spare = min(room, model.collected_places, turns * in_turn // UPDATES_PER_COLLECTED_PLACE) // size
         copies = min(sizes.power_of_two_above(spare + 1) // 2, model.lanes // problem.columns)
@@ -75,7 +79,11 @@ def _method(problem: Problem, target: Target) -> str:
         return "COMPARE_AND_SWAP"
     if problem.dtype in dtypes.INTEGERS:
         return "INTEGER_ATOMIC"
-    return "COMPARE_AND_SWAP" if problem.mode == "add" and not target.float_atomics else f"FLOAT_{problem.mode.upper()}"
+    return (
+        "COMPARE_AND_SWAP"
+        if problem.mode == "add" and not target.float_atomics
+        else f"FLOAT_{problem.mode.upper()}"
+    )
 
 
 def _identity_bits(problem: Problem) -> int:
@@ -88,8 +96,15 @@ def _identity_bits(problem: Problem) -> int:
 def _shared(problem: Problem, plan: Plan, target: Target) -> list[Shared]:
     dtype = problem.dtype if _method(problem, target) == "INTEGER_ATOMIC" else dtypes.UINT32
     if plan.slots:
-        return [shared_array("collected", dtype, plan.slots), shared_array("owners", dtypes.UINT32, plan.slots)]
-    return [shared_array("collected", dtype, plan.copies * problem.places * problem.columns)] if plan.copies else []
+        return [
+            shared_array("collected", dtype, plan.slots),
+            shared_array("owners", dtypes.UINT32, plan.slots),
+        ]
+    return (
+        [shared_array("collected", dtype, plan.copies * problem.places * problem.columns)]
+        if plan.copies
+        else []
+    )
 
 
 def _load(shader: Shader, node: Node, problem: Problem, plan: Plan, items: int) -> str:
@@ -109,7 +124,11 @@ def _load(shader: Shader, node: Node, problem: Problem, plan: Plan, items: int) 
 
 def _write(shader: Shader, node: Node, plan: Plan) -> Launch:
     problem, target = shader.choice.problem, shader.target
-    dtype, combine, width = problem.dtype, indexing.SCATTER_MODES[problem.mode], problem.columns // plan.spread
+    dtype, combine, width = (
+        problem.dtype,
+        indexing.SCATTER_MODES[problem.mode],
+        problem.columns // plan.spread,
+    )
     assert combine is not None
     items = sizes.ceil_div(problem.rows, plan.run) * width
     # Lanes have the same column at distances that are powers of two.

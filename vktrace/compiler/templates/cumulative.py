@@ -13,11 +13,11 @@ from vktrace.compiler.templates.map import crosswise, group_crossing, launch_ite
 from vktrace.compiler.templates.scan import running_totals
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracing import trace
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.promotion import widened_if_half
 from vktrace.ops.reductions import Cumulative
+from vktrace.transforms.scalar_graphs import scalar_graph
 
 # One invocation runs through this many elements.
 LONGEST_UNROLLED = 16
@@ -39,8 +39,8 @@ def along_last(primitive: Cumulative, x: Tensor, target: Target) -> Tensor:
     moved = producer(x, views.transpose_p)
     source, order = (moved.operand, moved.params["order"]) if moved else (x, range(x.ndim))
     source = widened_if_half(source)
-    body = trace(lambda *pair: [primitive.combine(*pair)], [source.type.with_shape(())] * 2).graph
-    (totals,) = running_totals([source], body, order[-1], is_reversed, target)
+    operator = scalar_graph(lambda *pair: [primitive.combine(*pair)], [source.dtype] * 2)
+    (totals,) = running_totals([source], operator, order[-1], is_reversed, target)
     return views.reverse(views.transpose(ew.convert(totals, x.dtype), order), [x.ndim - 1] * is_reversed)
 
 

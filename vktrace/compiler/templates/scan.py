@@ -1,7 +1,7 @@
 """The template for running totals of any associative operator, whose state is a few scalars.
 
-A workgroup runs along whole lines, in one pass over memory. Lines that are too few to occupy the device are cut
-into *spans*: one kernel folds each span, the totals are scanned, and each span then starts from its own.
+A workgroup runs along whole lines, in one pass over memory. Lines that are too few to occupy the device are
+cut into *spans*: one kernel folds each span, the totals are scanned, and each span then starts from its own.
 """
 
 import math
@@ -13,6 +13,7 @@ from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.index import Index, ravel, variable
+from vktrace.compiler.passes.legalize import legal_form
 from vktrace.compiler.primitives import fold_spans, scan_spans
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Shared, Template
@@ -20,6 +21,7 @@ from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import constant
 from vktrace.core.tensor import Tensor
 from vktrace.ops import views
+from vktrace.transforms.associative import associative_scan_p, words_each
 
 # An invocation's loops stay short, for the watchdog and for lavapipe.
 MAX_TURNS = 256
@@ -39,19 +41,18 @@ class Layout(NamedTuple):
         return self.lanes * self.run
 
 
-def _state_bytes(body: Graph) -> int:
-    """With the padding that a 64-bit field may bring."""
-    return len(body.outputs) * max(4, *(type.dtype.itemsize for type in body.output_types))
+def _state_bytes(operator: Graph) -> int:
+    return 4 * len(operator.outputs) * words_each(operator.output_types)
 
 
-def _layout(shape: Sequence[int], body: Graph, target: Target) -> Layout:
-    (sheets, length, columns), model, words = shape, target.model, _state_bytes(body) // 4
+def _layout(shape: Sequence[int], operator: Graph, target: Target) -> Layout:
+    (sheets, length, columns), model, words = shape, target.model, _state_bytes(operator) // 4
     run = min(model.scanned_run, sizes.power_of_two_above(length))
     while run > 2 and run * words > 2 * model.most_row_elements:
         run //= 2
     is_wide = columns >= model.lanes and run * words <= model.usual_row_elements
     most = sizes.workgroup_size(target, model.invocations_per_core if is_wide else None)
-    while 2 * most * _state_bytes(body) > target.shared_bytes:
+    while 2 * most * _state_bytes(operator) > target.shared_bytes:
         most //= 2
     side_by_side = min(model.lanes, sizes.power_of_two_above(columns), most)
     lanes = min(most // side_by_side, sizes.power_of_two_above(sizes.ceil_div(length, run)))
@@ -61,32 +62,51 @@ def _layout(shape: Sequence[int], body: Graph, target: Target) -> Layout:
     return Layout(max(lanes * side_by_side, min(most, model.usual_workgroup)), lanes, side_by_side, run)
 
 
-def running_totals(xs: Sequence[Tensor], body: Graph, axis: int, reverse: bool, target: Target) -> list[Tensor]:
-    """`body` takes the scalars of an earlier state and of a later one. `xs` have one shape."""
+@legal_form(associative_scan_p)
+def _legal_form(target: Target, node: Node, *xs: Tensor) -> list[Tensor]:
+    return running_totals(xs, target=target, **node.params)
+
+
+def running_totals(
+    xs: Sequence[Tensor], operator: Graph, axis: int, reverse: bool, target: Target
+) -> list[Tensor]:
+    """`operator` takes the scalars of an earlier state and of a later one. `xs` have one shape."""
     original = xs[0].shape
-    sheets, length, columns = shape = math.prod(original[:axis]), original[axis], math.prod(original[axis + 1 :])
-    operands, layout = [views.reshape(x, shape) for x in xs], _layout(shape, body, target)
-    turns, groups = sizes.ceil_div(length, layout.turn), sizes.ceil_div(sheets * columns * layout.lanes, layout.threads)
+    sheets, length, columns = shape = (
+        math.prod(original[:axis]),
+        original[axis],
+        math.prod(original[axis + 1 :]),
+    )
+    operands, layout = [views.reshape(x, shape) for x in xs], _layout(shape, operator, target)
+    turns, groups = (
+        sizes.ceil_div(length, layout.turn),
+        sizes.ceil_div(sheets * columns * layout.lanes, layout.threads),
+    )
     if turns > MOST_UNSPLIT_TURNS and 2 * groups < target.cores:
         turns = sizes.ceil_div(turns, target.cores * target.model.folding_groups_per_core // groups)
     span = min(turns, MAX_TURNS) * layout.turn
-    params = {"body": body, "reverse": reverse, "span": span}
+    params = {"operator": operator, "reverse": reverse, "span": span}
     if span < length:
-        operands += running_totals(fold_spans.bind(operands, params), body, 1, False, target)
+        operands += running_totals(fold_spans.bind(operands, params), operator, 1, False, target)
     return [views.reshape(x, original) for x in scan_spans.bind(operands, params)]
 
 
-def _combine(shader: Shader, body: Graph) -> str:
-    block, count = Block(shader), len(body.outputs)
+def _combine(shader: Shader, operator: Graph) -> str:
+    block, count = Block(shader), len(operator.outputs)
     fields = [f"{side}.field{number}" for side in ("earlier", "later") for number in range(count)]
-    names = {x: block.let(scalars.glsl_type(x.type.dtype), field) for x, field in zip(body.inputs, fields, strict=True)}
-    for node in body.nodes:
+    names = {
+        x: block.let(scalars.glsl_type(x.type.dtype), field)
+        for x, field in zip(operator.inputs, fields, strict=True)
+    }
+    for node in operator.nodes:
         (result,) = node.outputs
         if node.primitive is constant:
             names[result] = block.constant(node.params["value"].to_host(), result.type.dtype)
         else:
             names[result] = block.apply(node, [names[x] for x in node.inputs])
-    block.lines.append(f"return State({', '.join(block.exact(names[x], x.type.dtype) for x in body.outputs)});")
+    block.lines.append(
+        f"return State({', '.join(block.exact(names[x], x.type.dtype) for x in operator.outputs)});"
+    )
     return block.text()
 
 
@@ -102,7 +122,9 @@ def _run_places(block: Block, node: Node, run: int) -> list[tuple[Index, list[st
         conditions: list[str] = []
         position = block.confine(number * run + item, length, conditions)
         position = length - 1 - position if node.params["reverse"] else position
-        places.append((ravel([variable("sheet", sheets), position, variable("column", columns)], shape), conditions))
+        places.append(
+            (ravel([variable("sheet", sheets), position, variable("column", columns)], shape), conditions)
+        )
     return places
 
 
@@ -129,14 +151,16 @@ def _store(shader: Shader, node: Node, run: int) -> str:
 
 
 def _write(shader: Shader, node: Node, layout: Layout) -> Launch:
-    body, span, count = node.params["body"], node.params["span"], len(node.outputs)
+    operator, span, count = node.params["operator"], node.params["span"], len(node.outputs)
     (sheets, length, columns), starts = node.inputs[0].type.shape, node.inputs[count:]
     spans = sizes.ceil_div(length, span) - (node.primitive is fold_spans)
     load, load_start = Block(shader), Block(shader)
     for item, (index, _) in enumerate(_run_places(load, node, layout.run)):
         load.lines.append(f"items[{item}] = {_state_at(load, node.inputs[:count], index)};")
     unused = f"State({', '.join(scalars.constant(0, x.type.dtype) for x in node.outputs)})"
-    load_start.lines.append(f"return {_state_at(load_start, starts, _span_place(starts[0])) if starts else unused};")
+    load_start.lines.append(
+        f"return {_state_at(load_start, starts, _span_place(starts[0])) if starts else unused};"
+    )
     lines = sheets * spans * columns
     return shader.launch(
         sizes.ceil_div(lines, layout.threads // layout.lanes),
@@ -146,7 +170,7 @@ def _write(shader: Shader, node: Node, layout: Layout) -> Launch:
         spans=spans,
         columns=columns,
         state=" ".join(f"{scalars.glsl_type(x.type.dtype)} field{n};" for n, x in enumerate(node.outputs)),
-        combine=_combine(shader, body),
+        combine=_combine(shader, operator),
         load=load.text(),
         load_start=load_start.text(),
         store=_store(shader, node, layout.run),
@@ -158,9 +182,11 @@ SCAN = Template(
     "scan",
     (fold_spans, scan_spans),
     _write,
-    describe=lambda node, orders: (node.inputs[0].type.shape, node.params["body"]),
+    describe=lambda node, orders: (node.inputs[0].type.shape, node.params["operator"]),
     plans=lambda problem, target: [_layout(*problem, target)],
-    shared=lambda problem, layout, target: [Shared("totals", "State", _state_bytes(problem[1]), (2, layout.threads))],
+    shared=lambda problem, layout, target: [
+        Shared("totals", "State", _state_bytes(problem[1]), (2, layout.threads))
+    ],
     operands=Operands.FORMULAS,
     epilogues=Epilogues.FORMULAS,
     optional_results=lambda node: node.outputs[1:],

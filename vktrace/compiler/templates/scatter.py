@@ -1,4 +1,4 @@
-"""The legal form of scatters, and the map for those whose places are distinct. `atomics.py` has the others."""
+"""The legal form of scatters, and the map for those with distinct places. `atomics.py` has the others."""
 
 import math
 
@@ -45,7 +45,9 @@ def legal_scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, 
         elif count > 1:
             order = views.iota((count,))
             nobody = views.full(ArrayType((places,), dtypes.INT32), -1)
-            is_last = indexing.gather(legal_scatter(target, nobody, order, place, mode="maximum"), place) == order
+            is_last = (
+                indexing.gather(legal_scatter(target, nobody, order, place, mode="maximum"), place) == order
+            )
             place = ew.select(is_last, place, views.full(place.type, -1))
     elif count == 1 or x.itemsize == 8 or (target.deterministic and x.dtype in dtypes.FLOATS):
         place, totals = _fold_duplicates(combine, place, widened_if_half(updates), places, target)
@@ -61,7 +63,9 @@ def legal_scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, 
     )
 
 
-def _fold_duplicates(combine: ew.Elementwise, place: Tensor, updates: Tensor, places: int, target: Target) -> tuple[Tensor, Tensor]:
+def _fold_duplicates(
+    combine: ew.Elementwise, place: Tensor, updates: Tensor, places: int, target: Target
+) -> tuple[Tensor, Tensor]:
     """Sort the updates by place and fold each run in a fixed order. All but a run's last get the place -1."""
     order = sorted_order(ew.convert(place + 1, dtypes.UINT32), places.bit_length(), target)
     place, totals, distance = indexing.gather(place, order), indexing.gather(updates, order), 1

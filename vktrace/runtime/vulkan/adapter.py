@@ -159,7 +159,7 @@ class Adapter:
 
     @property
     def subgroup_size(self) -> int | None:
-        """The size of the full subgroups that a kernel can count on, with arithmetic, ballots and shuffles."""
+        """The size of the full subgroups that kernels can count on, with arithmetic, ballots and shuffles."""
         needed = (
             vk.VK_SUBGROUP_FEATURE_BASIC_BIT
             | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT

@@ -1,7 +1,7 @@
 """Finds the first or the last few of an order, as `top_k` needs, in about one pass over the keys.
 
 Cut a row into chunks, and order those by their least key. The k first keys all lie in the k first chunks,
-because a key of any later chunk has k others before it. That leaves two far shorter problems of the same kind.
+because a key of any later chunk has k others before it. That leaves two far shorter problems.
 """
 
 import math
@@ -53,7 +53,9 @@ def _first(keys: Tensor, count: int, descending: bool, target: Target) -> Tensor
     pieces = views.split_axis(unsigned, last, chunks, chunk, dtypes.extremes(unsigned.dtype)[1])
     chosen = _first(fold_rows(reduce_min, pieces, (last + 1,), target), count, False, target)
     # In the order of the row, so that ties among the candidates still go to the earliest.
-    chosen = take_along_last(chosen, sorted_order(ew.convert(chosen, dtypes.UINT32), chunks.bit_length(), target))
+    chosen = take_along_last(
+        chosen, sorted_order(ew.convert(chosen, dtypes.UINT32), chunks.bit_length(), target)
+    )
     shape = (*chosen.shape, chunk)
     positions = views.restore_axes(chosen, [last + 1], shape) * chunk + views.iota(shape, -1)
     positions = views.reshape(positions, (*keys.shape[:-1], count * chunk))

@@ -52,7 +52,9 @@ def _along(x: Tensor, length: int) -> Tensor:
 
 def _bucket_of_rank(counts: Tensor, ranks: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     """For rows of buckets of so many items: which bucket holds each rank, and the rank within it."""
-    is_passed = ew.convert(along_last(cumulative_sum, counts, target) <= _along(ranks, counts.shape[1]), INT32)
+    is_passed = ew.convert(
+        along_last(cumulative_sum, counts, target) <= _along(ranks, counts.shape[1]), INT32
+    )
     bucket, passed = (fold_rows(reduce_sum, x, (1,), target) for x in (is_passed, is_passed * counts))
     return bucket, ranks - passed
 
@@ -66,7 +68,9 @@ def _key_of_rank(lines: Tensor, ranks: Tensor, bits: int, target: Target) -> tup
         # The digit of a key with other leading bits is out of range, so the scatter drops it.
         digits = ew.shift_right(lines, views.full(lines.type, bits)) - _along(known, lines.shape[1])
         table = views.zeros(ArrayType((len(lines), 1 << width), INT32))
-        counts = legal_scatter(target, table, ones, views.iota(lines.shape), ew.convert(digits, INT32), mode="add")
+        counts = legal_scatter(
+            target, table, ones, views.iota(lines.shape), ew.convert(digits, INT32), mode="add"
+        )
         digit, ranks = _bucket_of_rank(counts, ranks, target)
         known = known + ew.convert(digit, UINT32)
     return known, ranks
@@ -75,7 +79,9 @@ def _key_of_rank(lines: Tensor, ranks: Tensor, bits: int, target: Target) -> tup
 def _position_of_match(matches: Tensor, number: Tensor, target: Target) -> Tensor:
     """The position, in each row, of the match that has `number` matches before it."""
     length = sizes.power_of_two_above(round(matches.shape[1] ** 0.5))
-    parts = views.split_axis(ew.convert(matches, INT32), 1, sizes.ceil_div(matches.shape[1], length), length, 0)
+    parts = views.split_axis(
+        ew.convert(matches, INT32), 1, sizes.ceil_div(matches.shape[1], length), length, 0
+    )
     part, number = _bucket_of_rank(fold_rows(reduce_sum, parts, (2,), target), number, target)
     return part * length + _bucket_of_rank(gather(parts, views.iota(part.shape), part), number, target)[0]
 

@@ -1,4 +1,4 @@
-"""Chooses how to sort whole rows: by a network, by radix within a workgroup, by merging, or by radix passes."""
+"""Chooses how to sort whole rows: by a network, by radix in a workgroup, by merging, or in radix passes."""
 
 from vktrace.compiler import sizes
 from vktrace.compiler.passes.legalize import legal_form
@@ -10,9 +10,9 @@ from vktrace.compiler.templates.sorting.keys import as_unsigned, bit_count, sett
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracing import trace
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
+from vktrace.transforms.scalar_graphs import scalar_graph
 
 MERGE_WAYS = 4
 
@@ -35,13 +35,17 @@ def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
         words = keys, ew.shift_right(keys, views.full(keys.type, 32))
         low, high = (ew.convert(word, dtypes.UINT32) for word in words)
         order = sorted_order(low, 32, target)
-        return indexing.take_along_last(order, sorted_order(indexing.take_along_last(high, order), 32, target))
+        return indexing.take_along_last(
+            order, sorted_order(indexing.take_along_last(high, order), 32, target)
+        )
     if length <= MERGE_WAYS * longest or keys.size <= model.most_merged_keys:
         # Tiles of one length leave the least padding.
         tile = sizes.ceil_div(length, sizes.ceil_div(length, longest))
         order, keys = sort_tiles.bind([keys], {"tile": tile, "bits": bits})
         return _merged(keys, order, tile)
-    return views.reshape(_by_digits(views.reshape(keys, (keys.size // length, length)), bits, target), keys.shape)
+    return views.reshape(
+        _by_digits(views.reshape(keys, (keys.size // length, length)), bits, target), keys.shape
+    )
 
 
 def _merged(keys: Tensor, order: Tensor, run: int) -> Tensor:
@@ -53,9 +57,9 @@ def _merged(keys: Tensor, order: Tensor, run: int) -> Tensor:
 
 
 def _by_digits(keys: Tensor, bits: int, target: Target) -> Tensor:
-    """A stable pass for each byte, from the lowest. Workgroups cannot wait for each other, so they count first."""
+    """A pass for each byte, from the lowest. Workgroups cannot wait for each other, so they count first."""
     keys, order = settled(keys), views.iota(keys.shape, 1)
-    add = trace(lambda *pair: [ew.add(*pair)], [keys.type.with_shape(())] * 2).graph
+    add = scalar_graph(lambda *pair: [ew.add(*pair)], [keys.dtype] * 2)
     for shift in range(0, bits, radix.DIGIT_BITS):
         params = {"tile": radix.longest_tile(target), "shift": shift}
         totals = running_totals([count_digits(keys, **params)], add, 1, False, target)
