@@ -125,13 +125,6 @@ class DeviceModel:
     multiplications_per_barrier: int
     elements_per_barrier: int
 
-    # --- Loops: estimated from the time of a dispatch and the speed of memory
-    # The bytes that a step may stack, so that a product, or a sum, is done for all steps at once.
-    bytes_per_moved_product: int = 1 << 22
-    bytes_per_moved_sum: int = 1 << 20
-    # A shallower product is quicker to compute than its result is to load: a small one, and a large one.
-    shallowest_moved: int = 8
-    shallowest_saved: int = 64
     # --- Sorting, scans and scatters
     # Up to this length, a network of comparisons sorts a row sooner than a radix sort.
     longest_network_sort: int
@@ -146,6 +139,14 @@ class DeviceModel:
     scattered_run: int
     # The places of a large table for which a workgroup collects updates in shared memory.
     collected_places: int
+
+    # --- Loops: estimated from the time of a dispatch and the speed of memory
+    # The bytes that a step may stack, so that a product, or a sum, is done for all steps at once.
+    bytes_per_moved_product: int = 1 << 22
+    bytes_per_moved_sum: int = 1 << 20
+    # A shallower product is quicker to compute than its result is to load: a small one, and a large one.
+    shallowest_moved: int = 8
+    shallowest_saved: int = 64
 
     # --- What one submission may hold: about half a second on a slow GPU, whose watchdog allows two
     submission_flops_per_core: float = 6e9

@@ -14,7 +14,7 @@ from vktrace.numpy._joining import concatenate
 from vktrace.numpy._logic import isnan, where
 from vktrace.numpy._options import dtype_or, refuse_out
 from vktrace.numpy._shapes import atleast_2d, expand_dims
-from vktrace.numpy._sorting import argsort, sort
+from vktrace.numpy._sorting import argsort
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental, views
 from vktrace.ops.checks import check_dtype
@@ -75,11 +75,12 @@ def _rows(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return views.reshape(views.transpose(x, [*kept, *axes]), shape)
 
 
-def _between(ordered: Tensor, count: Tensor, q: Tensor, method: str) -> Tensor:
-    """The quantiles `q` of the first `count` elements of each sorted row."""
+def _between(rows: Tensor, count: Tensor, q: Tensor, method: str) -> Tensor:
+    """The quantiles `q` of the `count` smallest elements of each row."""
+    order = argsort(rows)
 
     def at(position: Tensor) -> Tensor:
-        return take_along_last(ordered, cast(position.clip(0, count - 1), dtypes.INT32))
+        return take_along_last(rows, take_along_last(order, cast(position.clip(0, count - 1), dtypes.INT32)))
 
     if method == "inverted_cdf":
         return at(ew.ceil(q * count) - 1)
@@ -125,7 +126,7 @@ def _quantile(
             if skip_nan
             else views.full(rows.type.with_shape((*rows.shape[:-1], 1)), rows.shape[-1])
         )
-        found = _between(sort(rows), widened(counted.sum(-1, keepdims=True)), shares, method)
+        found = _between(rows, widened(counted.sum(-1, keepdims=True)), shares, method)
     if not skip_nan:
         found = where(isnan(rows).any(-1, keepdims=True), math.nan, found)
     found = views.reshape(views.move_axis(found, -1, 0), q.shape + rows.shape[:-1])

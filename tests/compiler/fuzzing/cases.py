@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import vktrace
-from tests.compiler.fuzzing import images, operations, patterns, rare, recurrences, wide_range
+from tests.compiler.fuzzing import images, operations, ordering, patterns, rare, recurrences, wide_range
 from tests.compiler.fuzzing.attention import Attention
 from tests.compiler.fuzzing.builder import (
     DTYPES,
@@ -31,7 +31,14 @@ from vktrace.core import dtypes, reference, tree
 from vktrace.core.graph import remove_dead_nodes
 from vktrace.core.tracing import trace_tree
 
-OPERATIONS = operations.WEIGHTS | patterns.WEIGHTS | images.WEIGHTS | recurrences.WEIGHTS | wide_range.WEIGHTS
+OPERATIONS = (
+    operations.WEIGHTS
+    | ordering.WEIGHTS
+    | patterns.WEIGHTS
+    | images.WEIGHTS
+    | recurrences.WEIGHTS
+    | wide_range.WEIGHTS
+)
 # What a graph starts with, so that the rare and the many-sided operations are tried often enough.
 FIRST = [None] * 8 + [
     *patterns.WEIGHTS,

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from tests.compiler.fuzzing import ordering
 from vktrace.compiler.device_model import H100
 from vktrace.compiler.target import MatrixShape, Target
 
@@ -41,6 +42,7 @@ def _random_model(rng):
         "most_cost_to_stretch": [0, 100],
         "most_thin_flops": [1 << 12, 1 << 18],
         "shortest_part": [256],
+        **ordering.MODEL_OPTIONS,
     }
     # Otherwise a convolution in phases would be too large to check.
     usual = replace(H100, least_phased_multiplications=1000)

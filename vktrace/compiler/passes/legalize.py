@@ -7,9 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from vktrace.compiler.passes import loops
-from vktrace.compiler.passes.simplify import Rewrite, simplify, uniform_value
 from vktrace.compiler.passes.selection import select_from_sorts
-from vktrace.compiler.passes.simplify import simplify, uniform_value
+from vktrace.compiler.passes.simplify import Rewrite, simplify, uniform_value
 from vktrace.compiler.primitives import copy
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Kind

@@ -4,18 +4,22 @@
 `sort_uses.py` finds out what is read.
 """
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from vktrace.compiler.passes.simplify import simplify
 from vktrace.compiler.passes.sort_uses import Uses, find_uses
+from vktrace.compiler.passes.sparse_updates import without_zero_updates
 from vktrace.compiler.primitives import order_at, order_end
 from vktrace.compiler.target import Target
+from vktrace.core.dtypes import INT32
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.indexing import argsort, dynamic_slice, gather
+from vktrace.ops.indexing import argsort, dynamic_slice, gather, scatter
 from vktrace.ops.view_family import View
 
 # An end of the order is selected if it is at most this share of it.
@@ -28,19 +32,44 @@ SHORTEST_FOR_RANKS = 65
 def select_from_sorts(graph: Graph, target: Target) -> Graph:
     if not any(node.primitive is argsort for node in graph.nodes):
         return graph
-    picked = {
-        sort: uses for sort, uses in find_uses(graph).items() if uses.picks and _pays(sort, uses, target)
-    }
-    if picked:
+    if any(node.primitive is scatter for node in graph.nodes):
+        graph = simplify(graph, without_zero_updates)
+    graph = _without_unread_pieces(graph)
+    if picked := {sort: uses for sort, uses in _worth_selecting(graph, target).items() if uses.picks}:
         graph = _with_picks_selected(graph, picked)
-    narrowed = {
-        sort: uses for sort, uses in find_uses(graph).items() if not uses.picks and _pays(sort, uses, target)
-    }
+    narrowed = {sort: uses for sort, uses in _worth_selecting(graph, target).items() if not uses.picks}
 
     def rewrite(node: Node, operands: list[Tensor]) -> Tensor | None:
         return _order_within(operands[0], narrowed[node].spans) if node in narrowed else None
 
     return simplify(graph, rewrite) if narrowed else graph
+
+
+def _worth_selecting(graph: Graph, target: Target) -> dict[Node, Uses]:
+    axes = {node: node.outputs[0].type.ndim - 1 for node in graph.nodes if node.primitive is argsort}
+    return {sort: uses for sort, uses in find_uses(graph, axes).items() if _pays(sort, uses, target)}
+
+
+def _without_unread_pieces(graph: Graph) -> Graph:
+    """A partition joins the smallest elements and all others, of which a program may read only the first."""
+    after_sorts, axes = set[Value](), {}
+    for node in graph.nodes:
+        if node.primitive is argsort or not after_sorts.isdisjoint(node.inputs):
+            after_sorts.update(node.outputs)
+            axes |= {node: node.params["axis"]} if node.primitive is views.concatenate_p else {}
+    unread: dict[Node, set[int]] = defaultdict(set)
+    for node, uses in find_uses(graph, axes).items():
+        edges = itertools.accumulate((x.type.shape[axes[node]] for x in node.inputs), initial=0)
+        for number, (start, stop) in enumerate(itertools.pairwise(edges)):
+            if not uses.picks and not any(span.start < stop and start < span.stop for span in uses.spans):
+                unread[node].add(number)
+
+    def rewrite(node: Node, pieces: list[Tensor]) -> list[Tensor] | None:
+        if node not in unread:
+            return None
+        return node.apply([views.zeros(x.type) if n in unread[node] else x for n, x in enumerate(pieces)])
+
+    return simplify(graph, rewrite) if unread else graph
 
 
 def _divided(spans: Sequence[range], length: int) -> tuple[int, list[range], int]:
@@ -72,11 +101,11 @@ def _order_within(keys: Tensor, spans: Sequence[range]) -> Tensor:
     for span in middle:
         *rows, ranks = (views.iota((*keys.shape[:-1], len(span)), axis) for axis in range(keys.ndim))
         pieces[span.start] = _order_at(keys, [*rows, ranks + span.start])
-    first, *others = (
+    padded = (
         views.pad(piece, [(0, 0, 0)] * (keys.ndim - 1) + [(start, length - start - piece.shape[-1], 0)])
         for start, piece in pieces.items()
     )
-    return sum(others, first)
+    return sum(padded, views.zeros(keys.type.with_dtype(INT32)))
 
 
 def _order_at(keys: Tensor, positions: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import views
 from vktrace.ops.elementwise import Elementwise
-from vktrace.ops.indexing import argsort, dynamic_slice, gather
+from vktrace.ops.indexing import dynamic_slice, gather
 
 # A sort from which more values than this derive is taken as read whole, so that compile time stays linear.
 MAX_FOLLOWED = 200
@@ -33,20 +33,21 @@ class _Trail(NamedTuple):
     is_joined: bool = False
 
 
-def find_uses(graph: Graph) -> dict[Node, Uses]:
+def find_uses(graph: Graph, axes: Mapping[Node, int]) -> dict[Node, Uses]:
+    """For some nodes, which positions along an axis of the result are read. For a sort they are its ranks."""
     readers: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
     for node in graph.nodes:
         for number, value in enumerate(node.inputs):
             readers[value].append((node, number))
-    found = {node: _uses(node, readers, graph.outputs) for node in graph.nodes if node.primitive is argsort}
-    return {node: uses for node, uses in found.items() if uses and (uses.spans or uses.picks)}
+    found = {node: _uses(node.outputs[0], axis, readers, graph.outputs) for node, axis in axes.items()}
+    return {node: uses for node, uses in found.items() if uses}
 
 
 def _uses(
-    sort: Node, readers: Mapping[Value, list[tuple[Node, int]]], outputs: Sequence[Value]
+    start: Value, axis: int, readers: Mapping[Value, list[tuple[Node, int]]], outputs: Sequence[Value]
 ) -> Uses | None:
-    (order,) = sort.outputs
-    waiting = [_Trail(order, order.type.ndim - 1, range(order.type.shape[-1]))]
+    length = start.type.shape[axis]
+    waiting = [_Trail(start, axis, range(length))]
     seen, read, picks = set(waiting), [], []
     while waiting:
         trail = waiting.pop()
@@ -59,7 +60,7 @@ def _uses(
                 picks.append(node)
             elif (onward := _follow(node, number, trail)) is None:
                 read.append(trail.ranks)
-            elif onward.ranks and len(onward.ranks) < len(trail.ranks) and _is_short(onward, order):
+            elif onward.ranks and len(onward.ranks) < len(trail.ranks) and _is_short(onward, length):
                 read.append(onward.ranks)
             elif onward.ranks and onward not in seen:
                 seen.add(onward)
@@ -67,9 +68,9 @@ def _uses(
     return Uses(list(_merged(read)), list(dict.fromkeys(picks)), {x.value for x in seen if not x.is_joined})
 
 
-def _is_short(trail: _Trail, order: Value) -> bool:
+def _is_short(trail: _Trail, length: int) -> bool:
     """So few ranks need not be followed any further."""
-    return 16 * len(trail.ranks) <= order.type.shape[-1] or len(trail.ranks) == 1
+    return 16 * len(trail.ranks) <= length or len(trail.ranks) == 1
 
 
 def _is_pick(node: Node, number: int, trail: _Trail) -> bool:
