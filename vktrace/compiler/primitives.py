@@ -45,7 +45,8 @@ order_end = Primitive(
     infer=lambda keys, count, from_end: keys.with_shape((*keys.shape[:-1], count)).with_dtype(dtypes.INT32),
 )
 # `argsort(keys)[rows, ranks]`, for a matrix of keys and two vectors that are in range.
-order_at = Primitive("order_at", infer=lambda keys, rows, ranks: ranks)
+# Like attention it is a composite, whose legal form leaves scatters and reductions behind.
+order_at = Primitive("order_at", infer=lambda keys, rows, ranks: ranks, has_kernel=True)
 # The same, where `keys` has one short row of uint32 for each rank.
 find_rank = Primitive("find_rank", infer=lambda keys, ranks, bits: ranks)
 

@@ -25,11 +25,8 @@ LONGEST_UNROLLED = 16
 
 @legal_form(Cumulative)
 def _legal_form(target: Target, node: Node, x: Tensor) -> Tensor:
-    assert isinstance(node.primitive, Cumulative)
-    return along_last(node.primitive, x, target)
-
-
-def along_last(primitive: Cumulative, x: Tensor, target: Target) -> Tensor:
+    primitive = node.primitive
+    assert isinstance(primitive, Cumulative)
     if x.shape[-1] <= LONGEST_UNROLLED:
         return primitive(x)
     # The views that brought the axis to the end are undone, so that the kernel follows the order of memory.

@@ -22,10 +22,10 @@ from vktrace.ops.promotion import widened_if_half
 
 @legal_form(indexing.scatter)
 def _legal_form(target: Target, node: Node, *operands: Tensor) -> Tensor:
-    return legal_scatter(target, *operands, **node.params)
+    return _scatter(target, *operands, **node.params)
 
 
-def legal_scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode: str) -> Tensor:
+def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode: str) -> Tensor:
     """The kernel takes [place, column] operands and one index. It needs distinct places or atomics."""
     places, count = math.prod(x.shape[: len(indices)]), indices[0].size
     place, inside = views.zeros(indices[0].type), indexing.in_range(x, indices)
@@ -45,9 +45,7 @@ def legal_scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, 
         elif count > 1:
             order = views.iota((count,))
             nobody = views.full(ArrayType((places,), dtypes.INT32), -1)
-            is_last = (
-                indexing.gather(legal_scatter(target, nobody, order, place, mode="maximum"), place) == order
-            )
+            is_last = indexing.gather(_scatter(target, nobody, order, place, mode="maximum"), place) == order
             place = ew.select(is_last, place, views.full(place.type, -1))
     elif count == 1 or x.itemsize == 8 or (target.deterministic and x.dtype in dtypes.FLOATS):
         place, totals = _fold_duplicates(combine, place, widened_if_half(updates), places, target)

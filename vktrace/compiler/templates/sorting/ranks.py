@@ -1,5 +1,7 @@
 """Finds the key of a given rank, as a median needs, by counting digits from the highest down."""
 
+import math
+
 from vktrace.compiler import sizes
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
@@ -8,18 +10,14 @@ from vktrace.compiler.passes.legalize import legal_form
 from vktrace.compiler.primitives import find_rank, order_at
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Operands, Template
-from vktrace.compiler.templates.cumulative import along_last
-from vktrace.compiler.templates.rows.template import fold_rows
-from vktrace.compiler.templates.scatter import legal_scatter
 from vktrace.compiler.templates.sorting.keys import as_unsigned, bit_count, load_key, settled
-from vktrace.compiler.templates.sorting.whole import sorted_order
 from vktrace.core.dtypes import INT32, UINT32
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.indexing import gather
+from vktrace.ops.indexing import argsort, gather, scatter
 from vktrace.ops.reductions import cumulative_sum, reduce_sum
 
 # The bits that a round settles: within a kernel, and where each round is a pass over memory.
@@ -38,52 +36,54 @@ def _legal_form(target: Target, node: Node, keys: Tensor, rows: Tensor, ranks: T
     bits, length = bit_count(keys), keys.shape[1]
     is_held = length <= _longest_held(target)
     if bits > 32 or (not is_held and keys.size <= target.model.most_merged_keys):
-        return gather(sorted_order(as_unsigned(keys), bits, target), rows, ranks)
+        return gather(argsort(keys), rows, ranks)
     if is_held:
         return find_rank(as_unsigned(gather(keys, rows)), ranks, bits=bits)
-    lines = as_unsigned(gather(settled(keys), rows))
-    key, ties_before = _key_of_rank(lines, ranks, bits, target)
-    return _position_of_match(lines == _along(key, length), ties_before, target)
+    keys = settled(keys)
+    key, ties_before = _key_of_rank(keys, rows, ranks)
+    return _position_of_match(as_unsigned(gather(keys, rows)) == _along(key, length), ties_before)
 
 
 def _along(x: Tensor, length: int) -> Tensor:
     return views.restore_axes(x, [1], (len(x), length))
 
 
-def _bucket_of_rank(counts: Tensor, ranks: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+def _bucket_of_rank(counts: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
     """For rows of buckets of so many items: which bucket holds each rank, and the rank within it."""
-    is_passed = ew.convert(
-        along_last(cumulative_sum, counts, target) <= _along(ranks, counts.shape[1]), INT32
-    )
-    bucket, passed = (fold_rows(reduce_sum, x, (1,), target) for x in (is_passed, is_passed * counts))
-    return bucket, ranks - passed
+    is_passed = ew.convert(cumulative_sum(counts) <= _along(ranks, counts.shape[1]), INT32)
+    return reduce_sum.over(is_passed, [1]), ranks - reduce_sum.over(is_passed * counts, [1])
 
 
-def _key_of_rank(lines: Tensor, ranks: Tensor, bits: int, target: Target) -> tuple[Tensor, Tensor]:
+def _histograms(digits: Tensor, width: int) -> Tensor:
+    digits, table = ew.convert(digits, INT32), views.zeros(ArrayType((len(digits), 1 << width), INT32))
+    return scatter(table, views.full(digits.type, 1), views.iota(digits.shape), digits, mode="add")
+
+
+def _key_of_rank(keys: Tensor, rows: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
     """The key, and its rank among those that equal it."""
-    known, ones = views.zeros(ranks.type.with_dtype(UINT32)), views.full(lines.type.with_dtype(INT32), 1)
+    bits, known = bit_count(keys), views.zeros(ranks.type.with_dtype(UINT32))
     while bits:
-        width = sizes.ceil_div(bits, sizes.ceil_div(bits, PASS_BITS))
+        is_first, width = bits == bit_count(keys), sizes.ceil_div(bits, sizes.ceil_div(bits, PASS_BITS))
         bits, known = bits - width, known * (1 << width)
-        # The digit of a key with other leading bits is out of range, so the scatter drops it.
-        digits = ew.shift_right(lines, views.full(lines.type, bits)) - _along(known, lines.shape[1])
-        table = views.zeros(ArrayType((len(lines), 1 << width), INT32))
-        counts = legal_scatter(
-            target, table, ones, views.iota(lines.shape), ew.convert(digits, INT32), mode="add"
-        )
-        digit, ranks = _bucket_of_rank(counts, ranks, target)
+        lines = as_unsigned(keys if is_first else gather(keys, rows))
+        digits = ew.shift_right(lines, views.full(lines.type, bits))
+        if is_first:  # All ranks of a row share these counts.
+            counts = gather(_histograms(digits, width), rows)
+        else:  # The digit of a key with other leading bits is out of range, so the scatter drops it.
+            counts = _histograms(digits - _along(known, lines.shape[1]), width)
+        digit, ranks = _bucket_of_rank(counts, ranks)
         known = known + ew.convert(digit, UINT32)
     return known, ranks
 
 
-def _position_of_match(matches: Tensor, number: Tensor, target: Target) -> Tensor:
+def _position_of_match(matches: Tensor, number: Tensor) -> Tensor:
     """The position, in each row, of the match that has `number` matches before it."""
-    length = sizes.power_of_two_above(round(matches.shape[1] ** 0.5))
+    length = sizes.power_of_two_above(math.isqrt(matches.shape[1]))
     parts = views.split_axis(
         ew.convert(matches, INT32), 1, sizes.ceil_div(matches.shape[1], length), length, 0
     )
-    part, number = _bucket_of_rank(fold_rows(reduce_sum, parts, (2,), target), number, target)
-    return part * length + _bucket_of_rank(gather(parts, views.iota(part.shape), part), number, target)[0]
+    part, number = _bucket_of_rank(reduce_sum.over(parts, [2]), number)
+    return part * length + _bucket_of_rank(gather(parts, views.iota(part.shape), part), number)[0]
 
 
 def _rounds(node: Node) -> tuple[int, int]:
