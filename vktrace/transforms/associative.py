@@ -114,11 +114,13 @@ class _Steps:
     def shifted(self, x: Tensor, steps: int) -> Tensor:
         """`x` as it was so many steps earlier, with zeros where there were none."""
         before = -steps if self._reverse else steps
-        return views.pad(x, replaced(((0, 0, 0),) * x.ndim, self._axis, (before, -before, 0)))
+        return views.pad(
+            x, [(before, -before, 0) if axis == self._axis else (0, 0, 0) for axis in range(x.ndim)]
+        )
 
     def slopes(self) -> Matrix:
         """The derivative of each scalar of `y[t]` by each of `y[t - 1]`, where it is not plainly zero."""
-        slopes = {}
+        slopes: dict[tuple[int, int], Tensor] = {}
         for column, x in enumerate(self.operands[: self._count]):
             if x.dtype in dtypes.DIFFERENTIABLE:
                 seeds = [views.full(x.type, 1) if n == column else None for n in range(2 * self._count)]
@@ -134,8 +136,8 @@ def _recurrence(matrix: Matrix, terms: Sequence[Tangent], axis: int, reverse: bo
     for middle in range(len(terms)):
         rows, columns = [i for i, j in entries if j == middle], [j for i, j in entries if i == middle]
         entries.update(itertools.product(rows, columns))
-    given = {n for n, term in enumerate(terms) if term is not None}
-    live = sorted(given | {row for row, column in entries if column in given})
+    given = {n: term for n, term in enumerate(terms) if term is not None}
+    live = sorted(given.keys() | {row for row, column in entries if column in given})
     if not live:
         return list(terms)
     # A state is an affine map, whose constant terms make the column -1.
@@ -154,7 +156,7 @@ def _recurrence(matrix: Matrix, terms: Sequence[Tangent], axis: int, reverse: bo
             results.append(functools.reduce(ew.add, summands or [views.zeros(scalars[0].type)]))
         return results
 
-    known = {**matrix, **{(row, -1): terms[row] for row in given}}
+    known = {**matrix, **{(row, -1): term for row, term in given.items()}}
     zeros = views.zeros(known[min(given), -1].type.with_dtype(dtypes.FLOAT32))
     state = [ew.convert(known.get(field, zeros), dtypes.FLOAT32) for field in fields]
     params: dict[str, Any] = {

@@ -41,7 +41,9 @@ def _equal_graphs(*description: object) -> dict[str, Graph]:
 def apply_to_arrays(graph: Graph, arrays: Sequence[Tensor]) -> list[Tensor]:
     """A graph of scalars, for each element of arrays of one shape."""
     shape = arrays[0].shape
-    return graph.interpret(arrays, lambda node, operands: [views.broadcast_to(*node.apply(operands), shape)])
+    return graph.interpret(
+        arrays, lambda node, operands: [views.broadcast_to(node.apply(operands)[0], shape)]
+    )
 
 
 class NotScalar(Exception):

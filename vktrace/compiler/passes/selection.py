@@ -52,7 +52,7 @@ def _worth_selecting(graph: Graph, target: Target) -> dict[Node, Uses]:
 
 def _without_unread_pieces(graph: Graph) -> Graph:
     """A partition joins the smallest elements and all others, of which a program may read only the first."""
-    after_sorts, axes = set[Value](), {}
+    after_sorts, axes = set[Value](), dict[Node, int]()
     for node in graph.nodes:
         if node.primitive is argsort or not after_sorts.isdisjoint(node.inputs):
             after_sorts.update(node.outputs)
@@ -87,7 +87,7 @@ def _divided(spans: Sequence[range], length: int) -> tuple[int, list[range], int
 def _pays(sort: Node, uses: Uses, target: Target) -> bool:
     keys = sort.inputs[0].type
     length = keys.shape[-1]
-    ranks = sum(map(len, _divided(uses.spans, length)[1]))
+    ranks: float = sum(map(len, _divided(uses.spans, length)[1]))
     ranks += sum(pick.outputs[0].type.size for pick in uses.picks) * length / keys.size
     return ranks <= (target.model.most_selected_ranks if length >= SHORTEST_FOR_RANKS else 0)
 

@@ -183,7 +183,7 @@ SCAN = Template(
     (fold_spans, scan_spans),
     _write,
     describe=lambda node, orders: (node.inputs[0].type.shape, node.params["operator"]),
-    plans=lambda problem, target: [_layout(*problem, target)],
+    plans=lambda problem, target: [_layout(problem[0], problem[1], target)],
     shared=lambda problem, layout, target: [
         Shared("totals", "State", _state_bytes(problem[1]), (2, layout.threads))
     ],
