@@ -121,9 +121,20 @@ class DeviceModel:
     most_unsplit_attention: int
     # The multiplications that repay a kernel for each phase of a dilated convolution.
     least_phased_multiplications: int
-    # What an invocation does in about the time of a barrier between dispatches.
-    multiplications_per_barrier: int
-    elements_per_barrier: int
+
+    # --- Within the kernel for a whole loop, where an operation is an addition's worth
+    # A core's rate, and the fewest invocations that reach it.
+    operations_per_microsecond: float
+    busy_invocations: int
+    # What one takes in an invocation that has its core to itself, and what a barrier takes there.
+    operation_latency: float
+    barrier_time: float
+    operations_per_barrier: int
+    # For a word from a core's cache, and how many times more it costs once the weights outgrow that.
+    operations_per_load: int
+    cache_bytes: int
+    cache_miss_factor: float
+    registers_per_core: int
 
     # --- Sorting, scans and scatters
     # Up to this length, a network of comparisons sorts a row sooner than a radix sort.
@@ -223,8 +234,6 @@ H100 = DeviceModel(
     least_keys_to_skip=256,
     most_unsplit_attention=1 << 16,
     least_phased_multiplications=1 << 29,
-    multiplications_per_barrier=64,
-    elements_per_barrier=4,
     longest_network_sort=128,
     radix_tile=(8, 16),
     most_merged_keys=1 << 18,
@@ -232,4 +241,13 @@ H100 = DeviceModel(
     scanned_run=8,
     scattered_run=8,
     collected_places=2048,
+    operations_per_microsecond=2.2e5,
+    busy_invocations=128,
+    operation_latency=0.001,
+    barrier_time=0.04,
+    operations_per_barrier=12,
+    operations_per_load=4,
+    cache_bytes=300 << 10,
+    cache_miss_factor=3,
+    registers_per_core=1 << 16,
 )

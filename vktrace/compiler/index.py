@@ -109,6 +109,11 @@ class Index:
         return atom if weight == 1 else None
 
     @property
+    def variables(self) -> set[str]:
+        names = (atom.base.variables if isinstance(atom, Digit) else {atom.name} for atom, _ in self.terms)
+        return set().union(*names)
+
+    @property
     def step(self) -> int:
         """The largest number that divides every weight, or 0 for a constant."""
         return math.gcd(*(weight for _, weight in self.terms))

@@ -25,6 +25,7 @@ from vktrace.compiler.schedule.steps import Scheduler
 from vktrace.compiler.schedule.stopping import gate_what_follows_calls
 from vktrace.compiler.sizes import round_up
 from vktrace.compiler.target import Target
+from vktrace.compiler.whole_loops import loops_as_kernels
 from vktrace.core.environment import is_set
 from vktrace.core.graph import Graph
 from vktrace.transforms.attention_pattern import recognise_attention
@@ -72,8 +73,9 @@ def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozen
 def _compile(graph: Graph, target: Target, donated: frozenset[int], allowance: Allowance) -> Program:
     remarks: list[str] = []
     graph = _simplify_deeply(keys_as_words(graph), remarks, allowance)
+    graph = loops_as_kernels(choose_layout(graph, target), target, remarks)
     hoist = functools.partial(without_invariants, allowance=allowance, find_stored=lambda x: Roots(x, target))
-    graph = legalize(choose_layout(graph, target), target, hoist)
+    graph = legalize(graph, target, hoist)
 
     scheduler = Scheduler(target)
     for type in graph.input_types:

@@ -24,6 +24,8 @@ empty = Primitive("empty", infer=lambda type: type)
 # `repeat` runs `count` times; `repeat_while` runs while the first of the carry, an int32, is 1.
 repeat = Primitive("repeat", infer=lambda *operands, body, count: body.output_types)
 repeat_while = Primitive("repeat_while", infer=lambda *operands, body: body.output_types)
+# One dispatch of a kernel from `whole_loops`. Its last operands become its results.
+loop_kernel = Primitive("loop_kernel", infer=lambda *operands, kernel, results: operands[-results:])
 
 # Sorts every `run` keys along the last axis, and gives them with the positions that they came from.
 sort_runs = Primitive("sort_runs", infer=lambda keys, run: [keys, keys.with_dtype(dtypes.INT32)])
@@ -74,6 +76,6 @@ def overwritten(node: Node) -> range:
     """The operands whose memory the node turns into its results, in order. Each of them is a `copy`."""
     if node.primitive in (update_slice, scatter):
         return range(1)
-    if node.primitive in (repeat, repeat_while):
+    if node.primitive in (repeat, repeat_while, loop_kernel):
         return range(len(node.inputs) - len(node.outputs), len(node.inputs))
     return range(0)

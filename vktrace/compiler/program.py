@@ -68,6 +68,8 @@ class Dispatch:
     choice: tuple[Any, Any] | None = None
     # The names of the operations that are fused into it.
     operations: tuple[str, ...] = ()
+    # The flops in whose time it is sure to end, if its own say too little. Submissions are cut by this.
+    effort: int = 0
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from vktrace.compiler.target import Target
 
 # lavapipe 22 ends an invocation's loops after 65,535 iterations in all. These bounds keep well below that.
+MAX_ITERATIONS = 60_000
 MAX_ROW_LENGTH = 1 << 19
 MAX_STRIDED_ROW_LENGTH = 1 << 14
 MAX_DEPTH = 1 << 16

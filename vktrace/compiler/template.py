@@ -57,15 +57,6 @@ def bytes_of(arrays: Sequence[Shared]) -> int:
     return sum(array.itemsize * math.prod(array.shape) for array in arrays)
 
 
-class InLoop(NamedTuple):
-    """How a kernel for a whole loop computes the primitive in each step."""
-
-    # (node) -> the multiplications for one result. The last axis of the result makes a row.
-    depth: Rule
-    # (the loop's writer, block, group) -> None
-    write: Rule
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Template:
     """Making one offers it to the compiler. Of those for a primitive, the cheapest that fits is taken.
@@ -101,7 +92,6 @@ class Template:
     optional_results: Rule = lambda node: ()
     # Whether each workgroup can compute a small reduction first; see fusion/leads.py.
     takes_lead: bool = False
-    in_loop: InLoop | None = None
 
     def __post_init__(self) -> None:
         for kind in self.primitives:

@@ -9,7 +9,16 @@ from unittest import mock
 import numpy as np
 
 import vktrace
-from tests.compiler.fuzzing import images, operations, ordering, patterns, rare, recurrences, wide_range
+from tests.compiler.fuzzing import (
+    images,
+    loop_nests,
+    operations,
+    ordering,
+    patterns,
+    rare,
+    recurrences,
+    wide_range,
+)
 from tests.compiler.fuzzing.attention import Attention
 from tests.compiler.fuzzing.builder import (
     DTYPES,
@@ -26,7 +35,7 @@ from tests.compiler.fuzzing.foreign import unrecognised
 from tests.compiler.fuzzing.targets import random_target
 from vktrace.compiler.passes import precompute
 from vktrace.compiler.pipeline import compile_graph
-from vktrace.compiler.schedule import control_steps
+from vktrace.compiler.whole_loops import kernel
 from vktrace.core import dtypes, reference, tree
 from vktrace.core.graph import remove_dead_nodes
 from vktrace.core.tracing import trace_tree
@@ -34,6 +43,7 @@ from vktrace.core.tracing import trace_tree
 OPERATIONS = (
     operations.WEIGHTS
     | ordering.WEIGHTS
+    | loop_nests.WEIGHTS
     | patterns.WEIGHTS
     | images.WEIGHTS
     | recurrences.WEIGHTS
@@ -46,6 +56,7 @@ FIRST = [None] * 8 + [
     *recurrences.WEIGHTS,
     *wide_range.WEIGHTS,
     operations.control,
+    *[loop_nests.looping_examples] * 2,
     *[patterns.large_product] * 2,
 ]
 
@@ -126,8 +137,12 @@ def build_case(seed, own_target):
 
 
 def rare_case(number, own_target):
-    function, shapes, types, change = rare.PROGRAMS[number]
-    rng = np.random.default_rng(number)
+    return directed_case(rare.PROGRAMS[number], number, own_target)
+
+
+def directed_case(program, seed, own_target):
+    function, shapes, types, change = program
+    rng = np.random.default_rng(seed)
     arguments = [rng.integers(-2, 3, shape).astype(dtype) for shape, dtype in zip(shapes, types, strict=True)]
     graph = trace_tree(function, arguments)[0].graph
     return Case(
@@ -143,7 +158,7 @@ def rare_case(number, own_target):
 def _as_if_large():
     """Some rewrites begin at sizes that would make a graph too slow to check."""
     with (
-        mock.patch.object(control_steps, "MAX_STEPS", 12),
+        mock.patch.object(kernel, "MAX_ITERATIONS", 400),
         mock.patch.object(precompute, "MAX_SIZE", 70_000),
     ):
         yield

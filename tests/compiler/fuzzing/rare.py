@@ -6,7 +6,7 @@ import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing import ordering, recurrences
+from tests.compiler.fuzzing import loop_nests, ordering, recurrences
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.compiler.device_model import H100
@@ -92,4 +92,5 @@ PROGRAMS = [
     (_differentiated_elsewhere, [(32, 8)] * 3, [F32] * 3, _with()),
     (_window_sums, [(2, 30, 30, 64)], [F32], _with(cores=1, model=replace(H100, invocations_per_core=128))),
     *recurrences.PROGRAMS,
+    *loop_nests.PROGRAMS,
 ]

@@ -43,6 +43,8 @@ def _random_model(rng):
         "most_thin_flops": [1 << 12, 1 << 18],
         "shortest_part": [256],
         **ordering.MODEL_OPTIONS,
+        "barrier_time": [0, 10.0],
+        "operation_latency": [0, 0.02],
     }
     # Otherwise a convolution in phases would be too large to check.
     usual = replace(H100, least_phased_multiplications=1000)

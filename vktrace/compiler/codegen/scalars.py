@@ -94,3 +94,9 @@ def operation(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype, 
     names = dict(zip("xyzw", operands, strict=False))
     text = primitive.glsl[dtype].format(T=glsl_type(dtype), bits=dtype.itemsize * 8, **names)
     return wrapped(text, result)
+
+
+def multiply_add(x: str, y: str, total: str, dtype: np.dtype) -> str:
+    """One more term of a product. It need not be rounded before it is added."""
+    x, y = (_HIDDEN_CONSTANTS.get(operand, operand) for operand in (x, y))
+    return f"fma({x}, {y}, {total})" if dtype in FLOATS else f"{x} * {y} + {total}"

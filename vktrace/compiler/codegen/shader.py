@@ -36,6 +36,7 @@ class Launch(NamedTuple):
     flops: int
     # Its problem and its plan, if `tune=True` may choose another.
     choice: tuple[Any, Any] | None = None
+    effort: int = 0
 
 
 def fill(file: str, **slots: Any) -> str:
@@ -71,26 +72,18 @@ def shared_array(name: str, dtype: np.dtype, *shape: int) -> Shared:
     return Shared(name, glsl_type(dtype), max(dtype.itemsize, 4), shape)
 
 
-class OutsideRow(Exception):
-    """An index that may lie outside the part of an array that the workgroup has."""
-
-
 class HeldArray(NamedTuple):
-    """Elements `run * length` to `(run + 1) * length` of a root, in shared memory."""
+    """A root in shared memory."""
 
     name: str
     length: int
-    run: Index = Index()
 
     def at(self, index: Index) -> str:
-        within = index + self.run * -self.length
-        if self.run != Index() and (within.low < 0 or within.high >= self.length):
-            raise OutsideRow
-        return f"{self.name}[{within}]"
+        return f"{self.name}[{index}]"
 
 
 class Shader:
-    """Collects the buffers that the blocks of one kernel touch. Only maps and loops have several groups."""
+    """Collects the buffers that the blocks of one kernel touch. Only maps have several groups."""
 
     def __init__(self, fusion: Fusion, groups: Sequence[Group], choice: Choice) -> None:
         self.fusion, self.groups, self.choice, self.target = fusion, groups, choice, fusion.target

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.compiler.codegen.library import template_text
-from vktrace.compiler.codegen.shader import Launch, assemble
-from vktrace.compiler.fusion.kernel_loops import MAX_STEPS, MIN_STEPS, KernelLoop, kernel_loops
+from vktrace.compiler.codegen.shader import assemble
 from vktrace.compiler.primitives import copy, repeat, repeat_while
 from vktrace.compiler.program import (
     Barrier,
@@ -28,8 +26,6 @@ from vktrace.compiler.program import (
 )
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.schedule.allocations import Allocations, Gate, relocate
-from vktrace.compiler.schedule.dispatches import dispatch
-from vktrace.compiler.templates.loop import loop_kernel
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import Literal
 from vktrace.core.types import ArrayType
@@ -83,40 +79,7 @@ class ControlSteps:
         carry = operands[len(operands) - len(node.outputs) :]
         if node.primitive is repeat_while:
             return self._repeat_while(operands, carry, gate, **node.params)
-        if node.params["count"] >= MIN_STEPS and (found := self._loop_kernel(node)):
-            return self._repeat_in_kernel(*found, operands, carry, gate, **node.params)
         return self._repeat(operands, carry, gate, **node.params)
-
-    def _loop_kernel(self, node: Node) -> tuple[KernelLoop, Launch] | None:
-        """One kernel for many steps, or else a remark."""
-        ways = kernel_loops(node.params["body"], len(node.outputs), self._allocations.target)
-        reasons = [ways] if isinstance(ways, str) else []
-        for loop in [] if isinstance(ways, str) else ways:
-            if isinstance(launch := loop_kernel(node, loop), Launch):
-                self._remarks += loop.fusion.remarks
-                return loop, launch
-            reasons.append(launch)
-        self._remarks += [Refusal(node, "takes dispatches for each step", reason) for reason in reasons]
-        return None
-
-    def _repeat_in_kernel(
-        self,
-        loop: KernelLoop,
-        launch: Launch,
-        operands: list[Region],
-        carry: list[Region],
-        gate: Gate | None,
-        body: Graph,
-        count: int,
-    ) -> tuple[list[Step], list[Region]]:
-        """A long loop takes several dispatches, each short enough for the watchdog."""
-        first_new, most = len(self._allocations.scratch), min(count, MAX_STEPS)
-        run = functools.partial(self._run_in_one_kernel, loop, launch, body, operands, gate)
-        steps, carry = self._alternate(*run(most, carry), carry, first_new, count // most)
-        if count % most:
-            rest, carry = run(count % most, carry)
-            steps += rest
-        return steps, carry
 
     def _repeat(
         self, operands: list[Region], carry: list[Region], gate: Gate | None, body: Graph, count: int
@@ -127,33 +90,6 @@ class ControlSteps:
         if count > 1 and any(isinstance(step, Repeat | While) for step in steps):
             return [Repeat(count, self._back_to(carry, steps, results, body.output_types, gate))], carry
         return self._alternate(steps, results, carry, first_new, count)
-
-    def _run_in_one_kernel(
-        self,
-        loop: KernelLoop,
-        launch: Launch,
-        body: Graph,
-        operands: list[Region],
-        gate: Gate | None,
-        count: int,
-        carry: list[Region],
-    ) -> tuple[list[Step], list[Region]]:
-        launch = launch._replace(flops=count * launch.flops)
-        regions, results = dict(zip(body.inputs, operands, strict=True)), list(carry)
-        regions.update(zip(map(loop.fusion.roots.unreshaped, body.outputs), carry, strict=True))
-        regions[loop.steps] = self._allocations.constant(
-            Literal(np.array([count], np.int32), loop.steps.type)
-        )
-        for each in loop.held:
-            regions[each.first] = carry[each.number]
-            regions[each.last] = results[each.number] = self._allocations.allocate(each.last.type)
-        bindings = tuple(
-            Binding(
-                regions.get(value) or self._allocations.region(loop.fusion, regions, value), reads, writes
-            )
-            for value, reads, writes in launch.uses
-        )
-        return [dispatch(launch, bindings, loop.fusion, loop.fusion.groups, gate), Barrier()], results
 
     def _alternate(
         self, there: list[Step], results: list[Region], carry: list[Region], first_new: int, count: int

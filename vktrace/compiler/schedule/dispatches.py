@@ -77,4 +77,5 @@ def dispatch(
         lines,
         launch.choice,
         operations=tuple(itertools.chain(*map(fusion.operations, groups))),
+        effort=launch.effort,
     )

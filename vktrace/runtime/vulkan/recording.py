@@ -169,7 +169,7 @@ class _Recorder:
         """A load of 1 is what one submission may hold."""
         model = self._target.model
         work = max(
-            dispatch.flops / model.submission_flops_per_core,
+            max(dispatch.flops, dispatch.effort) / model.submission_flops_per_core,
             dispatch.bytes_moved / model.submission_bytes_per_core,
         )
         return work / self._target.cores + 1 / model.submission_dispatches

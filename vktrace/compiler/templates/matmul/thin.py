@@ -11,7 +11,6 @@ from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
 from vktrace.compiler.index import variable
 from vktrace.compiler.sizes import ceil_div, dividing_width, power_of_two_above, workgroup_size
 from vktrace.compiler.template import Epilogues, Operands, Shared, Template, bytes_of
-from vktrace.compiler.templates.matmul.in_loop import IN_LOOP
 from vktrace.compiler.templates.matmul.packing import packed_share
 from vktrace.compiler.templates.matmul.problem import describe
 from vktrace.compiler.templates.matmul.product import Operand, Product
@@ -153,5 +152,4 @@ THIN = Template(
     operands=Operands.VIEWS_AND_CASTS,
     epilogues=Epilogues.FORMULAS,
     takes_lead=True,
-    in_loop=IN_LOOP,
 )

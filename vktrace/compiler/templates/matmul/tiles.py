@@ -10,7 +10,6 @@ from vktrace.compiler.fusion.roots import Roots
 from vktrace.compiler.sizes import ceil_div
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, plans_for
-from vktrace.compiler.templates.matmul.in_loop import IN_LOOP
 from vktrace.compiler.templates.matmul.problem import Problem, describe
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
@@ -34,7 +33,6 @@ def tiled_template(name: str, can_run: Callable[[Problem, Tile, Target], bool], 
         operands=Operands.VIEWS,
         store_operands=_store_operands,
         epilogues=Epilogues.FORMULAS,
-        in_loop=IN_LOOP,
         **fields,
     )
 

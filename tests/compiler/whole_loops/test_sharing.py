@@ -1,19 +1,24 @@
-"""A small loop runs inside one kernel, if its rows keep to themselves."""
+"""How a loop is shared out among examples, if at all."""
+
+import re
 
 import numpy as np
 import pytest
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing.targets import RICHEST
 from vktrace import lax, nn
-from vktrace.compiler.fusion.kernel_loops import MAX_STEPS
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.sizes import MAX_ITERATIONS
 from vktrace.testing import assert_matches_numpy
 
 
-def loop_grids(function, *arguments):
-    return [
-        d.groups[0] for d in vktrace.jit(function).lower(*arguments).dispatches if d.kernel.name == "loop"
-    ]
+def examples_of(function, *arguments):
+    """For each loop's kernel, on a device with many cores."""
+    program = compile_graph(vktrace.make_graph(function)(*arguments), RICHEST)
+    loops = (each.kernel.source for each in program.dispatches if each.kernel.name == "loop")
+    return [int(re.search(r"EXAMPLES = (\d+)", source)[1]) for source in loops]
 
 
 def normal(rng, dtype, *shapes):
@@ -34,7 +39,7 @@ def test_a_recurrent_network_takes_a_workgroup_for_each_example(rng, dtype, tran
     arrays = normal(rng, dtype, (width, width), (rows, width), (11, rows, width))
     arrays[0] /= 4  # So that each step shrinks the rounding errors of those before.
     assert_matches_numpy(run, *arrays)
-    assert loop_grids(run, *arrays) == [rows]
+    assert examples_of(run, *arrays) == [rows]
 
 
 def test_an_lstm_and_its_gradient(rng):
@@ -48,7 +53,7 @@ def test_an_lstm_and_its_gradient(rng):
 
     arrays = normal(rng, np.float32, (24, 64), (9, 6, 8))
     assert_matches_numpy(run, *arrays)
-    assert loop_grids(run, *arrays) == [6]
+    assert examples_of(run, *arrays) == [6]
     assert_matches_numpy(vktrace.grad(lambda w, xs: run(w, xs).sum(), (0, 1)), *arrays)
 
 
@@ -68,10 +73,10 @@ def test_rows_that_read_each_other_share_a_workgroup(rng, mix):
 
     arrays = normal(rng, np.float32, (8, 8), (8, 8))
     assert_matches_numpy(run, *arrays)
-    assert loop_grids(run, *arrays) == [1]
+    assert examples_of(run, *arrays) == [1]
 
 
-@pytest.mark.parametrize("count", [8, MAX_STEPS + 1, 3 * MAX_STEPS - 1, 100_000])
+@pytest.mark.parametrize("count", [8, MAX_ITERATIONS - 1, MAX_ITERATIONS + 1, 100_000])
 def test_a_long_loop_is_cut_into_dispatches(count):
     def run(state):
         def step(state, _):
@@ -87,7 +92,7 @@ def test_a_long_loop_is_cut_into_dispatches(count):
         x, y = (x + y) % 1009, x + 1
     assert (int(a), int(b), bool(is_odd)) == (x, y, count % 2 == 1)
     np.testing.assert_array_equal(history, expected)
-    assert loop_grids(run, (1, 0, False))
+    assert examples_of(run, (1, 0, False))
 
 
 def test_a_small_loop_inside_a_branch_and_a_loop(rng):
@@ -99,9 +104,9 @@ def test_a_small_loop_inside_a_branch_and_a_loop(rng):
 
     arrays = normal(rng, np.float32, (12, 12), (12,))
     assert_matches_numpy(run, *arrays, 4)
-    assert loop_grids(run, *arrays, 4) == [1]
+    assert examples_of(run, *arrays, 4) == [1]
 
 
 def test_a_large_loop_keeps_its_kernels():
     x = vktrace.ShapeDtypeStruct((512, 512), np.float32)
-    assert not loop_grids(lambda h: lax.fori_loop(0, 10, lambda _, h: jnp.tanh(h @ h), h), x)
+    assert not examples_of(lambda h: lax.fori_loop(0, 10, lambda _, h: jnp.tanh(h @ h), h), x)

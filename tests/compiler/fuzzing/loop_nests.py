@@ -1,0 +1,242 @@
+"""Loops that one kernel can run. Their numbers stay small and whole, so all results are exact."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import vktrace
+import vktrace.numpy as jnp
+from tests.compiler.fuzzing.builder import MAX_SIZE, TAME, Item
+from vktrace import lax, random
+from vktrace.compiler.device_model import H100
+
+F16, F32, I32 = np.float16, np.float32, np.int32
+EXAMPLES = 6
+
+
+def lone(target):
+    """A target on which an example gets one invocation, wherever that is possible."""
+    return replace(target, model=replace(H100, dispatch_time=1e12, barrier_time=1e6))
+
+
+def teams(target):
+    """One on which it gets a workgroup, wherever that shortens a step."""
+    model = replace(H100, dispatch_time=1e12, barrier_time=0, operation_latency=1e3)
+    return replace(target, model=model, max_invocations=min(target.max_invocations, 128))
+
+
+def plain_teams(target):
+    return replace(teams(target), subgroup_size=None, matrix_shapes=(), workgroup_matrices=False)
+
+
+def _small(x):
+    return x % 7 - 3
+
+
+def _scanned(step, first, length=5):
+    return lax.scan(lambda carry, _: step(carry), first, None, length=length)
+
+
+def state_vector(s):
+    def step(s):
+        return _small(jnp.stack([s[1] - s[0], s[0] * s[2], s.sum() + jnp.dot(s, s)])), s[0]
+
+    return _scanned(step, s, 20)
+
+
+def stencil(u):
+    def step(_, u):
+        smooth = _small(u * u + 1)
+        return jnp.roll(smooth, 1) + jnp.pad(smooth, (0, 1))[1:] - smooth.max()
+
+    return lax.fori_loop(0, 4, step, u)
+
+
+def collatz(n):
+    def step(state):
+        n, count, trail = state
+        return jnp.where(n % 2 == 0, n // 2, 3 * n + 1), count + 1, trail.at[count].set(n)
+
+    return lax.while_loop(lambda state: state[0] > 1, step, (abs(n) * 7 + 13, 0, jnp.zeros(24, I32)))
+
+
+def nested_whiles(x):
+    def step(x, rounds):
+        y = lax.while_loop(lambda y: y.sum() < 60 + rounds, lambda y: y + 1, x)
+        z = lax.fori_loop(0, abs(x[0]), lambda i, z: z[::-1] + i, y)
+        return _small(z + y), z.max()
+
+    return lax.scan(step, x, jnp.arange(12))
+
+
+def nested_counts(x):
+    def step(x):
+        x, inner = _scanned(lambda y: (_small(y * x + x.sum()), y.min()), x, 3)
+        return x + inner.sum(), inner
+
+    return _scanned(step, x)
+
+
+def branches(x):
+    def step(i, x):
+        peak = (x * x).max()
+        loop = lambda x: lax.while_loop(lambda y: y[0] < 5, lambda y: y + 2, x)  # noqa: E731
+        return _small(lax.switch(i % 3, [lambda x: x + peak, lambda x: x * x.sum(), loop], x) + peak)
+
+    return lax.fori_loop(0, 7, step, x)
+
+
+def random_walk(x):
+    def step(state):
+        key, x = state
+        key, used = random.split(key)
+        return (key, x + random.randint(used, x.shape, -1, 2)), x
+
+    (_, last), path = _scanned(step, (random.fold_in(random.key(1), x[0]), x))
+    return last, path
+
+
+def table(q):
+    """Reads and updates of single entries, as in Q-learning."""
+
+    def step(state):
+        q, s = state
+        best = q[s].argmax()
+        after = (5 * s + best + 1) % len(q)
+        return (q.at[s, best].add(q[after].min() - 1), after), q[s, 0]
+
+    return _scanned(step, (q, 0), 9)
+
+
+def scatters(x):
+    def step(i, x):
+        places = (x[:3] * 5 + i) % (len(x) + 2)
+        x = x.at[places].add(x[3:6]).at[places[::-1] // 2].max(i)
+        return _small(lax.dynamic_update_slice(x.at[places].set(x[:3] + 1), -x[1:3], (x[0] * 9,)))
+
+    return lax.fori_loop(0, 4, step, x)
+
+
+def swaps(x):
+    def step(i, x):
+        j = (x[i] * 3 + i) % len(x)
+        return x.at[i].set(x[j]).at[jnp.stack([j, 2 * i, j])].set(jnp.stack([i, x[0], x[i] + 1]))
+
+    return lax.fori_loop(0, 8, step, x)
+
+
+def ranks(x):
+    def step(x):
+        order = jnp.argsort(jnp.where(x == 2, np.nan, x))
+        return _small(jnp.cumsum(x[order]) + lax.cummax(x) + jnp.argsort(x > 0)), order
+
+    return _scanned(step, x, 3)
+
+
+def _weights(*shape, dtype=F32):
+    return np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
+
+
+def network(h):
+    w, v, xs = (
+        _weights(48, len(h), dtype=h.dtype),
+        _weights(48, len(h), dtype=h.dtype),
+        _weights(20, 48, dtype=h.dtype),
+    )
+
+    def step(h, x):
+        hidden = w @ h + x
+        return _small(_small(hidden) @ v + hidden[: len(h)]), hidden
+
+    return lax.scan(step, h, xs, reverse=True)
+
+
+def deep_product(w):
+    data = _weights(1030, len(w))
+    return lax.fori_loop(0, 3, lambda _, w: _small(_small(data @ w) @ data), w)
+
+
+def matrices(m):
+    return _scanned(lambda m: (_small(m @ m.T + m.sum(0)), jnp.trace(m)), m)
+
+
+def long_formula(x):
+    def step(_, x):
+        for n in range(50):
+            x = jnp.where(x > n % 3, x - 2, x + 1)
+        return x
+
+    return lax.fori_loop(0, 2, step, x)
+
+
+def gradient(x):
+    return vktrace.grad(lambda x: _scanned(lambda y: (jnp.roll(y, 1) * x[0] - y, y.sum()), x, 4)[1].sum())(x)
+
+
+def narrow_carries(x):
+    def step(state):
+        byte, flag, half = state
+        return byte * 37 + flag, ~flag | (byte.sum() > 0), half + byte[0].astype(F16) * 16
+
+    state = (x.astype(np.int8), x > 0, x.astype(F16))
+    return lax.fori_loop(0, 150 + x[0] * 0, lambda _, state: step(state), state)
+
+
+# One example's function, the shape and dtype of its argument, and the targets to try.
+_BOTH = (lone, teams)
+_PER_EXAMPLE = [
+    (state_vector, (3,), F32, [lone]),
+    (stencil, (37,), I32, _BOTH),
+    (collatz, (), I32, _BOTH),
+    (nested_whiles, (5,), I32, _BOTH),
+    (nested_counts, (7,), I32, [lone, plain_teams]),
+    (branches, (9,), I32, _BOTH),
+    (random_walk, (5,), I32, [lone]),
+    (table, (20, 4), I32, _BOTH),
+    (scatters, (11,), I32, _BOTH),
+    (swaps, (21,), I32, _BOTH),
+    (ranks, (7,), F32, [teams]),
+    (network, (24,), F32, [teams]),
+    (network, (24,), F16, [plain_teams]),
+    (deep_product, (5,), F32, [teams]),
+    (matrices, (4, 4), I32, _BOTH),
+    (long_formula, (2,), I32, [lone]),
+    (gradient, (5,), F32, [lone]),
+    (narrow_carries, (5,), I32, [teams]),
+]
+# As in rare.py.
+PROGRAMS = [
+    (vktrace.vmap(function), [(EXAMPLES, *shape)], [dtype], target)
+    for function, shape, dtype, targets in _PER_EXAMPLE
+    for target in targets
+]
+NAMES = [
+    f"{function.__name__}-{target.__name__}" for function, _, _, targets in _PER_EXAMPLE for target in targets
+]
+
+
+def looping_examples(b, item):
+    """A random loop for each example. With `while`, each stops at a time of its own."""
+    x, seed, steps = b.within(item, TAME).x, b.rng.getrandbits(32), b.rng.randint(1, 4)
+    if b.depth or not x.ndim or not 0 < x.size <= MAX_SIZE // 16:
+        return None
+    is_counted, count = b.menu.is_differentiated or b.rng.random() < 0.6, b.rng.choice([2, 5, 14])
+
+    def step(x, number):
+        inner = b.inner(seed, [number, x], steps)
+        return inner.tame(x.shape, x.dtype), inner.tame((), np.dtype(I32))
+
+    def example(x):
+        if is_counted:
+            return lax.scan(step, x, jnp.arange(count) % 4)
+        start = 0, x, b.inner(seed, [x], 0).tame((), np.dtype(I32))
+        return lax.while_loop(
+            lambda s: s[0] + s[2] % 3 < count, lambda s: (s[0] + 1, *step(s[1], s[0] % 4)), start
+        )[1:]
+
+    last, others = vktrace.vmap(example, b.rng.randrange(x.ndim))(x)
+    b.pool.append(Item(others, TAME))
+    return Item(last, TAME)
+
+
+WEIGHTS = {looping_examples: 3}

@@ -1,0 +1,71 @@
+"""Each kind of body runs in one kernel, with an invocation or a workgroup for an example."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import vktrace
+from tests.compiler.fuzzing import loop_nests
+from tests.compiler.fuzzing.cases import check_case, compile_case, directed_case
+from vktrace.compiler.target import Target
+
+
+def teams_of(program):
+    loops = (each.kernel.source for each in program.dispatches if each.kernel.name == "loop")
+    return [int(re.search(r"#define TEAM (\d+)", source)[1]) for source in loops]
+
+
+@pytest.mark.parametrize("program", loop_nests.PROGRAMS, ids=loop_nests.NAMES)
+def test_a_nest_matches_the_reference(device, program):
+    case = directed_case(program, 0, device.target)
+    compiled = compile_case(case)
+    assert teams_of(compiled) and not any("for each step" in remark for remark in compiled.remarks)
+    check_case(case, device)
+
+
+@pytest.mark.parametrize("target", [loop_nests.lone, loop_nests.teams])
+def test_the_targets_decide_the_team(device, target):
+    program = vktrace.vmap(loop_nests.stencil), [(6, 37)], [np.int32], target
+    (team,) = teams_of(compile_case(directed_case(program, 0, device.target)))
+    assert (team == 1) == (target is loop_nests.lone)
+
+
+def test_examples_of_a_while_loop_outlast_a_dispatch_by_different_amounts():
+    def count_up(limit):
+        return vktrace.lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, s[1] ^ s[0]), (0, 0))
+
+    limits = np.array([[0, 1, 70_000], [29_999, 30_001, 5]], np.int32)
+    count = vktrace.jit(vktrace.vmap(vktrace.vmap(count_up)))
+    steps, mixed = count(limits)
+    np.testing.assert_array_equal(steps, limits)
+    np.testing.assert_array_equal(
+        mixed.ravel(), [np.bitwise_xor.reduce(np.arange(n)) for n in limits.ravel()]
+    )
+    assert teams_of(count.lower(limits)) == [1]
+
+
+def test_a_test_of_all_examples_is_not_taken_for_one_of_each():
+    """Here an example that has passed the bound goes on while any other has not."""
+
+    def run(x):
+        step = lambda x: vktrace.numpy.where(x < 12, x + 1, x)  # noqa: E731
+        return vktrace.lax.while_loop(lambda x: (x < 5).any(), step, x)
+
+    x = np.arange(10, dtype=np.int32)
+    np.testing.assert_array_equal(vktrace.jit(run)(x), np.minimum(x + 5, 12))
+
+
+def test_a_dispatch_stays_within_the_budget_of_a_submission(device):
+    def run(x):
+        return vktrace.lax.fori_loop(0, 50_000, lambda _, x: vktrace.numpy.sin(x) + 1, x)
+
+    with mock.patch.object(device, "_target", Target()):
+        program = vktrace.jit(run).lower(vktrace.ShapeDtypeStruct((1 << 20,), np.float32))
+    target = Target()
+    assert "repeat" in str(program) and teams_of(program)
+    assert (
+        max(each.effort for each in program.dispatches)
+        == target.cores * target.model.submission_flops_per_core
+    )

@@ -1,0 +1,102 @@
+"""Runs a whole loop in one kernel, where its examples do not interact or it is small.
+
+Each example gets an invocation, with its carry in registers, or a workgroup, with it in shared memory.
+
+    opening, uneven, expansions   trace the loop and those inside it into one graph, the `nest`
+    stages                        which of its values are held
+    shares                        which part of each belongs to an example
+    plans                         how many examples, and how many invocations for each
+    kernel, steps, order          the GLSL of the loops and branches
+    folds, carries, code          and of what they do
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+
+from vktrace.compiler.passes.simplify import simplify
+from vktrace.compiler.primitives import empty, loop_kernel, repeat, repeat_while
+from vktrace.compiler.remarks import Refusal
+from vktrace.compiler.target import Target
+from vktrace.compiler.whole_loops.kernel import LoopKernel, write_kernel
+from vktrace.compiler.whole_loops.nest import Declined
+from vktrace.compiler.whole_loops.opening import open_up
+from vktrace.compiler.whole_loops.plans import plans_for
+from vktrace.core import dtypes
+from vktrace.core.graph import Graph, Node, Value, uses
+from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Tracer
+from vktrace.core.tracing import trace
+from vktrace.core.types import ArrayType
+from vktrace.ops import elementwise as ew
+from vktrace.ops import views
+from vktrace.ops.reductions import reduce_or
+from vktrace.transforms.branches import cond_p
+
+# Writing a kernel is what shows that a plan does not fit, so a few are tried.
+MAX_TRIED = 3
+
+
+def loops_as_kernels(graph: Graph, target: Target, remarks: list[str]) -> Graph:
+    """The outermost loops that can be one kernel become a `loop_kernel`."""
+    if not uses(graph, (repeat, repeat_while)):
+        return graph
+    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    inner = functools.partial(loops_as_kernels, target=target, remarks=remarks)
+
+    def rewrite(node: Node, operands: list[Tensor]) -> list[Tensor] | None:
+        if node.primitive is cond_p:
+            return cond_p.bind(operands, {"branches": tuple(map(inner, node.params["branches"]))})
+        if node.primitive not in (repeat, repeat_while):
+            return None
+        try:
+            return _as_kernel(node, operands, read, target)
+        except Declined as reason:
+            remarks.append(str(Refusal(node, "takes dispatches for each step", str(reason))))
+        return node.primitive.bind(operands, {**node.params, "body": inner(node.params["body"])})
+
+    return simplify(graph, rewrite)
+
+
+def _as_kernel(node: Node, operands: list[Tensor], read: Collection[Value], target: Target) -> list[Tensor]:
+    nest, firsts = open_up(node, operands), operands[-len(node.outputs) :]
+    carries, failures = nest.top.carries, []
+    wanted = [carry for carry, result in zip(carries, node.outputs, strict=True) if result in read]
+    for plan in plans_for(nest, target)[:MAX_TRIED]:
+        try:
+            kernel = write_kernel(plan, wanted, target)
+        except Declined as failure:
+            failures.append(failure)
+            continue
+        assert isinstance(operands[0], Tracer)
+        given: dict[Value, Tensor] = {x: Tracer(operands[0].recorder, x) for x in plan.stages.operands}
+        given |= {carry.old: first for carry, first in zip(carries, firsts, strict=True)}
+        made = _run(kernel, given)
+        return [made.get(x.last, made.get(x.old, first)) for x, first in zip(carries, firsts, strict=True)]
+    raise failures[0]
+
+
+def _run(kernel: LoopKernel, given: dict[Value, Tensor]) -> dict[Value, Tensor]:
+    """Binds the dispatches, and gives the arrays that they write."""
+    consts = [given[use.value] for use in kernel.uses if not use.writes]
+    written = [use.value for use in kernel.uses if use.writes]
+    state = [
+        views.zeros(x.type) if x is kernel.saved else given[x] if x in given else empty(type=x.type)
+        for x in written
+    ]
+    params = {"kernel": kernel, "results": len(written)}
+
+    def until_finished(*inputs: Tensor) -> Sequence[Tensor]:
+        results = loop_kernel.bind([*inputs[: len(consts)], *inputs[len(consts) + 1 :]], params)
+        is_interrupted = views.cut_axis(results[-1], 0, 0, 1) == 1
+        return [ew.convert(reduce_or.over(is_interrupted, [0, 1]), dtypes.INT32), *results]
+
+    if kernel.dispatches == 1:
+        state = loop_kernel.bind([*consts, *state], params)
+    elif kernel.dispatches:
+        body = trace(lambda *inputs: loop_kernel.bind(inputs, params), [x.type for x in (*consts, *state)])
+        state = repeat.bind([*consts, *state], {"body": body.graph, "count": kernel.dispatches})
+    else:
+        operands = [*consts, views.full(ArrayType((), dtypes.INT32), 1), *state]
+        body = trace(until_finished, [x.type for x in operands])
+        state = repeat_while.bind(operands, {"body": body.graph})[1:]
+    return dict(zip(written, state, strict=True))
