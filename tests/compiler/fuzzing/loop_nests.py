@@ -29,6 +29,10 @@ def plain_teams(target):
     return replace(teams(target), subgroup_size=None, matrix_shapes=(), workgroup_matrices=False)
 
 
+def _without_spare_memory(target):
+    return replace(lone(target), memory_bytes=0)
+
+
 def _small(x):
     return x % 7 - 3
 
@@ -182,6 +186,20 @@ def narrow_carries(x):
     return lax.fori_loop(0, 150 + x[0] * 0, lambda _, state: step(state), state)
 
 
+def common_parameters(x):
+    """Each step adds sums over all examples to the parameters' gradient, and to a mean."""
+
+    def loss(p):
+        def step(_, state):
+            y, mean = state
+            return jnp.stack([y[:, 1] * p[0], p[1] - y[:, 0]], 1), mean + y.sum() / 4 + y[:, 0].sum()
+
+        y, mean = lax.fori_loop(0, 6, step, (x, 0.0))
+        return (y * x).sum() + mean
+
+    return vktrace.value_and_grad(loss)(jnp.array([-1.0, 2.0]))
+
+
 # One example's function, the shape and dtype of its argument, and the targets to try.
 _BOTH = (lone, teams)
 _PER_EXAMPLE = [
@@ -213,6 +231,8 @@ PROGRAMS = [
 NAMES = [
     f"{function.__name__}-{target.__name__}" for function, _, _, targets in _PER_EXAMPLE for target in targets
 ]
+PROGRAMS.append((common_parameters, [(600, 2)], [F32], _without_spare_memory))
+NAMES.append("common_parameters")
 
 
 def looping_examples(b, item):

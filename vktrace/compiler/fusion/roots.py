@@ -45,7 +45,7 @@ class RootSet:
     def __init__(self, producers: dict[Value, Node], roots: set[Value]) -> None:
         self.producers, self._roots = producers, roots
 
-    def __contains__(self, value: Value) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in self._roots
 
     def unreshaped(self, value: Value) -> Value:

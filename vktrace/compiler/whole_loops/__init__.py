@@ -2,7 +2,8 @@
 
 Each example gets an invocation, with its carry in registers, or a workgroup, with it in shared memory.
 
-    opening, uneven, expansions   trace the loop and those inside it into one graph, the `nest`
+    totals, uneven                loops whose examples only seem to interact
+    opening, expansions           trace the loop and those inside it into one graph, the `nest`
     stages                        which of its values are held
     shares                        which part of each belongs to an example
     plans                         how many examples, and how many invocations for each
@@ -20,7 +21,8 @@ from vktrace.compiler.target import Target
 from vktrace.compiler.whole_loops.kernel import LoopKernel, write_kernel
 from vktrace.compiler.whole_loops.nest import Declined
 from vktrace.compiler.whole_loops.opening import open_up
-from vktrace.compiler.whole_loops.plans import plans_for
+from vktrace.compiler.whole_loops.plans import Plan, plans_for
+from vktrace.compiler.whole_loops.totals import WideTotals
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, uses
 from vktrace.core.tensor import Tensor
@@ -31,6 +33,7 @@ from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.reductions import reduce_or
 from vktrace.transforms.branches import cond_p
+from vktrace.transforms.subgraphs import chosen
 
 # Writing a kernel is what shows that a plan does not fit, so a few are tried.
 MAX_TRIED = 3
@@ -58,21 +61,35 @@ def loops_as_kernels(graph: Graph, target: Target, remarks: list[str]) -> Graph:
 
 
 def _as_kernel(node: Node, operands: list[Tensor], read: Collection[Value], target: Target) -> list[Tensor]:
-    nest, firsts = open_up(node, operands), operands[-len(node.outputs) :]
-    carries, failures = nest.top.carries, []
-    wanted = [carry for carry, result in zip(carries, node.outputs, strict=True) if result in read]
-    for plan in plans_for(nest, target)[:MAX_TRIED]:
+    forms, totals = [(node, operands)], WideTotals(node)
+    if totals.sums and node.primitive is repeat:
+        forms.append(totals.loop(operands))
+        read = {*read, *forms[1][0].outputs[len(node.outputs) :]}
+    ways: list[tuple[Plan, Node, list[Tensor]]] = []
+    failures = []
+    for form in forms:
         try:
-            kernel = write_kernel(plan, wanted, target)
+            ways += [(plan, *form) for plan in plans_for(open_up(*form), target)]
         except Declined as failure:
             failures.append(failure)
-            continue
-        assert isinstance(operands[0], Tracer)
-        given: dict[Value, Tensor] = {x: Tracer(operands[0].recorder, x) for x in plan.stages.operands}
-        given |= {carry.old: first for carry, first in zip(carries, firsts, strict=True)}
-        made = _run(kernel, given)
-        return [made.get(x.last, made.get(x.old, first)) for x, first in zip(carries, firsts, strict=True)]
+    for plan, loop, own in sorted(ways, key=lambda way: way[0].time)[:MAX_TRIED]:
+        try:
+            results = _follow(plan, own, [x in read for x in loop.outputs], target)
+            return results if loop is node else totals.finish(results)
+        except Declined as failure:
+            failures.insert(0, failure)
     raise failures[0]
+
+
+def _follow(plan: Plan, operands: list[Tensor], is_read: list[bool], target: Target) -> list[Tensor]:
+    carries, firsts = plan.stages.nest.top.carries, operands[-len(is_read) :]
+    kernel = write_kernel(plan, chosen(carries, is_read), target)
+    assert isinstance(operands[0], Tracer)
+    given: dict[Value, Tensor] = {x: Tracer(operands[0].recorder, x) for x in plan.stages.operands}
+    given |= {carry.old: first for carry, first in zip(carries, firsts, strict=True)}
+    made = _run(kernel, given)
+    # What is not read needs no value of its own.
+    return [made.get(x.last, made.get(x.old, first)) for x, first in zip(carries, firsts, strict=True)]
 
 
 def _run(kernel: LoopKernel, given: dict[Value, Tensor]) -> dict[Value, Tensor]:

@@ -15,7 +15,7 @@ from vktrace.ops.indexing import dynamic_slice
 
 class _Store(NamedTuple):
     root: Value
-    index: Index
+    offset: Index
     name: str
     conditions: list[str]
 

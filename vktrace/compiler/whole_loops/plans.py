@@ -37,6 +37,8 @@ class Plan(NamedTuple):
     shares: Shares
     # The invocations of one example: a single one, or a workgroup.
     team: int
+    # An estimate, in microseconds.
+    time: float
 
     @property
     def stages(self) -> Stages:
@@ -61,8 +63,8 @@ class Plan(NamedTuple):
 
 
 def plans_for(nest: Nest, target: Target) -> list[Plan]:
-    """Those that should beat separate dispatches, best first. It raises if there are none."""
-    timed: list[tuple[float, Plan]] = []
+    """Those that should beat separate dispatches. It raises if there are none."""
+    plans = []
     reason = "a step would take longer than its dispatches do"
     for examples in _numbers_of_examples(nest, target):
         stages = Stages(nest, examples)
@@ -76,12 +78,12 @@ def plans_for(nest: Nest, target: Target) -> list[Plan]:
             continue
         for team, time in times.items():
             # Repeats are estimated roughly, so a plan must gain clearly by them.
-            time += 2 * _time_of_repeats(shares, team, target)
-            if time < to_beat and _fits(Plan(shares, team), target):
-                timed.append((time, Plan(shares, team)))
-    if not timed:
+            plan = Plan(shares, team, time + 2 * _time_of_repeats(shares, team, target))
+            if plan.time < to_beat and _fits(plan, target):
+                plans.append(plan)
+    if not plans:
         raise Declined(reason)
-    return [plan for _, plan in sorted(timed, key=lambda pair: pair[0])]
+    return plans
 
 
 def _step_value(carry: Carry) -> Value:
@@ -105,9 +107,9 @@ def _numbers_of_examples(nest: Nest, target: Target) -> list[int]:
 
 
 def _weights(nest: Nest, nodes: Iterable[Node]) -> set[Value]:
-    """The matrices that never change, and that all examples may have in common."""
+    """The matrices that never change, that all examples have in common, and that no invocation holds."""
     operands = (x for node in nodes if node.primitive is matmul_p for x in node.inputs)
-    return {x for x in operands if nest.home(x) is None and x.type.ndim == 2}
+    return {x for x in operands if nest.home(x) is None and x.type.ndim == 2 and x.type.size > MAX_OWN}
 
 
 def _teams(target: Target) -> Iterator[int]:

@@ -81,7 +81,7 @@ def _mask_source(mask: Value, producers: Producers) -> Value:
 
 def _unmasked(old: Value, new: Value, examples: int, producers: Producers) -> tuple[Value | None, Value]:
     """The test that chooses between `old` and the step, and the step. Each `vmap` adds a coarser choice."""
-    coarser = set()
+    coarser = set[Value]()
     while (node := producers.get(new)) and node.primitive is ew.select and node.inputs[2] is old:
         mask, new = _mask_source(node.inputs[0], producers), node.inputs[1]
         if mask.type.size == examples:
