@@ -1,35 +1,63 @@
-"""Times workloads under one library."""
+"""Compiles and times rows under one library, in this process."""
 
+import contextlib
 import importlib
 import os
 import statistics
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-from operations import OPERATIONS
-from workloads import WORKLOADS
+from cases import Case, Sample, sample
+from catalogue import ROWS
 
 # Neither library may fall back to the CPU unnoticed, or take the card's memory up front.
 os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-CASES = WORKLOADS | OPERATIONS
-BATCHES, BATCH_SECONDS, MAX_CALLS = 9, 0.03, 300
+BATCHES, BATCH_SECONDS, MAX_CALLS = 5, 0.03, 300
 # An H100 that has stood idle takes a quarter of a second to raise its clock for Vulkan.
-WARM_UP_SECONDS = 0.4
-# Outputs are compared on about this many elements each, in evenly spread rows, to keep the check quick.
-MAX_COMPARED = 1 << 19
+WARM_UP_SECONDS = 0.3
+
+Figures = dict[str, Any]
 
 
-class Measured(NamedTuple):
-    figures: dict[str, Any]
-    outputs: list[np.ndarray]
+class Backend(NamedTuple):
+    """What a process is fixed to when it starts."""
+
+    library: str
+    environment: tuple[tuple[str, str], ...] = ()
 
 
-def median_seconds(lib: Any, call: Callable[[], Any]) -> float:
+class Configuration(NamedTuple):
+    backend: Backend
+    precision: str | None = None
+
+
+# With no platform named, JAX takes its best one, which is never the plugin.
+PEER = Backend("jax", (("JAX_PLATFORMS", ""),))
+PLUGIN = Backend("jax", (("JAX_PLATFORMS", "vulkan"),))
+OWN = Backend("vktrace")
+CONFIGURATIONS = {
+    "jax": Configuration(PEER),
+    "jax_highest": Configuration(PEER, "highest"),
+    "vktrace": Configuration(OWN),
+    "tf32": Configuration(OWN, "tensorfloat32"),
+    "plugin": Configuration(PLUGIN),
+    "khr": Configuration(Backend("vktrace", (("VKTRACE_MATMUL", "khr"),))),
+}
+
+
+class Job(NamedTuple):
+    row: str
+    configuration: str
+
+    @property
+    def backend(self) -> Backend:
+        return CONFIGURATIONS[self.configuration].backend
+
+
+def median_seconds(lib: Any, call: Callable[[], Any], brief: bool = False) -> float:
     """The median time of a call, over batches that each end by waiting for their last result."""
 
     def batch(count: int) -> float:
@@ -39,58 +67,68 @@ def median_seconds(lib: Any, call: Callable[[], Any]) -> float:
         lib.block_until_ready(result)
         return (time.perf_counter() - start) / count
 
-    start = time.perf_counter()
-    while time.perf_counter() < start + WARM_UP_SECONDS:
-        batch(8)
-    count = min(max(int(BATCH_SECONDS / batch(3)), 2), MAX_CALLS)
-    return statistics.median(batch(count) for _ in range(BATCHES))
+    seconds = batch(1)
+    if brief:
+        return seconds
+    warm = time.perf_counter() + WARM_UP_SECONDS
+    while True:
+        count = min(max(int(BATCH_SECONDS / seconds), 2), MAX_CALLS)
+        if time.perf_counter() >= warm:
+            return statistics.median(batch(count) for _ in range(BATCHES))
+        seconds = batch(count)
 
 
-def sample(lib: Any, result: Any) -> list[np.ndarray]:
-    samples = []
-    for leaf in lib.tree.leaves(result):
-        if leaf.size > MAX_COMPARED:
-            rows = leaf.reshape(-1, leaf.shape[-1]) if leaf.ndim > 1 else leaf
-            leaf = rows[:: leaf.size // MAX_COMPARED | 1]
-        samples.append(np.asarray(leaf).astype(np.float32))
-    return samples
+class Bench:
+    """Holds compiled rows, so that they can be timed once every other process has finished compiling."""
+
+    def __init__(self, backend: Backend, small: bool) -> None:
+        os.environ.update(backend.environment)
+        self.backend, self.small = backend, small
+        self.lib = importlib.import_module(backend.library)
+        # Opening a device is no part of a first call.
+        device = self.lib.block_until_ready(self.lib.numpy.ones(8) + 1).device
+        own = backend.library == "vktrace"
+        hardware = f"{device.name}, {device.describe()['Driver']}" if own else device.device_kind
+        route = " through the plugin" if backend == PLUGIN else ""
+        self.title = f"{backend.library} {self.lib.__version__}{route} on {hardware}"
+        self.cases: dict[Job, Case] = {}
+
+    @contextlib.contextmanager
+    def _precision(self, job: Job) -> Iterator[None]:
+        precision = CONFIGURATIONS[job.configuration].precision
+        if precision:
+            self.lib.config.update("jax_default_matmul_precision", precision)
+        try:
+            yield
+        finally:
+            if precision:
+                self.lib.config.update("jax_default_matmul_precision", None)
+
+    def first_call(self, job: Job) -> tuple[Figures, list[Sample]]:
+        case = ROWS[job.row].make(self.lib, self.small)
+        self.lib.block_until_ready(case.arguments)
+        with self._precision(job):
+            start = time.perf_counter()
+            result = self.lib.block_until_ready(_call_of(case)())
+            figures = {"first_call_s": time.perf_counter() - start, "device": self.title}
+            if self.backend.library == "vktrace":
+                program = case.function.lower(*case.arguments)
+                held = sum(program.argument_sizes) + sum(program.result_sizes) + program.scratch_bytes
+                figures |= {"dispatches": program.dispatch_count, "memory_mib": held / 2**20}
+                figures["uses_nv2"] = any(each.kernel.name.endswith("nv2") for each in program.dispatches)
+        self.cases[job] = case
+        return figures, sample(self.lib, case, result)
+
+    def steady_calls(self, job: Job) -> Figures:
+        with self._precision(job):
+            return {"ms": 1e3 * median_seconds(self.lib, _call_of(self.cases[job]), brief=self.small)}
+
+    def profile(self, job: Job) -> str:
+        profiler = importlib.import_module("vktrace.jax_plugin" if self.backend == PLUGIN else "vktrace")
+        case = self.cases[job]
+        with self._precision(job):
+            return str(profiler.profile(case.function, *case.arguments))
 
 
-def measure(lib: Any, name: str, profile: bool) -> Measured:
-    case = CASES[name][0](lib)
-    call = case.call or (lambda: case.function(*case.arguments))
-    lib.block_until_ready(case.arguments)
-    start = time.perf_counter()
-    first = lib.block_until_ready(call())
-    figures: dict[str, Any] = {"first_call_s": time.perf_counter() - start, "tolerance": case.tolerance}
-    outputs = sample(lib, first)
-    del first
-    figures["ms"] = 1e3 * median_seconds(lib, call)
-    if lib.__name__ == "vktrace":
-        program = case.function.lower(*case.arguments)
-        held = sum(program.argument_sizes) + sum(program.result_sizes) + program.scratch_bytes
-        figures |= {"dispatches": program.dispatch_count, "memory_mib": held / 2**20}
-        figures["uses_nv2"] = any(each.kernel.name.endswith("nv2") for each in program.dispatches)
-    if profile:
-        print(f"{name}\n{lib.profile(case.function, *case.arguments)}\n", file=sys.stderr)
-    return Measured(figures, outputs)
-
-
-def measure_all(
-    library: str, names: Sequence[str], environment: dict[str, str], profile: bool
-) -> tuple[str, dict[str, Measured]]:
-    """What the library runs on, and each workload's figures. It is meant for a process of its own."""
-    os.environ.update(environment)
-    lib = importlib.import_module(library)
-    device = lib.block_until_ready(
-        lib.numpy.ones(8) + 1
-    ).device  # Opening a device is no part of a first call.
-    found = {}
-    for name in names:
-        found[name] = measure(lib, name, profile)
-        print(f"{library} {name}: {found[name].figures['ms']:.3f} ms", file=sys.stderr)
-        lib.clear_caches()  # So that no first call finds another workload's kernels in memory.
-    hardware = (
-        ", ".join([device.name, device.describe()["Driver"]]) if library == "vktrace" else device.device_kind
-    )
-    return f"{library} {lib.__version__} on {hardware}", found
+def _call_of(case: Case) -> Callable[[], Any]:
+    return case.call or (lambda: case.function(*case.arguments))

@@ -1,106 +1,130 @@
-"""Times each workload under vktrace and under JAX, checks that they agree, and prints the ratios.
+"""Times programs under vktrace and under JAX, checks that they agree, and prints the ratios.
 
-python benchmarks/run.py [--only NAME ... | --operations] [--no-peer] [--profile] [--json FILE] [--chart FILE]
+python benchmarks/run.py                      the 18 workloads
+python benchmarks/run.py --programs           ordinary programs, in two precisions and through the JAX plugin
+python benchmarks/run.py --only NAME ...      these rows, or sets of rows
+
+The exit status is 1 if a row fails or disagrees with JAX.
 """
 
 import argparse
 import json
-import multiprocessing
+import os
 import sys
-import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import report
-from measuring import CASES, Measured, measure_all
-from operations import OPERATIONS
-from workloads import WORKLOADS
-
-# The workloads whose first call is also timed with a warm disk cache.
-LARGE = ("gpt2_forward", "gpt2_grad", "resnet50_b1", "vit_train")
+from catalogue import PROGRAM_SETS, ROWS, SET_OF, SETS
+from measuring import CONFIGURATIONS, PEER, Job
+from results import Results, Rows, faults, jobs_for
+from waves import Runner
 
 
-def apart(
-    library: str, names: Sequence[str], profile: bool = False, **environment: str
-) -> tuple[str, dict[str, Measured]]:
-    """Measure in a new process. Even an idle context of the other library would add to short calls."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure_all, library, names, environment, profile).result()
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
 
 
-def relative_error(ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:
-    """The worst over the outputs. It is NaN if any of them is."""
-    norm = np.linalg.norm
-    return float(np.max([norm((a - b).ravel()) / norm(b.ravel()) for a, b in zip(ours, theirs, strict=True)]))
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    names = {"choices": [*SETS, *ROWS], "metavar": "NAME"}
+    add("--only", nargs="+", **names, help=f"rows, or the sets {', '.join(SETS)}")
+    add(
+        "--programs", dest="only", action="store_const", const=list(PROGRAM_SETS), help="the sets of programs"
+    )
+    add("--operations", dest="only", action="store_const", const=["operations"], help="single operations")
+    add(
+        "--small", action="store_true", help="run programs at tiny sizes, which checks them and times nothing"
+    )
+    add(
+        "--configurations",
+        nargs="+",
+        choices=CONFIGURATIONS,
+        metavar="NAME",
+        help=f"some of {', '.join(CONFIGURATIONS)}; by default all but khr, or jax and vktrace for workloads",
+    )
+    add("--no-peer", action="store_true", help="skip JAX, and so the check of the outputs")
+    add(
+        "--alone",
+        nargs="*",
+        **names,
+        help="measure these rows, or all, each in a quiet machine and again with a warm cache: "
+        "slow, but exact for first calls",
+    )
+    add("--processes", type=positive, default=min(os.cpu_count() or 1, 16), help="how many compile at once")
+    add("--memory", type=positive, default=64, metavar="GIB", help="how much of the device they may fill")
+    add("--timeout", type=positive, default=120, metavar="SECONDS", help="when to give a row up")
+    add("--profile", action="store_true", help="print each row's kernels to stderr")
+    add("--json", type=Path, help="also write the figures to this file, as they come")
+    add(
+        "--read",
+        nargs="+",
+        type=Path,
+        metavar="JSON",
+        help="measure nothing, and report these files' figures",
+    )
+    add("--chart", type=Path, help="draw the ratios to this file; needs matplotlib")
+    return parser
 
 
-def add_cold_and_warm(
-    names: Sequence[str], rows: report.Rows, profile: bool
-) -> tuple[str, dict[str, Measured]]:
-    """Each large workload starts from an empty cache of its own, and the driver's own cache is off."""
-    found = {}
-    for batch in (
-        [name for name in names if name not in LARGE],
-        *([name] for name in names if name in LARGE),
-    ):
-        if not batch:
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            cache = {
-                "VKTRACE_CACHE_DIR": folder,
-                "__GL_SHADER_DISK_CACHE": "0",
-                "MESA_SHADER_CACHE_DISABLE": "true",
-            }
-            title, cold = apart("vktrace", batch, profile, **cache)
-            found |= cold
-            if batch[0] in LARGE:
-                warm = apart("vktrace", batch, False, **cache)[1][batch[0]]
-                rows[batch[0]]["warm_call_s"] = warm.figures["first_call_s"]
-    return title, found
+def rows_named(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(row for name in names for row in SETS.get(name, [name])))
+
+
+def measure(jobs: list[Job], alone: list[str], options: argparse.Namespace) -> Rows:
+    results = Results(jobs, options.json)
+    runner = Runner(
+        results, options.processes, options.memory, options.timeout, options.small, options.profile
+    )
+    for backend in dict.fromkeys(each.backend for each in CONFIGURATIONS.values()):
+        own = [job for job in jobs if job.backend == backend]
+        for job in [job for job in own if job.configuration == "khr"]:
+            row = results.rows[job.row]
+            if "ms" in row and not row["uses_nv2"]:
+                results.add(job, {"ms": row["ms"]})
+                own.remove(job)
+        runner.side_by_side([job for job in own if job.row not in alone])
+        for job in own:
+            if job.row in alone:
+                runner.alone(job)
+    return results.rows
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(WORKLOADS), metavar="NAME")
-    parser.add_argument(
-        "--operations",
-        dest="only",
-        action="store_const",
-        const=list(OPERATIONS),
-        help="time single operations",
-    )
-    parser.add_argument("--no-peer", action="store_true", help="skip JAX, and so the check of the outputs")
-    parser.add_argument("--profile", action="store_true", help="print each workload's kernels to stderr")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    parser.add_argument("--chart", type=Path, help="draw the ratios to this file; needs matplotlib")
+    parser = make_parser()
     options = parser.parse_args()
     if options.chart and options.no_peer:
         parser.error("--chart draws ratios to JAX, so it cannot go with --no-peer")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json needs the folder {options.json.parent}")
+    names = rows_named(options.only or (list(PROGRAM_SETS) if options.small else ["workloads"]))
+    if options.small and (fixed := [name for name in names if SET_OF[name] not in PROGRAM_SETS]):
+        parser.error(f"--small is for programs, and there is no small size of {', '.join(fixed)}")
+    alone = names if options.alone == [] else rows_named(options.alone or [])
+    if strangers := [name for name in alone if name not in names]:
+        parser.error(f"--alone names rows that are not among those to run: {', '.join(strangers)}")
+    jobs = [job for name in names for job in jobs_for(name, options.configurations)]
+    jobs = [job for job in jobs if not (options.no_peer and job.backend == PEER)]
+    if not jobs:
+        parser.error("these rows run only under real JAX, and none of these configurations uses it")
 
-    rows: report.Rows = {name: {"target": CASES[name][1]} for name in options.only}
-    title, ours = add_cold_and_warm(list(rows), rows, options.profile)
-    with_nv2 = [name for name in rows if ours[name].figures["uses_nv2"]]
-    without_nv2 = apart("vktrace", with_nv2, VKTRACE_MATMUL="khr")[1] if with_nv2 else {}
-    peer_title, theirs = ("", {}) if options.no_peer else apart("jax", list(rows))
-    for name, row in rows.items():
-        khr = without_nv2.get(name, ours[name])
-        row |= ours[name].figures | ({"khr_ms": khr.figures["ms"]} if with_nv2 else {})
-        if peer := theirs.get(name):
-            row |= {"jax_ms": peer.figures["ms"], "jax_first_call_s": peer.figures["first_call_s"]}
-            row["speed"] = row["jax_ms"] / row["ms"]
-            row["error"] = float(np.max([relative_error(x.outputs, peer.outputs) for x in (ours[name], khr)]))
-
-    print(f"{title}\n{peer_title}\n\n{report.tables(rows)}")
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
+    if options.read:
+        rows: Rows = {}
+        for path in options.read:
+            for name, row in json.loads(path.read_text()).items():
+                rows[name] = rows.get(name, {}) | row
+    else:
+        rows = measure(jobs, alone, options)
+    print(report.tables(rows), flush=True)
+    for fault in faults(rows):
+        print(fault, file=sys.stderr)
     if options.chart:
         report.draw(rows, options.chart)
-    wrong = [name for name, row in rows.items() if not row.get("error", 0) <= row["tolerance"]]
-    if wrong:
-        print(f"WRONG RESULT: {', '.join(wrong)}", file=sys.stderr)
-    return int(bool(wrong))
+    return int(bool(faults(rows)))
 
 
 if __name__ == "__main__":

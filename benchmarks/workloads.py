@@ -5,20 +5,12 @@ A workload takes the library and returns a `Case`. Its weights are seeded, so bo
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import models
 import more_models
 import numpy as np
-
-
-class Case(NamedTuple):
-    function: Any
-    arguments: tuple[Any, ...]
-    # The largest relative error, in the Frobenius norm, that counts as the same result.
-    tolerance: float
-    # One timed call, if that is more than `function(*arguments)`.
-    call: Callable[[], Any] | None = None
+from cases import Case
 
 
 def normal(seed: int, *shape: int, dtype: Any = np.float32, scale: float = 1.0) -> np.ndarray:
