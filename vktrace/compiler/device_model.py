@@ -70,6 +70,8 @@ class DeviceModel:
     attention_on_subgroups: tuple[tuple[int, int], ...]
     # (the most rows of scores, invocations)
     portable_attention: tuple[int, int]
+    # For one invocation of a depthwise convolution: (the most channels, the most results over all of them)
+    depthwise_strip: tuple[int, int]
 
     # --- Occupancy
     invocations_per_core: int
@@ -121,6 +123,8 @@ class DeviceModel:
     most_unsplit_attention: int
     # The multiplications that repay a kernel for each phase of a dilated convolution.
     least_phased_multiplications: int
+    # And those that repay a copy of an image with few channels, from which a product can load vectors.
+    least_unfolded_multiplications: int
 
     # --- Within the kernel for a whole loop, where an operation is an addition's worth
     # A core's rate, and the fewest invocations that reach it.
@@ -208,6 +212,7 @@ H100 = DeviceModel(
     attention_on_workgroups=(64, 32, 128),
     attention_on_subgroups=((4, 64), (4, 32), (2, 32), (4, 16)),
     portable_attention=(16, 128),
+    depthwise_strip=(4, 32),
     invocations_per_core=1024,
     usual_workgroup=256,
     folding_groups_per_core=8,
@@ -234,6 +239,7 @@ H100 = DeviceModel(
     least_keys_to_skip=256,
     most_unsplit_attention=1 << 16,
     least_phased_multiplications=1 << 29,
+    least_unfolded_multiplications=1 << 28,
     longest_network_sort=128,
     radix_tile=(8, 16),
     most_merged_keys=1 << 18,

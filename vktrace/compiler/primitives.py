@@ -3,6 +3,7 @@
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.primitive import Primitive, constant
+from vktrace.core.types import ArrayType
 from vktrace.ops.elementwise import Elementwise, elementwise
 from vktrace.ops.indexing import scatter, update_slice
 from vktrace.ops.view_family import View
@@ -62,6 +63,16 @@ fold_spans = Primitive(
     ],
 )
 scan_spans = Primitive("scan_spans", infer=lambda *xs, operator, reverse, span: xs[: len(operator.outputs)])
+
+
+def _partial_type(x: ArrayType, length: int) -> ArrayType:
+    return x.with_shape((x.shape[0], x.shape[2], -(-x.shape[1] // length)))
+
+
+# Both take float32 [sheet, row, column], and give [sheet, column, part] for parts of `length` rows.
+column_sums = Primitive("column_sums", infer=lambda *xs, length: [_partial_type(x, length) for x in xs])
+# A part's sum, its first row, the mean distance from that row, and the squared distances from the mean.
+column_moments = Primitive("column_moments", infer=lambda x, length: [_partial_type(x, length)] * 4)
 
 
 def is_formula(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Sliding windows as a view, which pooling reduces and convolution multiplies."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,9 @@ from vktrace.ops.checks import check_axes, replaced
 from vktrace.ops.indexing import gather
 from vktrace.ops.reductions import reduce_sum
 from vktrace.ops.view_family import View, view
+
+# Where more windows hold an element, its share of them is a reduction.
+MAX_OVERLAP = 3
 
 
 def window_count(length: int, size: int, stride: int, dilation: int) -> int:
@@ -42,6 +46,8 @@ def _windows_transpose(
 def _collect(slid: Tensor, length: int, axis: int, stride: int, dilation: int) -> Tensor:
     """Each element collects from the windows that hold it, so that no two threads write to one place."""
     count, size = slid.shape[axis : axis + 2]
+    if dilation == 1 and count and size <= MAX_OVERLAP * stride:
+        return _add_shifted(slid, length, axis, stride)
     # Without dilation, only every stride-th offset of a window can land on a given element.
     step = stride if dilation == 1 else 1
     shape = (length, -(-size // step))
@@ -56,6 +62,21 @@ def _collect(slid: Tensor, length: int, axis: int, stride: int, dilation: int) -
         views.restore_axes(holds, range(2, picked.ndim), picked.shape), picked, views.zeros(picked.type)
     )
     return reduce_sum.over(views.move_axis(views.move_axis(picked, 1, axis + 1), 0, axis), [axis + 1])
+
+
+def _add_shifted(slid: Tensor, length: int, axis: int, stride: int) -> Tensor:
+    """Any `stride` offsets of all windows tile the axis. So a few views add up, in any kernel."""
+    count, size = slid.shape[axis : axis + 2]
+
+    def padded(x: Tensor, own: int, before: int, after: int) -> Tensor:
+        return views.pad(x, [(before, after, 0) if other == own else (0, 0, 0) for other in range(x.ndim)])
+
+    whole, layers = padded(slid, axis + 1, 0, -size % stride), []
+    for start in range(0, size, stride):
+        tiles = views.cut_axis(whole, axis + 1, start, start + stride)
+        line = views.reshape(tiles, (*slid.shape[:axis], count * stride, *slid.shape[axis + 2 :]))
+        layers.append(padded(line, axis, start, length - start - count * stride))
+    return functools.reduce(ew.add, layers)
 
 
 def _remainder(x: Tensor, divisor: int) -> Tensor:

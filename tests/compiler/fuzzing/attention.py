@@ -101,6 +101,20 @@ NEAR_MISSES = [
 ]
 
 
+def _coins(shape):
+    return vktrace.random.bernoulli(vktrace.random.PRNGKey(1), 0.7, shape)
+
+
+DROPOUTS = [
+    lambda w: jnp.where(_coins(w.shape), w / 0.8, 0),
+    lambda w: jnp.where(~_coins(w.shape), 0, w) * 1.25,
+    lambda w: w * (_coins(w.shape[-2:]).astype(w.dtype) / 0.8),
+    lambda w: w * _coins(w.shape).astype(np.int32),
+    lambda w: jnp.where(_coins((*w.shape[:-1], 1)), w, 0),
+    lambda w: w * 0.5,
+]
+
+
 class Attention:
     """`arguments` are q, k, v, a bias and a length for each sequence."""
 
@@ -128,6 +142,7 @@ class Attention:
         # Whether the backward pass is written out before the compiler sees it, and in a loop of its own.
         self.is_foreign = rng.random() < 0.5
         self.is_in_scans = self.is_foreign and self.differentiated == (0, 1, 2) and rng.random() < 0.4
+        self.drop = rng.choice(DROPOUTS) if rng.random() < 0.25 else lambda weights: weights
 
     def _visible(self):
         """A function of the lengths."""
@@ -200,7 +215,7 @@ class Attention:
     def _weights(self, scores, bias, lengths):
         for modifier in self.modifiers:
             scores = modifier(scores, bias, lengths)
-        return self.softmax(scores.mT, -2).mT if self.has_keys_first else self.softmax(scores, -1)
+        return self.drop(self.softmax(scores.mT, -2).mT if self.has_keys_first else self.softmax(scores, -1))
 
     def _attend(self, q, k, v, bias, lengths):
         product = {"preferred_element_type": FLOAT32}

@@ -6,7 +6,7 @@ import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing import loop_nests, ordering, recurrences
+from tests.compiler.fuzzing import loop_nests, ordering, recurrences, training
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.compiler.device_model import H100
@@ -93,4 +93,5 @@ PROGRAMS = [
     (_window_sums, [(2, 30, 30, 64)], [F32], _with(cores=1, model=replace(H100, invocations_per_core=128))),
     *recurrences.PROGRAMS,
     *loop_nests.PROGRAMS,
+    *training.PROGRAMS,
 ]

@@ -6,7 +6,14 @@ A value of the first kind is a *root*. Roots that end up in one kernel may never
 from collections import Counter
 from typing import NamedTuple
 
-from vktrace.compiler.primitives import LEAST_INEXACT_COST, copy, is_formula, overwritten
+from vktrace.compiler.primitives import (
+    LEAST_INEXACT_COST,
+    column_moments,
+    column_sums,
+    copy,
+    is_formula,
+    overwritten,
+)
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, template_for
@@ -14,7 +21,7 @@ from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import views
 from vktrace.ops.elementwise import Elementwise, convert_p
 from vktrace.ops.ordering import after, unstored
-from vktrace.ops.reductions import reduce_max, reduce_min
+from vktrace.ops.reductions import reduce_max, reduce_min, reduce_sum
 from vktrace.ops.view_family import is_regular_view
 
 # Bounds on a formula, so that kernels stay small and compile time stays linear.
@@ -176,7 +183,8 @@ class Roots(RootSet):
             return
         for operand in (x for x in node.inputs if x.type.size < node.outputs[0].type.size):
             formula = self._formula(operand)
-            most = 0 if self._could_be_epilogue(operand, formula) else self.model.most_cost_to_stretch
+            is_free = self._could_be_epilogue(operand, formula) or self._is_statistic(node, formula)
+            most = 0 if is_free else self.model.most_cost_to_stretch
             if formula.sources and formula.cost > most:
                 self._store_under_views(operand, "each element is read many times")
 
@@ -186,6 +194,17 @@ class Roots(RootSet):
         return any(
             maker in self.templates and self.templates[maker].epilogues is Epilogues.FORMULAS
             for maker in makers
+        )
+
+    def _is_statistic(self, node: Node, formula: Formula) -> bool:
+        """What follows from the sums of a batch norm costs nothing in the kernel that finishes those."""
+        makers = (self.producers.get(x) for x in formula.sources)
+        finishing = (maker.inputs[0] for maker in makers if maker and maker.primitive is reduce_sum)
+        return node.primitive is views.broadcast_p and any(
+            self.producers[x].primitive in (column_sums, column_moments)
+            for partial in finishing
+            for x in self._formula(partial).sources
+            if x in self.producers
         )
 
     def _store_if_long_or_shared(self, node: Node) -> None:
@@ -202,5 +221,7 @@ class Roots(RootSet):
                 self._store_under_views(value, "it reads several arrays, and has several readers")
 
 
-def _elements_read(formula: Formula, value: Value) -> int:
-    return sum(min(source.type.size, value.type.size) for source in formula.sources)
+def _elements_read(formula: Formula, value: Value) -> float:
+    """Those of a narrower dtype than the value's count for less."""
+    size, itemsize = value.type.size, value.type.dtype.itemsize
+    return sum(min(x.type.size, size) * min(x.type.dtype.itemsize / itemsize, 1) for x in formula.sources)

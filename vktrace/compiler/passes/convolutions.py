@@ -1,10 +1,13 @@
-"""What a convolution becomes: a product, a product for each phase of a dilated input, or a reduction."""
+"""What a convolution becomes: a product, one for each phase of a dilated input, or filters over lines."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from vktrace.compiler.passes import lines
+from vktrace.compiler.primitives import rearranged
+from vktrace.compiler.sizes import round_up
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
@@ -18,17 +21,19 @@ from vktrace.ops.convolution import (
     convolved_shape,
     filter_gradient,
     filter_gradient_as_product,
-    patches,
 )
-from vktrace.ops.elementwise import convert
-from vktrace.ops.matmul import swap_last
-from vktrace.ops.promotion import widened_if_half
-from vktrace.ops.reductions import reduce_sum
+from vktrace.ops.windows import windows_p
 
 # Each phase of a dilated input is a kernel, so there may be only a few.
 MAX_PHASES = 8
 # With more results for each channel, a product's tiles reuse enough of what they load.
 MAX_DEPTHWISE_OUTPUTS = 4
+# A longer row of taps does not fit in registers, and more rows make an invocation run too long.
+MAX_TAPS, MAX_LINES = 64, 1024
+# With so few taps in all, a product is mostly the padding of its tiles, however many filters there are.
+MAX_SHALLOW_TAPS = 25
+# The 16-bit elements of one load.
+VECTOR = 8
 
 Convolve = Callable[[Tensor, Geometry], Tensor]
 
@@ -53,24 +58,75 @@ def is_depthwise(node: Node) -> bool:
     return fits and inputs == 1 and outputs <= MAX_DEPTHWISE_OUTPUTS and filters.dtype in dtypes.FLOATS
 
 
+def _suits_strips(node: Node, target: Target) -> bool:
+    """Whether it is worth the depthwise template. As a reduction, small work fuses with more."""
+    filters, result = _filters_and_result(node)
+    _, *window, inputs, _ = filters.shape
+    if inputs > 1 or filters.dtype not in dtypes.COMPUTED_IN_FLOAT32 or math.prod(window) == 1:
+        return False
+    fits = window[-1] <= MAX_TAPS and math.prod(window[:-1]) <= MAX_LINES
+    is_shallow = is_depthwise(node) or math.prod(window) <= MAX_SHALLOW_TAPS
+    return fits and is_shallow and result.size >= target.model.small_size
+
+
 def expand(node: Node, operands: Sequence[Tensor], channels_last: bool, target: Target) -> Tensor:
     """A convolution or a filter's gradient. `channels_last` is the order of depthwise work."""
     (x, second), geometry, dtype = operands, node.params["geometry"], node.params["dtype"]
+    # Whatever is not depthwise has been given a product's order.
+    way = lines.Way(channels_last or not is_depthwise(node), _suits_strips(node, target))
+    by_lines = way.in_strips or (is_depthwise(node) and bool(geometry.strides))
+    if not by_lines and _has_few_channels(node, target):
+        return _unfolded(node, x, second)
     if node.primitive is filter_gradient:
-        if is_depthwise(node):
-            return _depthwise_filter_gradient(x, second, node.outputs[0].type, geometry, channels_last)
+        if by_lines:
+            return lines.filter_gradient(x, second, node.outputs[0].type, geometry, way)
         return filter_gradient_as_product(x, second, **node.params)
 
     def convolve(filters: Tensor, geometry: Geometry) -> Tensor:
-        if is_depthwise(node):
-            return _depthwise(x, filters, geometry, dtype, channels_last)
+        if by_lines:
+            return lines.convolve(x, filters, geometry, dtype, way)
         return convolution_as_product(x, filters, geometry, dtype, node.params["precision"])
 
-    is_large = _multiplications(node) >= target.model.least_phased_multiplications
+    is_large = _multiplications(node) >= target.model.least_phased_multiplications and not way.in_strips
     skips_nothing = max((*geometry.strides, *geometry.filter_dilation), default=1) == 1
     if is_large and skips_nothing and math.prod(geometry.input_dilation) <= MAX_PHASES:
         return _in_phases(convolve, x.type, second, geometry, dtype)
     return convolve(second, geometry)
+
+
+def _has_few_channels(node: Node, target: Target) -> bool:
+    """As the first layer of a network has, whose patches a product would load element by element."""
+    (_, *window, inputs, outputs), geometry = _filters_and_result(node)[0].shape, node.params["geometry"]
+    is_large = _multiplications(node) >= target.model.least_unfolded_multiplications
+    if (
+        not is_large
+        or not window
+        or inputs >= VECTOR
+        or outputs < 2 * VECTOR
+        or max(geometry.input_dilation) > 1
+    ):
+        return False
+    # Patches that do not overlap are read once, and a copy would read them no better.
+    overlaps = any(size > stride for size, stride in zip(window, geometry.strides, strict=True))
+    return overlaps and node.inputs[0].type.dtype in dtypes.FLOATS
+
+
+def _unfolded(node: Node, x: Tensor, second: Tensor) -> Tensor:
+    """The taps along the last spatial axis become channels of a copy, which are padded to whole vectors."""
+    (*outer, size, inputs, outputs), geometry = _filters_and_result(node)[0].shape, node.params["geometry"]
+    axis, depth = x.ndim - 2, round_up(size * inputs, VECTOR)
+    padded = views.pad(x, [*[(0, 0, 0)] * axis, *geometry.input_padding()[axis:]])
+    slid = windows_p(
+        padded, axis=axis, size=size, stride=geometry.strides[-1], dilation=geometry.filter_dilation[-1]
+    )
+    wide = rearranged(views.grow(views.reshape(slid, (*slid.shape[:-2], size * inputs)), depth))
+    plain = Geometry(*((*entry[:-1], last) for entry, last in zip(geometry, (1, (0, 0), 1, 1), strict=True)))  # type: ignore[arg-type]
+    params = {**node.params, "geometry": plain}
+    if node.primitive is filter_gradient:
+        gradient = filter_gradient_as_product(wide, second, **params | {"shape": (*outer, 1, depth, outputs)})
+        return views.reshape(views.cut_axis(gradient, -2, 0, size * inputs), node.outputs[0].type.shape)
+    filters = views.grow(views.reshape(second, (*outer, 1, size * inputs, outputs)), depth, outputs)
+    return convolution_as_product(wide, rearranged(filters), **params)
 
 
 def _in_phases(
@@ -102,36 +158,3 @@ def _in_phases(
         phases.append(views.reshape(_in_phases(convolve, x, taps, plain, dtype), phase_shape))
     joined = views.reshape(views.concatenate(phases, axis + 3), replaced(shape, axis + 2, count * step))
     return views.cut_axis(joined, axis + 2, 0, shape[axis + 2])
-
-
-def _dot(a: Tensor, b: Tensor, axis: int, dtype: np.dtype) -> Tensor:
-    return convert(reduce_sum.over(widened_if_half(a) * widened_if_half(b), [axis]), dtype)
-
-
-def _depthwise(
-    x: Tensor, filters: Tensor, geometry: Geometry, dtype: np.dtype, channels_last: bool
-) -> Tensor:
-    shape = convolved_shape(x.type, filters.type, geometry)
-    slid = patches(x, filters.shape[1:-2], geometry)
-    groups, examples, outputs, offsets = *shape[:2], shape[-1], slid.shape[-1]
-    whole = (groups, examples, math.prod(shape[2:-1]), outputs, offsets)
-    left = views.restore_axes(slid, [3], whole)
-    right = views.restore_axes(swap_last(views.reshape(filters, (groups, offsets, outputs))), [1, 2], whole)
-    # The sums are stored in the order in which they are computed.
-    order = (1, 2, 0, 3, 4) if channels_last else (1, 0, 3, 2, 4)
-    summed = _dot(views.transpose(left, order), views.transpose(right, order), 4, dtype)
-    return views.reshape(views.transpose(summed, views.inverse_order(order[:-1])), shape)
-
-
-def _depthwise_filter_gradient(
-    x: Tensor, cotangent: Tensor, filters: ArrayType, geometry: Geometry, channels_last: bool
-) -> Tensor:
-    slid = patches(x, filters.shape[1:-2], geometry)
-    (groups, places, offsets), outputs = slid.shape, filters.shape[-1]
-    whole = (offsets, groups, outputs, places)
-    left = views.restore_axes(views.move_axis(slid, 2, 0), [2], whole)
-    right = views.restore_axes(swap_last(views.reshape(cotangent, (groups, places, outputs))), [0], whole)
-    # Legalizing takes the place of the summed axis as a hint of how it lies in memory.
-    axis = 0 if channels_last and groups > 1 else 3
-    summed = _dot(views.move_axis(left, 3, axis), views.move_axis(right, 3, axis), axis, filters.dtype)
-    return views.reshape(views.move_axis(summed, 0, 1), filters.shape)

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from vktrace.compiler.passes import loops
+from vktrace.compiler.passes.column_sums import share_column_passes
 from vktrace.compiler.passes.selection import select_from_sorts
 from vktrace.compiler.passes.simplify import Rewrite, simplify, uniform_value
 from vktrace.compiler.primitives import copy
@@ -44,6 +45,7 @@ def legalize(graph: Graph, target: Target, hoist: Rewrite = lambda loop, operand
         )
 
     graph = select_from_sorts(graph, target)
+    graph = share_column_passes(graph, target)
     # Composites such as attention come first, because they leave reductions and products behind.
     if any(node.primitive.has_kernel for node in graph.nodes):
         graph = simplify(graph, functools.partial(rewrite, composites=True))
