@@ -2,6 +2,7 @@
 // Flash attention and its gradients on VK_NV_cooperative_matrix2. The scores never leave the registers.
 //
 // Work     One workgroup per block, held as matrices; see attention.glsl.
+//          With IN_PIECES, each operand is two matrices; see in_pieces.py.
 // Slots    tensors     macros that load or store each array's block
 //          nearest_*   prepares `x` for a conversion that might otherwise truncate it
 ${extensions}
@@ -10,8 +11,20 @@ ${preamble}
 ${attention}
 ${tensors}
 
-#define Left(columns) coopmat<${half}, gl_ScopeWorkgroup, OWN, columns, gl_MatrixUseA>
-#define Right(rows, columns) coopmat<${half}, gl_ScopeWorkgroup, rows, columns, gl_MatrixUseB>
+#define IN_PIECES ${in_pieces}
+#define LeftPiece(columns) coopmat<${half}, gl_ScopeWorkgroup, OWN, columns, gl_MatrixUseA>
+#define RightPiece(rows, columns) coopmat<${half}, gl_ScopeWorkgroup, rows, columns, gl_MatrixUseB>
+#if IN_PIECES
+#define Left(columns) LeftPiece(columns)[2]
+#define Right(rows, columns) RightPiece(rows, columns)[2]
+#define PIECE(matrix, number) matrix[number]
+#define MULTIPLY_ADD(left, right, totals) coopMatMulAdd(left[1], right[1], coopMatMulAdd(left[0], right[0], totals))
+#else
+#define Left LeftPiece
+#define Right RightPiece
+#define PIECE(matrix, number) matrix
+#define MULTIPLY_ADD coopMatMulAdd
+#endif
 #define Totals(T, columns) coopmat<T, gl_ScopeWorkgroup, OWN, columns, gl_MatrixUseAccumulator>
 #define Scores Totals(float, OTHER)
 #define Rows Totals(float, WIDTH)
@@ -23,10 +36,25 @@ float modified(AT, const in float product, const in uint turn) { return modified
 float nearest_half(AT, const in float x) { return ${nearest_half}; }
 float nearest_result(AT, const in float x) { return ${nearest_result}; }
 
+#if IN_PIECES
+float first_piece(AT, const in float x) { return np_first_piece(x, MODE != KEYS); }
+float second_piece(AT, const in float x, const in float first) { return np_second_piece(x, first, MODE != KEYS); }
+
+Left(OTHER) as_operand(Scores numbers) {
+    Scores firsts;
+    coopMatPerElementNV(firsts, numbers, first_piece);
+    coopMatPerElementNV(numbers, numbers, second_piece, firsts);
+    Left(OTHER) pieces;
+    pieces[0] = LeftPiece(OTHER)(firsts);
+    pieces[1] = LeftPiece(OTHER)(numbers);
+    return pieces;
+}
+#else
 Left(OTHER) as_operand(Scores numbers) {
     coopMatPerElementNV(numbers, numbers, nearest_half);
     return Left(OTHER)(numbers);
 }
+#endif
 
 Totals(${result}, WIDTH) as_result(Rows numbers) {
     coopMatPerElementNV(numbers, numbers, nearest_result);
@@ -58,7 +86,7 @@ Left(OTHER) after_dropout(Scores weights, uint turn) {
 Scores products_of(Left(WIDTH) own0, uint turn) {
     Right(WIDTH, OTHER) other0;
     LOAD_OTHER0_TRANSPOSED(other0)
-    Scores products = coopMatMulAdd(own0, other0, Scores(0.0));
+    Scores products = MULTIPLY_ADD(own0, other0, Scores(0.0));
 #if CAPPED
     coopMatPerElementNV(products, products, each_capped, turn);
 #endif
@@ -96,7 +124,8 @@ Scores mix_in(uint turn, Scores scores, float factor) {
     coopMatPerElementNV(scores, scores, each_weight, peaks, factor);
     Right(OTHER, WIDTH) values;
     LOAD_OTHER1(values)
-    mixed = coopMatMulAdd(after_dropout(scores, turn), values, mixed);
+    Left(OTHER) weights = after_dropout(scores, turn);
+    mixed = MULTIPLY_ADD(weights, values, mixed);
     return scores;
 }
 
@@ -169,24 +198,29 @@ void main() {
         if (IS_PLAIN(turn)) weights = weights * scale;
         else coopMatPerElementNV(weights, weights, modified, turn);
         coopMatPerElementNV(weights, weights, each_weight, turn);
+        Left(OTHER) left;
         Right(OTHER, WIDTH) other;
 #if MODE == KEYS
         LOAD_OTHER1(other)
-        result1 = coopMatMulAdd(after_dropout(weights, turn), other, result1);
+        left = after_dropout(weights, turn);
+        result1 = MULTIPLY_ADD(left, other, result1);
 #endif
         Right(WIDTH, OTHER) other1;
         LOAD_OTHER1_TRANSPOSED(other1)
-        Scores slopes = coopMatMulAdd(own1, other1, Scores(0.0));
+        Scores slopes = MULTIPLY_ADD(own1, other1, Scores(0.0));
         coopMatPerElementNV(slopes, slopes, each_slope, weights, turn);
         if (!IS_PLAIN(turn)) coopMatPerElementNV(slopes, slopes, each_kept, turn);
 #if CAPPED
         coopMatPerElementNV(slopes, slopes, each_before_cap, tanhs, turn);
 #endif
         LOAD_OTHER0(other)
-        result0 = coopMatMulAdd(as_operand(slopes), other, result0);
+        left = as_operand(slopes);
+        result0 = MULTIPLY_ADD(left, other, result0);
     }
     STORE0(as_result(result0 * SLOPE_SCALE))
-#if MODE == KEYS
+#if MODE == KEYS && IN_PIECES
+    STORE1(result1)
+#elif MODE == KEYS
     coopMatPerElementNV(result1, result1, nearest_half);
     STORE1(Totals(${half}, WIDTH)(result1))
 #endif

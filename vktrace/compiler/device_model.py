@@ -1,7 +1,7 @@
 """What work costs on a family of devices. Every figure that was measured on hardware stands here.
 
 A `Target` says what a device *can* do, and its model what is *worth* doing. No choice that is made from a
-model changes more than the order of a sum.
+model changes more than the order of a sum, or the rounding that a product's precision allows.
 """
 
 from collections.abc import Mapping
@@ -59,6 +59,10 @@ class DeviceModel:
     # What a workgroup needs to begin and end, and the results that a core stores in a microsecond.
     workgroup_time: float
     results_per_microsecond: int
+
+    # What a product is charged for each element of an operand that it scales to float16. Ten bytes move,
+    # but a copy often serves two products.
+    bytes_to_scale: float
 
     # --- Tiles
     tiles: Mapping[Tile, Speed]
@@ -173,6 +177,7 @@ class DeviceModel:
 
 
 _REGISTERS, _KHR, _NV2 = "matmul_registers", "matmul_khr", "matmul_nv2"
+_PIECES, _SCALED = "matmul_pieces", "matmul_scaled"
 
 # Fitted to kernel times of the benchmark's models. Other GPUs differ mostly in scale, and `tune` measures.
 H100 = DeviceModel(
@@ -186,6 +191,7 @@ H100 = DeviceModel(
     unhidden_share=0.9,
     workgroup_time=1.0,
     results_per_microsecond=16384,
+    bytes_to_scale=7,
     tiles={
         Tile(_KHR, 128, 128, 64, 64, 64): Speed(360, 2),
         Tile(_KHR, 128, 128, 32, 64, 64): Speed(315, 2),
@@ -198,6 +204,20 @@ H100 = DeviceModel(
         Tile(_KHR, 32, 32, 128, 16, 16): Speed(95, 5),
         Tile(_KHR, 32, 32, 64, 16, 16): Speed(90, 8),
         Tile(_KHR, 32, 32, 32, 16, 16): Speed(70, 8),
+        # Of float32, at the precision "tensorfloat32".
+        Tile(_PIECES, 128, 128, 32, 64, 64): Speed(160, 2),
+        Tile(_PIECES, 128, 128, 16, 64, 64): Speed(140, 2),
+        Tile(_PIECES, 128, 256, 16, 64, 64): Speed(170, 1),
+        Tile(_PIECES, 128, 64, 32, 64, 32): Speed(110, 3),
+        Tile(_PIECES, 64, 128, 32, 32, 64): Speed(108, 3),
+        Tile(_PIECES, 64, 64, 32, 32, 32): Speed(90, 5),
+        Tile(_PIECES, 64, 64, 64, 32, 32): Speed(90, 3),
+        Tile(_PIECES, 32, 32, 64, 16, 16): Speed(42, 5),
+        Tile(_PIECES, 32, 32, 32, 16, 16): Speed(40, 8),
+        Tile(_PIECES, 32, 32, 16, 16, 16): Speed(32, 8),
+        Tile(_SCALED, 128, 128, 64, 64, 64): Speed(345, 2),
+        Tile(_SCALED, 128, 256, 32, 64, 64): Speed(340, 1),
+        Tile(_SCALED, 32, 32, 32, 16, 16): Speed(65, 8),
         Tile(_NV2, 128, 128, 64, 64, 64, 8): Speed(290, 2),
         Tile(_NV2, 128, 256, 32, 64, 64, 16): Speed(300, 1),
         Tile(_REGISTERS, 128, 128, 8, 16, 8): Speed(44, 2),

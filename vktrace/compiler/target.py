@@ -49,7 +49,7 @@ class Target:
     deterministic: bool = False
     # (problem, tile) pairs that were measured on this device, and that override the defaults.
     tuned: tuple[tuple[Any, Any], ...] = ()
-    # "registers", "khr" or "nv2": use that tier wherever it applies, even if another looks faster.
+    # "registers", "khr", "nv2", "pieces" or "scaled": use that wherever it applies, even if it looks slower.
     preferred_matmul: str | None = None
     # What work costs there.
     model: DeviceModel = H100

@@ -48,8 +48,8 @@ def _slopes_before(slopes: Tensor, scale: Tensor, mask: Tensor) -> Tensor:
     return ew.select(mask, slopes * _along_rows(scale, slopes), views.zeros(slopes.type))
 
 
-def _products(q: Tensor, k: Tensor, *inner: Tensor) -> Tensor:
-    products = matmul(q, swap_last(k), FLOAT32)
+def _products(q: Tensor, k: Tensor, inner: Sequence[Tensor], precision: str) -> Tensor:
+    products = matmul(q, swap_last(k), FLOAT32, precision)
     return tanh(_modified(products, *inner)) if inner else products
 
 
@@ -71,48 +71,65 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return powers / _along_rows(total, powers), peak, total
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *modifiers: Tensor, dtype: np.dtype) -> list[Tensor]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, *modifiers: Tensor, dtype: np.dtype, precision: str = "highest"
+) -> list[Tensor]:
     inner, dropout = cap_and_dropout(modifiers[3:])
-    weights, peak, total = _softmax(_modified(_products(q, k, *inner), *modifiers[:3]))
-    return [matmul(ew.convert(_dropped(weights, dropout), v.dtype), v, dtype), peak, total]
+    weights, peak, total = _softmax(_modified(_products(q, k, inner, precision), *modifiers[:3]))
+    return [matmul(ew.convert(_dropped(weights, dropout), v.dtype), v, dtype, precision), peak, total]
 
 
 def _attention_type(
-    q: ArrayType, k: ArrayType, v: ArrayType, *modifiers: ArrayType, dtype: np.dtype
+    q: ArrayType,
+    k: ArrayType,
+    v: ArrayType,
+    *modifiers: ArrayType,
+    dtype: np.dtype,
+    precision: str = "highest",
 ) -> list[ArrayType]:
     per_row = ArrayType(q.shape[:-1], FLOAT32)
     return [ArrayType((*q.shape[:-1], v.shape[-1]), dtype), per_row, per_row]
 
 
-def _attention_vjp(operands: Sequence[Tensor], active: Sequence[bool], dtype: np.dtype) -> Any:
+def _attention_vjp(operands: Sequence[Tensor], active: Sequence[bool], dtype: np.dtype, **params: Any) -> Any:
     if any(active[3:]):
         return NotImplemented  # The gradient of a bias is as large as the scores anyway.
-    results = attention.bind(operands, {"dtype": dtype})
+    results = attention.bind(operands, {"dtype": dtype, **params})
 
     def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         # The peaks and totals go to `attention_backward` alone, whose expansion does not read them.
         (cotangent,) = views.or_zeros(cotangents[:1], results[:1])
-        return [*attention_backward.bind([*operands, cotangent, *results], {}), *[None] * len(operands[3:])]
+        return [
+            *attention_backward.bind([*operands, cotangent, *results], params),
+            *[None] * len(operands[3:]),
+        ]
 
     return results, pullback
 
 
 def _gradients(
-    q: Tensor, k: Tensor, v: Tensor, scale: Tensor, mask: Tensor, bias: Tensor, *others: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: Tensor,
+    mask: Tensor,
+    bias: Tensor,
+    *others: Tensor,
+    precision: str = "highest",
 ) -> list[Tensor]:
     (inner, dropout), cotangent = cap_and_dropout(others[:-4]), ew.convert(others[-4], v.dtype)
-    products = _products(q, k, *inner)
+    products = _products(q, k, inner, precision)
     weights, _, _ = _softmax(_modified(products, scale, mask, bias))
-    slopes = _dropped(matmul(cotangent, swap_last(v), FLOAT32), dropout)
+    slopes = _dropped(matmul(cotangent, swap_last(v), FLOAT32, precision), dropout)
     centred = slopes - _along_rows(reduce_sum.over(weights * slopes, [q.ndim - 1]), slopes)
     slopes = _slopes_before(weights * centred, scale, mask)
     if inner:
         slopes = _slopes_before(slopes * ((1 - products) * (1 + products)), *inner[:2])
     slopes = ew.convert(slopes, q.dtype)
     return [
-        matmul(slopes, k),
-        matmul(swap_last(slopes), q),
-        matmul(swap_last(ew.convert(_dropped(weights, dropout), v.dtype)), cotangent),
+        matmul(slopes, k, precision=precision),
+        matmul(swap_last(slopes), q, precision=precision),
+        matmul(swap_last(ew.convert(_dropped(weights, dropout), v.dtype)), cotangent, precision=precision),
     ]
 
 
@@ -135,10 +152,10 @@ attention: Primitive = Primitive(
 # Takes attention's operands, the cotangent and attention's results. Returns the cotangents of q, k and v.
 attention_backward: Primitive = Primitive(
     "attention_backward",
-    infer=lambda q, k, v, *others: [q, k, v],
+    infer=lambda q, k, v, *others, precision="highest": [q, k, v],
     expand=_gradients,
     has_kernel=True,
-    joint_batch=lambda *arguments: _batched(attention_backward, *arguments),
+    joint_batch=lambda *arguments, **params: _batched(attention_backward, *arguments, **params),
 )
 
 
@@ -148,4 +165,4 @@ def _with_fresh_peaks(*operands: Tensor) -> list[Tensor]:
 
 
 # Exported files may hold this older form, whose peaks are in powers of two. It finds them again.
-Primitive("attention_gradients", infer=attention_backward.infer, expand=_with_fresh_peaks)
+Primitive("attention_gradients", infer=lambda q, k, v, *others: [q, k, v], expand=_with_fresh_peaks)

@@ -17,6 +17,7 @@ from tests.compiler.fuzzing import (
     patterns,
     rare,
     recurrences,
+    tensorfloat32,
     wide_range,
 )
 from tests.compiler.fuzzing.attention import Attention
@@ -47,6 +48,7 @@ OPERATIONS = (
     | patterns.WEIGHTS
     | images.WEIGHTS
     | recurrences.WEIGHTS
+    | tensorfloat32.WEIGHTS
     | wide_range.WEIGHTS
 )
 # What a graph starts with, so that the rare and the many-sided operations are tried often enough.

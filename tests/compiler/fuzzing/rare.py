@@ -6,7 +6,7 @@ import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing import loop_nests, ordering, recurrences, training
+from tests.compiler.fuzzing import loop_nests, ordering, recurrences, tensorfloat32, training
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.compiler.device_model import H100
@@ -94,4 +94,5 @@ PROGRAMS = [
     *recurrences.PROGRAMS,
     *loop_nests.PROGRAMS,
     *training.PROGRAMS,
+    *tensorfloat32.PROGRAMS,
 ]

@@ -31,8 +31,8 @@ PASSES = [
     and path != ROOT / "vktrace/compiler/template.py"
     and "codegen" not in path.parts
 ]
-# These print, or run as their module is imported.
-_NOT_COMPILING = {"__str__", "legal_form", "tiled_template"}
+# These print, tune, or run as their module is imported.
+_NOT_COMPILING = {"__str__", "legal_form", "rivals", "tiled_template"}
 TEMPLATES = [path.stem for path in (ROOT / "kernels").glob("*/*.comp") if path.parent.name != "runtime"]
 
 

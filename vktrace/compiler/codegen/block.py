@@ -41,14 +41,15 @@ class Block(MemoryCode):
         return super().read(root, index)
 
     def packed(self, value: Value, places: Sequence[tuple[Index, list[str]]]) -> str:
-        """Eight 16-bit elements as a `uvec4`. Each has an index, and is zero unless its conditions hold."""
+        """16 bytes of elements as a `uvec4`. Each has an index, and is zero unless its conditions hold."""
+        count, per_word = len(places), len(places) // 4
         found = [self.locate_root(value, index) for index, _ in places]
         if found[0] and all(conditions == places[0][1] for _, conditions in places):
             root, start, inner = found[0]
-            if start % 8 == Index() and found == [(root, start + part, inner) for part in range(8)]:
+            if start % count == Index() and found == [(root, start + part, inner) for part in range(count)]:
                 # The bits pass through untouched, and nothing waits for them until they are used.
                 name, conditions = self.fresh("x"), " && ".join([*places[0][1], *inner]) or "true"
-                load = f"ReadQuad({self.shader.buffer(root)}).at[{start // 8}]"
+                load = f"ReadQuad({self.shader.buffer(root)}).at[{start // count}]"
                 self.lines += [f"uvec4 {name} = uvec4(0u);", f"if ({conditions}) {name} = {load};"]
                 return name
         dtype = value.type.dtype
@@ -56,7 +57,8 @@ class Block(MemoryCode):
             self.unless_outside(conditions, self.element(value, index), 0, dtype)
             for index, conditions in places
         ]
-        return f"uvec4({', '.join(scalars.to_bits(names[n : n + 2], dtype) for n in range(0, 8, 2))})"
+        words = (scalars.to_bits(names[n : n + per_word], dtype) for n in range(0, count, per_word))
+        return f"uvec4({', '.join(words)})"
 
     def write(self, root: Value, index: Index, name: str, conditions: Sequence[str] = ()) -> None:
         if root in self.shader.in_shared:

@@ -74,7 +74,7 @@ class Roots(RootSet):
             if not is_formula(node) and (template := template_for(node, target))
         }
         self.remarks: list[Refusal] = []
-        self.model = target.model
+        self.target, self.model = target, target.model
         self._formulas: dict[Value, Formula] = {}
         self._uses = Counter(value for node in graph.nodes for value in set(node.inputs))
         self._roots.update(map(self.unreshaped, graph.outputs))

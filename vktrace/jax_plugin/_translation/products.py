@@ -13,19 +13,23 @@ from vktrace.jax_plugin._translation.operation import Operation
 from vktrace.jax_plugin._translation.registry import rule
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.matmul import contract
+from vktrace.ops.matmul import canonical_precision, contract
 from vktrace.ops.promotion import wide_float
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 
+_PRECISIONS = {"DEFAULT": "tensorfloat32", "HIGH": "tensorfloat32", "HIGHEST": "highest"}
+
 
 def precision_of(op: Operation) -> str:
-    """Only `HIGH` gives up accuracy for speed, and those algorithms that ask for no more than it gives."""
+    """`DEFAULT` allows TensorFloat-32, as on CUDA. An algorithm gets the fastest way that is as accurate."""
     if (given := op.get("algorithm")) is not None:
         algorithm = stablehlo.DotAlgorithm(given)
-        parts = str(algorithm.lhs_precision_type), algorithm.num_primitive_operations
-        return "high" if parts in (("tf32", 1), ("bf16", 3)) else "highest"
-    return "high" if set(op.get("precision_config", ())) == {"HIGH"} else "highest"
+        types = {str(algorithm.lhs_precision_type), str(algorithm.rhs_precision_type)}
+        if algorithm.num_primitive_operations == 1:
+            return "highest" if types & {"f32", "f64"} else "tensorfloat32"
+        return "high" if (types, algorithm.num_primitive_operations) == ({"bf16"}, 3) else "highest"
+    return canonical_precision([_PRECISIONS[name] for name in op.get("precision_config", ()) or ["DEFAULT"]])
 
 
 def multiplicands(a: Tensor, b: Tensor, result: np.dtype) -> tuple[Tensor, Tensor, np.dtype]:

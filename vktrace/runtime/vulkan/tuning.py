@@ -20,7 +20,7 @@ from vktrace.runtime.vulkan.disk_cache import DiskCache
 
 _FORMAT = "tuning 1"
 MAX_CANDIDATES = 8
-# Tiles differ only in their order of summation, so a larger difference means a fault of the driver's.
+# Tiles differ only in their rounding, so a larger difference means a fault of the driver's.
 MAX_DIFFERENCE = 2e-2
 
 
@@ -45,7 +45,7 @@ class Tuner:
         return replace(self._target, tuned=tuple(pair for pair in chosen if pair[1] in candidates[pair[0]]))
 
     def _candidates(self, problem: Problem, default: Tile) -> list[Tile]:
-        return list(dict.fromkeys([default, *tiles.ranked(problem, self._target)]))[:MAX_CANDIDATES]
+        return list(dict.fromkeys([default, *tiles.rivals(problem, default, self._target)]))[:MAX_CANDIDATES]
 
     def _measure(
         self, graph: Graph, arguments: Sequence[Buffer | np.ndarray], candidates: dict[Problem, list[Tile]]

@@ -13,7 +13,7 @@ from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.attention import attention, attention_backward
-from vktrace.ops.matmul import matmul_p
+from vktrace.ops.matmul import canonical_precision, matmul_p
 from vktrace.ops.reductions import reduce_sum
 from vktrace.transforms.attention_pattern.algebra import Algebra
 from vktrace.transforms.attention_pattern.edges import described
@@ -198,16 +198,18 @@ class Attention:
     def bind(self, node: Node, get: Callable[[Value], Tensor]) -> Tensor:
         """The result of one of the `products`."""
         result, cotangent, rearrange = self.products[node]
+        asked = [each.params["precision"] for each in (self.softmax.product, *self.products)]
+        params = {"precision": canonical_precision(asked)}
         if None not in self._bound:
             operands = self._bind_operands(get)
             dtype = self._dtype or operands[2].dtype
-            self._bound[None] = [*operands, *attention.bind(operands, {"dtype": dtype})]
+            self._bound[None] = [*operands, *attention.bind(operands, {"dtype": dtype, **params})]
         operands, results = self._bound[None][:-3], self._bound[None][-3:]
         if cotangent is None:
             return rearrange(results[0])
         if cotangent not in self._bound:
             given = self._bind_placed(self._cotangents[cotangent], get)
-            self._bound[cotangent] = attention_backward.bind([*operands, given, *results], {})
+            self._bound[cotangent] = attention_backward.bind([*operands, given, *results], params)
         gradient = self._bound[cotangent][result]
         if self.softmax.group and result is not Result.Q_GRADIENT:
             gradient = reduce_sum.over(gradient, [gradient.ndim - 3])

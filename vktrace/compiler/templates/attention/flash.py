@@ -30,6 +30,7 @@ class FlashProblem(NamedTuple):
     # None if q and v differ in theirs.
     dtype: np.dtype | None
     drops: bool = False
+    precision: str = "highest"
 
     @staticmethod
     def of(mode: str, q: ArrayType, k: ArrayType, v: ArrayType) -> "FlashProblem":
@@ -69,6 +70,8 @@ class FlashPlan(NamedTuple):
     is_capped: bool = False
     # What dropout does to a weight that it drops: "select" makes it 0, and "multiply" 0 times as large.
     dropout: str | None = None
+    # Whether the arrays are float32 that was cut into two pieces of bfloat16; see in_pieces.py.
+    in_pieces: bool = False
 
     @property
     def array_count(self) -> int:
@@ -85,7 +88,11 @@ def _flash_type(
     dtype: np.dtype,
 ) -> list[ArrayType]:
     per_row = ArrayType(q.shape[:2], dtypes.FLOAT32)
-    results = {"forward": [per_row, per_row], "queries": [], "keys": [v]}
+    results = {
+        "forward": [per_row, per_row],
+        "queries": [],
+        "keys": [v.with_dtype(dtype) if plan.in_pieces else v],
+    }
     return [(k if plan.mode == "keys" else q).with_dtype(dtype), *results[plan.mode]]
 
 
@@ -93,7 +100,7 @@ def _flash_type(
 # the cotangent; the scale, mask and bias; whether keys may be skipped; three spans of keys for each block of
 # queries; and, for gradients, each query's peak, the inverse of its total and its mean slope.
 # A capped one ends with the scale, mask and bias inside its tanh. With dropout, the three operands of
-# dropout.py come after all others.
+# dropout.py come next. The second pieces of arrays that were cut are the very last.
 flash = Primitive("flash", infer=_flash_type)
 
 

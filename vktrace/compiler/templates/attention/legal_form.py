@@ -24,6 +24,7 @@ from vktrace.compiler.templates.attention.flash import (
     describe,
     flash,
 )
+from vktrace.compiler.templates.attention.in_pieces import cut_arrays
 from vktrace.compiler.templates.attention.skipping import HiddenKeys
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
@@ -50,12 +51,14 @@ def _backward(target: Target, node: Node, *operands: Tensor) -> Sequence[Tensor]
     # The gradient for a few queries is left decomposed. Its scores are small, and its kernels would round the
     # products otherwise than the forward one, whose peaks they must meet.
     is_short = operands[0].shape[-2] < MIN_MATRIX_ROWS
-    return expansion(node).apply(list(operands)) if is_short else gradients(target, *operands)
+    return expansion(node).apply(list(operands)) if is_short else gradients(target, *operands, **node.params)
 
 
-def _choose(mode: str, operands: Sequence[Tensor], target: Target) -> tuple[FlashProblem, FlashPlan]:
+def _choose(
+    mode: str, operands: Sequence[Tensor], precision: str, target: Target
+) -> tuple[FlashProblem, FlashPlan]:
     problem = FlashProblem.of(mode, *(x.type for x in operands[:3]))
-    problem = problem._replace(drops=bool(cap_and_dropout(operands[6:])[1]))
+    problem = problem._replace(drops=bool(cap_and_dropout(operands[6:])[1]), precision=precision)
     return problem, plans_for(flash, describe, problem, target)[0]
 
 
@@ -80,6 +83,7 @@ def _launch(
     queries, keys = round_up(q.shape[-2], query_block), round_up(k.shape[-2], key_block)
     hidden = HiddenKeys(mask, bias, model)
     arrays = [views.grow(x, plan.width) for x in (q, k, v, *extra[:1])]
+    arrays, second_pieces = cut_arrays(arrays) if plan.in_pieces else (arrays, [])
     formulas = [
         scale,
         views.grow(mask, queries, keys, fill=False),
@@ -92,7 +96,8 @@ def _launch(
         *operands_for_kernel(dropout, queries, keys),
     ]
     flat = [
-        views.reshape(x, (scale.size, *x.shape[scale.ndim :])) for x in (*arrays, *map(unstored, formulas))
+        views.reshape(x, (scale.size, *x.shape[scale.ndim :]))
+        for x in (*arrays, *map(unstored, formulas), *second_pieces)
     ]
     plan = plan._replace(is_capped=bool(inner), dropout=kind_of(dropout))
     return flash.bind(flat, {"problem": problem, "plan": plan, "dtype": dtype})
@@ -104,15 +109,17 @@ def _narrowed(operands: Sequence[Tensor]) -> list[Tensor]:
     return [q, k, *operands[2:]] if q.dtype == k.dtype else list(operands)
 
 
-def forward(target: Target, *given: Tensor, dtype: np.dtype, is_part: bool = False) -> list[Tensor]:
+def forward(
+    target: Target, *given: Tensor, dtype: np.dtype, precision: str = "highest", is_part: bool = False
+) -> list[Tensor]:
     q, k, v, *_ = operands = _narrowed(given)
-    (problem, plan), keys = _choose("forward", operands, target), k.shape[-2]
+    (problem, plan), keys = _choose("forward", operands, precision, target), k.shape[-2]
     groups = math.prod(q.shape[:-2]) * ceil_div(q.shape[-2], plan.own)
     filling_device = target.model.multiplying_groups_per_core * target.cores // groups
     wanted = min(filling_device, _most_parts(plan, keys, target.model))
     parts, length = split_length(keys, max(wanted, ceil_div(keys, MAX_KEYS)), 128)
     if parts > 1 and not is_part:
-        return _in_parts(target, operands, parts, length, dtype)
+        return _in_parts(target, operands, parts, length, dtype, precision)
     out, peak, total = _launch(problem, plan._replace(divides=not is_part), operands, [], dtype, target.model)
     return [
         _trimmed(out, (*q.shape[:-1], v.shape[-1]), 2),
@@ -128,7 +135,7 @@ def _most_parts(plan: FlashPlan, keys: int, model: DeviceModel) -> int:
 
 
 def _in_parts(
-    target: Target, operands: Sequence[Tensor], parts: int, length: int, dtype: np.dtype
+    target: Target, operands: Sequence[Tensor], parts: int, length: int, dtype: np.dtype, precision: str
 ) -> list[Tensor]:
     """Few queries cannot occupy the device, so parts of the keys become a batch axis, and merge after."""
     q, k, v, scale, mask, bias, *optional = operands
@@ -152,7 +159,7 @@ def _in_parts(
         split(bias, last, -math.inf),
         *(split(x, last, 0) if x.ndim == q.ndim else repeated(x) for x in optional),
     )
-    outs, peaks, totals = forward(target, *pieces, dtype=dtypes.FLOAT32, is_part=True)
+    outs, peaks, totals = forward(target, *pieces, dtype=dtypes.FLOAT32, precision=precision, is_part=True)
     # Repeating the weights for every feature makes the three reductions one kernel, which suits few outputs.
     shape = outs.shape if outs.size <= target.model.small_size else (*peaks.shape, 1)
     peaks, totals = (views.restore_axes(x, [x.ndim], shape) for x in (peaks, totals))
@@ -175,7 +182,7 @@ def _in_parts(
     ]
 
 
-def gradients(target: Target, *given: Tensor) -> list[Tensor]:
+def gradients(target: Target, *given: Tensor, precision: str = "highest") -> list[Tensor]:
     """Two kernels compute the weights again, so that neither needs atomics: one by queries, one by keys."""
     operands, (cotangent, out, peak, total) = _narrowed(given[:-4]), given[-4:]
     q, k, v, *_ = operands
@@ -186,6 +193,8 @@ def gradients(target: Target, *given: Tensor) -> list[Tensor]:
     found = [
         x
         for mode in ("queries", "keys")
-        for x in _launch(*_choose(mode, operands, target), operands, extra, given[0].dtype, target.model)
+        for x in _launch(
+            *_choose(mode, operands, precision, target), operands, extra, given[0].dtype, target.model
+        )
     ]
     return [_trimmed(x, like.shape, 2) for x, like in zip(found, (q, k, v), strict=True)]

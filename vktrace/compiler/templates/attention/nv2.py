@@ -38,9 +38,15 @@ def block_of(roots: Roots, value: Value, rows: Side, transposed: bool = False) -
     return viewed_tile(roots, value, lambda row, column: ravel([batch, row, column], shape), rows, features)
 
 
-def _store_operands(roots: Roots, node: Node) -> None:
+def _pieces(node: Node, number: int) -> list[Value]:
+    """The operands that together are q, k, v or the cotangent."""
     plan = node.params["plan"]
-    for number, value in enumerate(node.inputs[: plan.array_count]):
+    return [node.inputs[number], *([node.inputs[number - plan.array_count]] if plan.in_pieces else [])]
+
+
+def store_operands(roots: Roots, node: Node) -> None:
+    plan = node.params["plan"]
+    for number, value in ((n, x) for n in range(plan.array_count) for x in _pieces(node, n)):
         is_own = (number in (1, 2)) == (plan.mode == "keys")
         if (
             block_of(roots, value, Side("block", plan.own if is_own else plan.other, value.type.shape[1]))
@@ -56,9 +62,12 @@ def _macros(slots: Slots) -> str:
     other = Side("turn", slots.plan.other, slots.other[0].type.shape[1])
 
     def load(value: Value, rows: Side, transposed: bool = False) -> str:
-        tile = block_of(roots, value, rows, transposed)
-        assert tile is not None
-        return tile.load("matrix", shader.buffer(tile.root))
+        loads = []
+        for number, piece in enumerate(_pieces(slots.node, slots.node.inputs.index(value))):
+            tile = block_of(roots, piece, rows, transposed)
+            assert tile is not None
+            loads.append(tile.load(f"PIECE(matrix, {number})", shader.buffer(tile.root)))
+        return " ".join(loads)
 
     def store(root: Value, position: Index) -> str:
         tile = result_block(slots.node, root, position)
@@ -75,14 +84,15 @@ def _macros(slots: Slots) -> str:
     return "\n".join(f"#define {name}(matrix) {text}" for name, text in macros.items())
 
 
-def _write(shader: Shader, node: Node, plan: FlashPlan) -> Launch:
+def write(shader: Shader, node: Node, plan: FlashPlan) -> Launch:
     slots, result = Slots(shader, node), node.outputs[0].type.dtype
     return slots.launch(
         tensors=matrices.declarations({slots.dtype, result}) + _macros(slots),
         extensions=matrices.extensions({slots.dtype, result}, workgroup=True),
+        in_pieces=int(plan.in_pieces),
         nearest_half="np_nearly_round_bf16(x)" if slots.dtype == BFLOAT16 else "x",
         nearest_result=matrices.before_conversion("x", result),
     )
 
 
-NV2 = attention_template("attention_nv2", rank=0, plans=_plans, store_operands=_store_operands, write=_write)
+NV2 = attention_template("attention_nv2", rank=0, plans=_plans, store_operands=store_operands, write=write)

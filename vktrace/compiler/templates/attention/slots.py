@@ -18,6 +18,7 @@ class Slots:
         self.shader, self.results = shader, node.outputs
         self.plan: FlashPlan = node.params["plan"]
         arrays, self.formulas = node.inputs[: self.plan.array_count], node.inputs[self.plan.array_count :]
+        self.formulas = self.formulas[: -len(arrays)] if self.plan.in_pieces else self.formulas
         by_query, by_key = [arrays[0], *arrays[3:]], list(arrays[1:3])
         self.own, self.other = (by_key, by_query) if self.plan.mode == "keys" else (by_query, by_key)
         self.node = node

@@ -1,9 +1,12 @@
 """The template for 16-bit products on tensor cores, through VK_KHR_cooperative_matrix."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from vktrace.compiler.codegen.block import Block
-from vktrace.compiler.codegen.shader import Launch, Shader
+from vktrace.compiler.codegen.shader import Launch, Shader, fill
 from vktrace.compiler.device_model import Tile
 from vktrace.compiler.target import MatrixShape, Target
 from vktrace.compiler.template import Shared
@@ -18,7 +21,7 @@ MAX_MULTIPLICATIONS_PER_LANE = 4
 MAX_STRIP_COLUMNS = 64
 
 
-def _can_run(problem: Problem, tile: Tile, target: Target) -> bool:
+def can_run(problem: Problem, tile: Tile, target: Target) -> bool:
     fragment, subgroup = matrix_shape(problem.dtype, target), target.subgroup_size
     if fragment is None or subgroup is None:
         return False
@@ -62,46 +65,88 @@ def _staging(tile: Tile, fragment: MatrixShape, along_depth: tuple[bool, bool]) 
     return Staging(slice_a, slice_b, strip_n, strip_run, fragment.m * strip_run)
 
 
-def _most_shared(problem: Problem, tile: Tile, target: Target) -> list[Shared]:
+def most_shared(problem: Problem, tile: Tile, target: Target) -> list[Shared]:
     """For operands that lie in the order which has the most runs."""
     fragment = matrix_shape(problem.dtype, target)
     assert fragment is not None
     return _staging(tile, fragment, (tile.m > tile.k, tile.n > tile.k)).arrays(tile)
 
 
-def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
-    product = Product(shader, node)
-    problem, (rows, columns, depth) = product.problem, product.padded(tile)
-    fragment = matrix_shape(problem.dtype, shader.target)
-    assert fragment is not None
-    staging = _staging(tile, fragment, (product.a.along_depth, product.b.along_depth))
-    width = 1 if problem.n % 8 else 8
-    totals = [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"]
-
-    def load(operand: Operand, line_count: int) -> str:
-        block = Block(shader)
-        places = [product.place(block, operand, *at) for at in product.chunk(operand, 8, line_count, depth)]
+def loads(product: Product, tile: Tile, operands: tuple[Operand, Operand]) -> dict[str, str]:
+    """The bodies of the functions that load 16 bytes of each operand."""
+    *line_counts, depth = product.padded(tile)
+    texts = {}
+    for name, operand, line_count in zip(("load_a", "load_b"), operands, line_counts, strict=True):
+        block, width = Block(product.shader), 16 // operand.value.type.dtype.itemsize
+        chunk = product.chunk(operand, width, line_count, depth)
+        places = [product.place(block, operand, *at) for at in chunk]
         block.lines.append(f"return {block.packed(operand.value, places)};")
-        return block.text()
+        texts[name] = block.text()
+    return texts
 
-    return shader.launch(
-        problem.tile_count(tile),
-        flops=problem.flops,
-        subgroups=True,
-        shared=staging.arrays(tile),
+
+def halves(product: Product, tile: Tile, operands: tuple[Operand, Operand]) -> str:
+    """The GLSL that multiplies 16-bit operands."""
+    return fill(
+        "matmul/halves.glsl",
+        **loads(product, tile, operands),
+        half=MATRIX_TYPES[operands[0].value.type.dtype],
+    )
+
+
+def _store_width(product: Product) -> int:
+    """How many neighbours an invocation finishes. If they fill one vector, a store fills whole sectors."""
+    shader = product.shader
+    sizes = [
+        member.node.outputs[0].type.dtype.itemsize for member in shader.fusion.stored_members(shader.group)
+    ]
+    width = 4 if min(sizes, default=4) >= 4 or product.problem.dtype.itemsize == 4 else 8
+    return 1 if product.problem.n % width else width
+
+
+def launch(
+    product: Product,
+    tile: Tile,
+    staged: Tile,
+    dtypes: Sequence[np.dtype],
+    shared: Sequence[Shared] = (),
+    **slots: Any,
+) -> Launch:
+    """A kernel whose slices in shared memory are as deep as `staged`'s, and hold one of `dtypes`."""
+    shader, problem, (rows, columns, _) = product.shader, product.problem, product.padded(tile)
+    fragment = matrix_shape(dtypes[0], shader.target)
+    assert fragment is not None
+    staging = _staging(staged, fragment, (product.a.along_depth, product.b.along_depth))
+    width = _store_width(product)
+    totals = [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"]
+    fragments = fill(
+        "matmul/fragments.glsl",
         **staging._asdict(),
-        extensions=extensions({problem.dtype}, workgroup=False),
-        tiles=product.tiles(tile),
-        half=MATRIX_TYPES[problem.dtype],
+        shared="\n".join(map(str, staging.arrays(tile))),
+        staged_k=staged.k,
         subgroup=shader.target.subgroup_size,
         fragment_m=fragment.m,
         fragment_n=fragment.n,
         fragment_k=fragment.k,
-        load_a=load(product.a, rows),
-        load_b=load(product.b, columns),
         width=width,
         store=product.epilogue(totals[:width], rows, columns),
     )
+    return shader.launch(
+        problem.tile_count(tile),
+        flops=problem.flops,
+        subgroups=True,
+        shared=shared,
+        extensions=extensions(set(dtypes), workgroup=False),
+        tiles=product.tiles(tile),
+        fragments=fragments,
+        **slots,
+    )
 
 
-KHR = tiled_template("matmul_khr", _can_run, shared=_most_shared, write=_write)
+def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
+    product = Product(shader, node)
+    multiplying = halves(product, tile, (product.a, product.b))
+    return launch(product, tile, tile, [product.problem.dtype], halves=multiplying)
+
+
+KHR = tiled_template("matmul_khr", can_run, shared=most_shared, write=_write)

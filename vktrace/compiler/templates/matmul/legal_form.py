@@ -2,19 +2,20 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from vktrace.compiler.passes.legalize import legal_form
-from vktrace.compiler.passes.simplify import beneath, producer
 from vktrace.compiler.primitives import rearranged
 from vktrace.compiler.sizes import MAX_DEPTH, ceil_div, round_up, split_length
 from vktrace.compiler.target import Target
-from vktrace.compiler.templates.matmul import tiles
+from vktrace.compiler.templates.matmul import scaled, scaling, tiles
 from vktrace.compiler.templates.matmul.problem import Problem
 from vktrace.compiler.templates.matrices import matrix_shape
 from vktrace.compiler.templates.rows.template import fold_rows
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
+from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
@@ -36,6 +37,8 @@ def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) ->
     problem = Problem.of(a.type, b.type, precision)
     if _splits_into_halves(problem, target):
         return views.reshape(_matmul(target, *bfloat16_triples(a, b), dtype, "highest"), shape)
+    if _is_worth_scaling(problem, target) and not any(map(scaling.repeats_elements, (a, b))):
+        return views.reshape(_scaled_matmul(target, a, b, dtype, precision), shape)
     if min(problem.m, problem.n, problem.k) >= target.model.many_lines and matrix_shape(
         problem.dtype, target
     ):
@@ -51,42 +54,74 @@ def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) ->
 
 def _with_aligned_rows(x: Tensor, target: Target) -> Tensor:
     """`x`, or a zero-padded copy if its rows in memory are of a length that rules out vector loads."""
-    flipped = producer(beneath(x, views.reshape_p), views.transpose_p)
-    order = list(flipped.params["order"]) if flipped else []
-    is_transposed = bool(flipped) and order[-2:] == [len(order) - 1, len(order) - 2]
-    rows, columns = x.shape[:0:-1] if is_transposed else x.shape[1:]
+    stored, is_transposed = scaling.as_stored(x)  # So that products of `y` and `y.T` share one copy.
+    columns = stored.shape[2]
     if columns % 8 == 0 or columns < target.model.shortest_realigned_row:
         return x
-    stored = swap_last(x) if is_transposed else x
-    if (
-        flipped
-        and is_transposed
-        and order[:-2] == sorted(order[:-2])
-        and flipped.operand.shape[-2:] == (rows, columns)
-    ):
-        stored = views.reshape(
-            flipped.operand, stored.shape
-        )  # So that products of `y` and `y.T` share one copy.
     padded = rearranged(views.pad(stored, [(0, 0, 0), (0, 0, 0), (0, -columns % 64, 0)]))
     return swap_last(padded) if is_transposed else padded
 
 
+def _in_parts(a: Tensor, b: Tensor, parts: int, length: int) -> tuple[Tensor, Tensor]:
+    """Parts of the depth become further matrices of the batch."""
+    if parts == 1:
+        return a, b
+    count, rows, columns = parts * len(a), a.shape[1], b.shape[2]
+    return (
+        views.reshape(views.move_axis(views.split_axis(a, 2, parts, length, 0), 2, 0), (count, rows, length)),
+        views.reshape(
+            views.move_axis(views.split_axis(b, 1, parts, length, 0), 1, 0), (count, length, columns)
+        ),
+    )
+
+
+def _sum_of_parts(product: Callable[..., Tensor], parts: int, dtype: Any, target: Target) -> Tensor:
+    if parts == 1:
+        return product(dtype=dtype)
+    partial = product(dtype=dtypes.widened(dtype))
+    partial = views.reshape(partial, (parts, len(partial) // parts, *partial.shape[1:]))
+    return ew.convert(fold_rows(reduce_sum, partial, (0,), target), dtype)
+
+
 def _split_matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
     """A deep product with few outputs is split along its depth."""
-    problem = Problem.of(a.type, b.type, precision)
-    shape = problem[:3]
-    parts, length = _parts(problem, target)
-    if parts == 1:
-        return matmul(a, b, dtype, precision)
-    a = views.reshape(
-        views.move_axis(views.split_axis(a, 2, parts, length, 0), 2, 0),
-        (parts * problem.batch, problem.m, length),
+    parts, length = _parts(Problem.of(a.type, b.type, precision), target)
+    product = functools.partial(matmul, *_in_parts(a, b, parts, length), precision=precision)
+    return _sum_of_parts(product, parts, dtype, target)
+
+
+def _scaled_matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
+    parts, length = _parts(Problem.of(a.type, b.type, precision), target, scaled.scaled_matmul)
+    left, right = scaling.scaled(a, target), scaling.scaled(b, target)
+    operands = (
+        *_in_parts(a, b, parts, length),
+        *_in_parts(left.halves, right.halves, parts, length),
+        *_in_parts(left.is_unfit, right.is_unfit, parts, length // scaling.BLOCK),
+        left.exponent,
+        right.exponent,
     )
-    b = views.reshape(
-        views.move_axis(views.split_axis(b, 1, parts, length, 0), 1, 0), (len(a), length, problem.n)
+    product = functools.partial(scaled.scaled_matmul, *operands, precision=precision)
+    return _sum_of_parts(product, parts, dtype, target)
+
+
+def _is_worth_scaling(problem: Problem, target: Target) -> bool:
+    """Whether one product of float16 and the passes that prepare it beat two of bfloat16."""
+    is_ruled_out = target.preferred_matmul in ("registers", "pieces")
+    if is_ruled_out or not tiles.ranked(problem, target, scaled.scaled_matmul):
+        return False
+    model, elements = target.model, problem.batch * (problem.m + problem.n) * problem.k
+    preparing = elements * model.bytes_to_scale / model.bytes_per_microsecond + 3 * model.dispatch_time
+    with_copies, without = (
+        _time(problem, _parts(problem, target, primitive), target, primitive)
+        for primitive in (scaled.scaled_matmul, matmul_p)
     )
-    partial = matmul(a, b, dtypes.widened(dtype), precision)
-    return ew.convert(fold_rows(reduce_sum, views.reshape(partial, (parts, *shape)), (0,), target), dtype)
+    return target.preferred_matmul == "scaled" or preparing + with_copies < without
+
+
+def _time(problem: Problem, split: tuple[int, int], target: Target, primitive: Primitive) -> float:
+    return min(
+        tiles.estimate(problem, tile, target, *split) for tile in tiles.ranked(problem, target, primitive)
+    )
 
 
 def bfloat16_triples(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,9 +153,10 @@ def _splits_into_halves(problem: Problem, target: Target) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parts(problem: Problem, target: Target) -> tuple[int, int]:
+def _parts(problem: Problem, target: Target, primitive: Primitive = matmul_p) -> tuple[int, int]:
     """Into how many parts of what length to split the depth."""
-    model, depth, fewest = target.model, problem.k, ceil_div(problem.k, MAX_DEPTH)
+    model, depth = target.model, problem.k
+    fewest = ceil_div(depth, MAX_DEPTH if primitive is matmul_p else scaled.MAX_DEPTH)
     if problem.is_thin(target):
         groups = problem.batch * ceil_div(problem.m, 4) * ceil_div(problem.n, 8)
         wanted = min(model.multiplying_groups_per_core * target.cores // groups, depth // model.shortest_part)
@@ -129,8 +165,9 @@ def _parts(problem: Problem, target: Target) -> tuple[int, int]:
     even = [split_length(depth, count, 64) for count in (1, *counts) if count >= fewest]
     lengths = [round_up(ceil_div(depth, count), 64) for count in counts]
     ragged = [(ceil_div(depth, length), length) for length in lengths]
-    runnable = tiles.ranked(problem, target)
+    shortest = round_up(ceil_div(depth, fewest), 64)
     return min(
-        dict.fromkeys(even + ragged) or [split_length(depth, fewest, 64)],
-        key=lambda split: min(tiles.estimate(problem, tile, target, *split) for tile in runnable),
+        dict.fromkeys(split for split in even + ragged if split[1] <= shortest)
+        or [(ceil_div(depth, shortest), shortest)],
+        key=lambda split: _time(problem, split, target, primitive),
     )

@@ -26,6 +26,10 @@ class Operand(NamedTuple):
     def lines(self) -> int:
         return self.value.type.shape[1 if self.depth_is_last else 2]
 
+    @property
+    def depth(self) -> int:
+        return self.value.type.shape[2 if self.depth_is_last else 1]
+
     def offset(self, batch: Index, line: Index, depth: Index) -> Index:
         return ravel(
             [batch, line, depth] if self.depth_is_last else [batch, depth, line], self.value.type.shape
@@ -51,6 +55,11 @@ class Product:
             along_depth=is_contiguous(offset, "depth") or not is_contiguous(offset, "line")
         )
 
+    def alongside(self, left: Value, right: Value) -> tuple[Operand, Operand]:
+        """Further matrices that go with the first and the second operand, in the order of `a` and `b`."""
+        a, b = (right, left) if self.is_swapped else (left, right)
+        return self.a._replace(value=a), self.b._replace(value=b)
+
     def main_offset(self, operand: Operand) -> Index | None:
         """Where the operand's largest array is read, in terms of the variables `line` and `depth`."""
         survey = Survey(self.shader.fusion.roots)
@@ -66,7 +75,7 @@ class Product:
     def place(self, block: Block, operand: Operand, line: Index, depth: Index) -> tuple[Index, list[str]]:
         """An index, and the conditions for it to be within the depth. Lines past the end do not matter."""
         conditions: list[str] = []
-        line, depth = block.confine(line, operand.lines, []), block.confine(depth, self.problem.k, conditions)
+        line, depth = block.confine(line, operand.lines, []), block.confine(depth, operand.depth, conditions)
         return operand.offset(self.batch, line, depth), conditions
 
     def element(self, block: Block, operand: Operand, line: Index, depth: Index) -> str:

@@ -11,21 +11,32 @@ from vktrace.compiler.sizes import ceil_div
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, plans_for
 from vktrace.compiler.templates.matmul.problem import Problem, describe
+from vktrace.compiler.templates.pieces import may_cut
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
+from vktrace.core.primitive import Primitive
 from vktrace.ops.matmul import matmul_p
 
+# What each tiled template computes, by its name.
+_PRIMITIVES: dict[str, Primitive] = {}
 
-def tiled_template(name: str, can_run: Callable[[Problem, Tile, Target], bool], **fields: Any) -> Template:
+
+def tiled_template(
+    name: str,
+    can_run: Callable[[Problem, Tile, Target], bool],
+    primitive: Primitive = matmul_p,
+    **fields: Any,
+) -> Template:
     """A template whose plans are those of the model's tiles that have its name, and that it `can_run`."""
 
     def plans(problem: Problem, target: Target) -> list[Tile]:
         tiles = () if problem.is_thin(target) else target.model.tiles
         return [tile for tile in tiles if tile.template == name and can_run(problem, tile, target)]
 
+    _PRIMITIVES[name] = primitive
     return Template(
         name,
-        (matmul_p,),
+        (primitive,),
         describe=describe,
         plans=plans,
         cost=_rank,
@@ -37,9 +48,14 @@ def tiled_template(name: str, can_run: Callable[[Problem, Tile, Target], bool], 
     )
 
 
-def ranked(problem: Problem, target: Target) -> list[Tile]:
+def ranked(problem: Problem, target: Target, primitive: Primitive = matmul_p) -> list[Tile]:
     """The tiles that the device can run, best first."""
-    return [plan for plan in plans_for(matmul_p, describe, problem, target) if isinstance(plan, Tile)]
+    return [plan for plan in plans_for(primitive, describe, problem, target) if isinstance(plan, Tile)]
+
+
+def rivals(problem: Problem, tile: Tile, target: Target) -> list[Tile]:
+    """The tiles that could take this one's place, best first."""
+    return ranked(problem, target, _PRIMITIVES[tile.template])
 
 
 def _rank(problem: Problem, tile: Tile, target: Target) -> float:
@@ -71,7 +87,8 @@ def estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1, lengt
 
 
 def _store_operands(roots: Roots, node: Node) -> None:
-    a, b = node.inputs
-    if a.type.dtype in dtypes.HALVES:
+    a, b = node.inputs[:2]
+    is_cut = may_cut(a.type.dtype, node.params["precision"], roots.target)
+    if a.type.dtype in dtypes.HALVES or is_cut:
         store_for_vector_loads(roots, a, passes=ceil_div(b.type.shape[2], roots.model.usual_tile_lines))
         store_for_vector_loads(roots, b, passes=ceil_div(a.type.shape[1], roots.model.usual_tile_lines))
