@@ -120,6 +120,51 @@ def _affine_maps(m, v):
     return lax.associative_scan(_affine, (m, v), reverse=True)
 
 
+def unrolled_scan(operator, xs, axis=0):
+    """As JAX writes it out: each half is spread out with zeros, and the two are added."""
+    length = xs[0].shape[axis]
+
+    def part(xs, start, stop=None, stride=1):
+        return [lax.slice_in_dim(x, start, stop, stride, axis) for x in xs]
+
+    def spread(x, first):
+        widths = (first, length - first - 2 * x.shape[axis] + 1, 1)
+        return lax.pad(x, np.zeros((), x.dtype), [widths if n == axis else (0, 0, 0) for n in range(x.ndim)])
+
+    if length < 2:
+        return xs
+    odd = unrolled_scan(operator, operator(part(xs, 0, length - 1, 2), part(xs, 1, None, 2)), axis)
+    rest = operator(part(odd, 0, (length - 1) // 2), part(xs, 2, None, 2))
+    even = [jnp.concatenate(pair, axis) for pair in zip(part(xs, 0, 1), rest, strict=True)]
+    return [spread(x, 0) + spread(y, 1) for x, y in zip(even, odd, strict=True)]
+
+
+def _decay(earlier, later):
+    return earlier[0] * later[0], later[0] * earlier[1] + later[1]
+
+
+def _unrolled_recurrence(a, x):
+    def batched(a, x):
+        return vktrace.vmap(lambda x: unrolled_scan(_decay, [a, x])[1], 1)(x)
+
+    y, pullback = vktrace.vjp(batched, jnp.sign(a), x)
+    return y, pullback(x.swapaxes(0, 1) + 1)
+
+
+def _unrolled_folds(x):
+    operators = [lax.add, lax.mul, lambda a, b: a + b + b, lax.max]
+    return [unrolled_scan(lambda a, b, f=f: [f(*a, *b)], [jnp.sign(x.T)], 1) for f in operators]
+
+
+def _other_interleavings(x):
+    def spread(x):
+        return lax.pad(x, 0.0, [(1, 0, 1), (0, 0, 0)])
+
+    halves = lax.slice_in_dim(x, 0, 20, 2)
+    sums = [spread(halves) + spread(y) for y in (x.T[:, 1::2].T, halves.T.reshape(10, 3), halves[::-1])]
+    return sums, spread(halves) + jnp.zeros(x.shape), lax.pad(halves[:2], 0.0, [(1, 0, 1), (0, 0, 0)]) + x[:4]
+
+
 def _scatters(x, at):
     table, wide = jnp.zeros(5, x.dtype), jnp.zeros(9000, x.dtype)
     return (
@@ -154,6 +199,9 @@ PROGRAMS = [
     (lambda x: (lax.cumsum(x, 0, reverse=True) + 1, x.ravel().cumsum()), [(7001, 3)], [F32], _with(cores=16)),
     (lambda x: lax.associative_scan(lambda a, b: a + b + 1, x), [(40,)], [I32], _with()),
     (_affine_maps, [(20, 3, 3), (20, 3)], [I32] * 2, lambda target: replace(target, shared_bytes=16 << 10)),
+    (_unrolled_recurrence, [(18, 3), (18, 4, 3)], [F32] * 2, _with()),
+    (_unrolled_folds, [(17, 2)], [F32], _with()),
+    (_other_interleavings, [(20, 3)], [F32], _with()),
     (_scatters, [(3001,)] * 2, [F32, I32], _with(small_size=64)),
     (lambda x, at: jnp.zeros((3, 64), I32).at[at].add(x), [(300, 64), (300,)], [I32] * 2, _with()),
 ]

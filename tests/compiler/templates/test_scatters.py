@@ -37,3 +37,11 @@ def test_a_place_with_no_update_keeps_its_negative_zero():
         np.float32([-0.0, -0.0]), np.ones(5000, np.int32)
     )
     assert np.asarray(result).tobytes() == np.float32([-0.0, 5000]).tobytes()
+
+
+def test_whole_rows_are_set(rng):
+    rows, places = rng.standard_normal((700, 24), np.float32), rng.permutation(900)[:700].astype(np.int32)
+    expected = np.zeros((900, 24), np.float32)
+    expected[places] = rows
+    result = vktrace.jit(lambda rows, places: jnp.zeros((800, 24)).at[places].set(rows))(rows, places)
+    np.testing.assert_array_equal(result, expected[:800])

@@ -2,6 +2,7 @@
 
 import math
 
+from vktrace.compiler import sizes
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.index import variable
@@ -10,6 +11,7 @@ from vktrace.compiler.primitives import copy
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Operands, Template
 from vktrace.compiler.templates.map import launch_items
+from vktrace.compiler.templates.scan import running_totals
 from vktrace.compiler.templates.sorting.whole import sorted_order
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
@@ -18,6 +20,7 @@ from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
 from vktrace.ops.promotion import widened_if_half
+from vktrace.transforms.scalar_graphs import scalar_graph
 
 
 @legal_form(indexing.scatter)
@@ -66,25 +69,32 @@ def _fold_duplicates(
 ) -> tuple[Tensor, Tensor]:
     """Sort the updates by place and fold each run in a fixed order. All but a run's last get the place -1."""
     order = sorted_order(ew.convert(place + 1, dtypes.UINT32), places.bit_length(), target)
-    place, totals, distance = indexing.gather(place, order), indexing.gather(updates, order), 1
-    while distance < len(place):
-        same = views.restore_axes(
-            views.pad(place, [(distance, -distance, 0)], -2) == place, [1], totals.shape
+    place, totals = indexing.gather(place, order), indexing.gather(updates, order)
+
+    def restarting(total: Tensor, at: Tensor, update: Tensor, later_at: Tensor) -> list[Tensor]:
+        return [ew.select(at == later_at, combine(total, update), update), later_at]
+
+    if len(place) > 1:
+        operator = scalar_graph(restarting, [totals.dtype, place.dtype] * 2)
+        totals, _ = running_totals(
+            [totals, views.restore_axes(place, [1], totals.shape)], operator, 0, False, target
         )
-        earlier = views.pad(totals, [(distance, -distance, 0), (0, 0, 0)])
-        totals, distance = ew.select(same, combine(earlier, totals), totals), distance * 2
     is_last = views.pad(place, [(-1, 1, 0)], -2) != place
     return ew.select(is_last, place, views.full(place.type, -1)), totals
 
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:
     (x, updates, places), block, conditions = node.inputs, Block(shader), list[str]()
-    item, columns = variable("item", updates.type.size), updates.type.shape[1]
-    place = variable(block.let("uint", f"uint({block.element(places, item // columns)})"), 1 << 32)
-    index = block.confine(place, x.type.shape[0], conditions) * columns + item % columns
-    block.write(node.outputs[0], index, block.element(updates, item))
+    size, columns = updates.type.size, updates.type.shape[1]
+    is_large = size >= shader.target.model.smallest_vector_map
+    width = sizes.dividing_width(columns, min(8, 16 // x.type.dtype.itemsize)) if is_large else 1
+    first = variable("item", size // width) * width
+    place = variable(block.let("uint", f"uint({block.element(places, first // columns)})"), 1 << 32)
+    index = block.confine(place, x.type.shape[0], conditions) * columns + first % columns
+    for part in range(width):
+        block.write(node.outputs[0], index + part, block.element(updates, first + part))
     block.flush(conditions)
-    return launch_items(shader, updates.type.size, body=block.text())
+    return launch_items(shader, size // width, body=block.text())
 
 
 DISTINCT = Template(
