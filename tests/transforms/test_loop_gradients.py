@@ -1,6 +1,7 @@
 """What the gradient of a loop keeps, what a step of it costs, and how nests of loops grow."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,8 +11,11 @@ import vktrace
 import vktrace.numpy as jnp
 from tests.parity import assert_trees_close
 from vktrace import lax
+from vktrace.compiler.device_model import H100
 from vktrace.compiler.program import Dispatch, Repeat, walk
+from vktrace.compiler.target import Target
 from vktrace.core.tracer import Trace
+from vktrace.runtime.devices import current_device
 
 ROWS, WIDTH = 100, 8
 BUFFER_BYTES = 4 * ROWS * WIDTH
@@ -217,6 +221,8 @@ def nest(level, depth):
     ("level", "transform"), [(x, y) for x in LEVELS for y in NESTED if (x, y) != ("while", "grad")]
 )
 def test_twice_the_depth_takes_a_fixed_multiple_of_the_tracing_and_the_kernels(monkeypatch, level, transform):
+    # Free dispatches keep a shallow nest from becoming one kernel, which would leave nothing to compare with.
+    monkeypatch.setattr(current_device(), "_target", Target(model=replace(H100, dispatch_time=0)))
     transformed, power = NESTED[transform]
     recorded, record = [], Trace.record
     monkeypatch.setattr(Trace, "record", lambda *arguments: recorded.append(1) or record(*arguments))

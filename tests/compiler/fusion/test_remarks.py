@@ -39,8 +39,8 @@ def scanned(step):
         (lambda x, y: jnp.tanh(jnp.sin(x))[:, None] * y, [(8,), (8, 8)], "read many times"),
         (lambda x: [x + n for n in range(400)], [(8,)], "kernel is full"),
         (lambda x, w: (y := x / x.sum(), y @ w), [(1, 64), (64, 64)], "must reach memory"),
-        (scanned(lambda x: x / x.sum()), [(64,)], "its body has reduce_sum"),
-        (scanned(jnp.sin), [(1 << 22,)], "longer than its dispatches"),
+        (scanned(lambda x: x[::-1] + 1), [(1 << 20,)], "its examples read each other"),
+        (scanned(lambda x: jnp.tanh(x @ x)), [(1024, 1024)], "longer than its dispatches"),
     ],
 )
 def test_a_refusal_names_its_reason_and_the_users_line(function, shapes, reason):

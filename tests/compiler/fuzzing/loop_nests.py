@@ -33,8 +33,16 @@ def _without_spare_memory(target):
     return replace(lone(target), memory_bytes=0)
 
 
+def _with_model(**changes):
+    return lambda target: replace(target, model=replace(H100, **changes))
+
+
 def _small(x):
     return x % 7 - 3
+
+
+def _repeated(step, count=3, wrap=False):
+    return lambda *xs: lax.fori_loop(0, count, lambda _, x: step(x), list(xs) if wrap else xs[0])
 
 
 def _scanned(step, first, length=5):
@@ -155,6 +163,10 @@ def network(h):
     return lax.scan(step, h, xs, reverse=True)
 
 
+def half_network(h):
+    return network(h)
+
+
 def deep_product(w):
     data = _weights(1030, len(w))
     return lax.fori_loop(0, 3, lambda _, w: _small(_small(data @ w) @ data), w)
@@ -200,6 +212,23 @@ def common_parameters(x):
     return vktrace.value_and_grad(loss)(jnp.array([-1.0, 2.0]))
 
 
+def tallies(x):
+    def step(state):
+        counts, bins, place = state
+        counts = lax.cond(place > 2, lambda: counts.at[place[None], place[None] % 2].add(2), lambda: counts)
+        return counts, bins.at[jnp.stack([place, place // 2])].add(1), (3 * place + counts[1, 0] + 1) % 19
+
+    return _repeated(lambda state: list(step(state)), 6, wrap=True)(jnp.stack([x, x], 1), -x, abs(x[0]))
+
+
+def scans_and_checkpoints(x):
+    def step(x):
+        sums = lax.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (x % 2, x))[1]
+        return _small(sums + vktrace.grad(vktrace.checkpoint(lambda y: (y * y * y).sum()))(x))
+
+    return _repeated(step)(x)
+
+
 # One example's function, the shape and dtype of its argument, and the targets to try.
 _BOTH = (lone, teams)
 _PER_EXAMPLE = [
@@ -215,24 +244,113 @@ _PER_EXAMPLE = [
     (swaps, (21,), I32, _BOTH),
     (ranks, (7,), F32, [teams]),
     (network, (24,), F32, [teams]),
-    (network, (24,), F16, [plain_teams]),
+    (half_network, (24,), F16, [plain_teams]),
     (deep_product, (5,), F32, [teams]),
     (matrices, (4, 4), I32, _BOTH),
     (long_formula, (2,), I32, [lone]),
     (gradient, (5,), F32, [lone]),
+    (tallies, (19,), I32, [teams]),
+    (scans_and_checkpoints, (5,), F32, [lone]),
     (narrow_carries, (5,), I32, [teams]),
 ]
 # As in rare.py.
-PROGRAMS = [
-    (vktrace.vmap(function), [(EXAMPLES, *shape)], [dtype], target)
+NESTS = {
+    f"{function.__name__}-{target.__name__}": (vktrace.vmap(function), [(EXAMPLES, *shape)], [dtype], target)
     for function, shape, dtype, targets in _PER_EXAMPLE
     for target in targets
+} | {
+    "common_parameters": (common_parameters, [(600, 2)], [F32], _without_spare_memory),
+    "two_vmaps": (vktrace.vmap(vktrace.vmap(collatz)), [(2, 3)], [I32], lone),
+    "long_sum": (
+        lambda x: lax.fori_loop(0, 3, lambda _, y: (x * y + 1).sum() % 5, 1),
+        [(1500,)],
+        [I32],
+        lone,
+    ),
+    "slices": (_repeated(lambda x: _small(x[::-1] * 2), 900), [(4,)], [I32], lone),
+    "in_a_branch": (
+        lambda x: lax.cond(x[0] > -5, _repeated(jnp.cumsum), lambda x: jnp.sort(x).cumsum(), x),
+        [(4,)],
+        [I32],
+        lone,
+    ),
+    "transposed_inputs": (
+        vktrace.vmap(lambda xs: lax.scan(lambda y, x: (_small(y * x + 1), None), 0, xs)[0]),
+        [(8, 9)],
+        [I32],
+        lone,
+    ),
+    "few_weights": (_repeated(lambda h: _small(_weights(20, 20) @ h)), [(20,)], [F32], teams),
+    "transposed_weights": (
+        lambda w, h: _repeated(lambda h: _small(w @ h))(h),
+        [(36, 36), (36,)],
+        [F32] * 2,
+        teams,
+    ),
+}
+
+
+def _many_steps(x):
+    for n in range(300):
+        x = (x + n).sum(1, keepdims=True) % 5 + x % 3
+    return x
+
+
+def _until_all(test, mask):
+    return lambda x: lax.while_loop(lambda x: test(x).any(), lambda x: jnp.where(mask(x), x + 1, x), x)
+
+
+_OWN_SHADER = vktrace.kernel(
+    "void main() { out0[0] = in0[0] + 1; }",
+    out_shape=vktrace.ShapeDtypeStruct((1,), I32),
+    grid=1,
+    workgroup=1,
+)
+# Each keeps its dispatches, for the reason that it is listed under.
+DECLINED = {
+    "longer than its dispatches": (
+        _repeated(lambda x: x + 1),
+        [(4,)],
+        [I32],
+        _with_model(dispatch_time=0, cache_miss_factor=1e9),
+    ),
+    "could meet the watchdog": (
+        _repeated(lambda x: x + 1),
+        [(4,)],
+        [I32],
+        _with_model(submission_flops_per_core=1),
+    ),
+    "fit in shared memory": (
+        _repeated(lambda x: _small(x @ _weights(64, 64))),
+        [(64,)],
+        [F32],
+        lambda target: replace(teams(target), shared_bytes=600, max_allocation_bytes=1 << 20),
+    ),
+    "too many arrays": (_repeated(lambda xs: [x + 1 for x in xs], wrap=True), [(2,)] * 31, [I32] * 31, lone),
+    "too long": (_repeated(_many_steps), [(2, 8)], [I32], lone),
+    "an empty array": (
+        _repeated(lambda xs: [xs[0] + 1, xs[1] + 1], wrap=True),
+        [(2,), (0,)],
+        [I32] * 2,
+        lone,
+    ),
+    "its body has kernel": (_repeated(_OWN_SHADER), [(1,)], [I32], lone),
+    "stop at different times": (
+        lambda x: lax.while_loop(lambda x: (x < 4).any(), lambda x: jnp.where(x < 4, x + 1 + x[0] % 2, x), x),
+        [(70,)],
+        [I32],
+        lone,
+    ),
+}
+PROGRAMS = [
+    *NESTS.values(),
+    *DECLINED.values(),
+    # These look like the loops that `vmap` makes, and are not.
+    (_until_all(lambda x: x < 1, lambda x: x < 4), [(5,)], [I32], lone),
+    (_until_all(lambda x: x.sum(0) < 1, lambda x: x.sum(0) < 1), [(5, 3)], [I32], lone),
+    (lambda x: lax.while_loop(lambda x: x < 5, lambda x: x + 1, x), [()], [I32], lone),
+    (lambda x: lax.while_loop(lambda x: False, lambda x: x + 1, x), [()], [I32], lone),
 ]
-NAMES = [
-    f"{function.__name__}-{target.__name__}" for function, _, _, targets in _PER_EXAMPLE for target in targets
-]
-PROGRAMS.append((common_parameters, [(600, 2)], [F32], _without_spare_memory))
-NAMES.append("common_parameters")
 
 
 def looping_examples(b, item):

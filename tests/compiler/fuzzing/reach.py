@@ -11,6 +11,7 @@ from tests.paths import ROOT
 # These describe, place or check a program, and rewrite nothing. Every other file counts as a pass.
 _NOT_PASSES = {
     "allocations",
+    "code",
     "device_model",
     "dispatches",
     "hazards",

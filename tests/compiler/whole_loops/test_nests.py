@@ -17,9 +17,15 @@ def teams_of(program):
     return [int(re.search(r"#define TEAM (\d+)", source)[1]) for source in loops]
 
 
-@pytest.mark.parametrize("program", loop_nests.PROGRAMS, ids=loop_nests.NAMES)
-def test_a_nest_matches_the_reference(device, program):
-    case = directed_case(program, 0, device.target)
+@pytest.mark.parametrize("reason", loop_nests.DECLINED)
+def test_a_loop_that_keeps_its_dispatches_says_why(device, reason):
+    compiled = compile_case(directed_case(loop_nests.DECLINED[reason], 0, device.target))
+    assert any(reason in remark for remark in compiled.remarks), compiled.remarks
+
+
+@pytest.mark.parametrize("name", loop_nests.NESTS)
+def test_a_nest_matches_the_reference(device, name):
+    case = directed_case(loop_nests.NESTS[name], 0, device.target)
     compiled = compile_case(case)
     assert teams_of(compiled) and not any("for each step" in remark for remark in compiled.remarks)
     check_case(case, device)
