@@ -27,10 +27,9 @@ void share() {
 // Two slices a round overlap a little better, which is worth the longer code in a deep product.
 const uint ROUND = TILES_K >= 32u && TILES_K % 2u == 0u ? 2u : 1u;
 
-// The next slice loads while this one is multiplied. There is room for one slice only: a second would cost
-// the core a resident workgroup.
+// The first slice must have been fetched. The next one loads while this one is multiplied. There is room for
+// one slice only: a second would cost the core a resident workgroup.
 void multiply_halves() {
-    fetch(HALF_SLICE(0u));
     [[dont_unroll]] for (uint first = 0u; first < HALF_SLICES; first += ROUND) {
         [[unroll]] for (uint n = 1u; n <= ROUND; n++) {
             // Loading the last slice twice is quicker than a branch.

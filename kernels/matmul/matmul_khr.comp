@@ -16,6 +16,7 @@ ${halves}
 void main() {
     if (!find_tile()) return;
     start();
+    fetch(0u);
     multiply_halves();
     barrier();
     finish();

@@ -64,10 +64,13 @@ void sort_slices() {
 void main() {
     if (!find_tile()) return;
     start();
+    // The first slice is most often fit, so it need not wait for the flags.
+    fetch(0u);
+    int whole = exponent(), some = whole >> 1;
     sort_slices();
+    if (order[0] != 0u) fetch(order[0]);
     if (fit_count > 0u) multiply_halves();
     // The power may be beyond float32, though the results are not.
-    int whole = exponent(), some = whole >> 1;
     EACH_FRAGMENT totals[i][j] = totals[i][j] * intBitsToFloat(some + 127 << 23);
     // In a branch, the driver cannot join the two factors.
     if (whole != some) EACH_FRAGMENT totals[i][j] = totals[i][j] * intBitsToFloat(whole - some + 127 << 23);

@@ -22,7 +22,7 @@ def assert_agrees(function, *args, tolerance=1e-5):
     """`tolerance` is relative to each result's largest finite magnitude. Integers must be equal."""
     results = []
     for platform in "vulkan", "cpu":
-        with jax.default_device(jax.devices(platform)[0]):
+        with jax.default_device(jax.devices(platform)[0]), jax.default_matmul_precision("highest"):
             results.append(jax.tree.leaves(jax.jit(lambda *args: function(*args))(*args)))
     for got, expected in zip(*results, strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
@@ -66,7 +66,8 @@ def bytes_moved(program):
 def both_programs(function, *args):
     """The plugin's, and that of vktrace's own API. The arguments are `shaped`."""
     own_args = jax.tree.map(lambda x: vktrace.ShapeDtypeStruct(x.shape, x.dtype), args)
-    own = trace_tree(functools.partial(function, vktrace), own_args)[0].graph
+    with vktrace.default_matmul_precision("tensorfloat32"):  # As JAX's default allows.
+        own = trace_tree(functools.partial(function, vktrace), own_args)[0].graph
     return from_jax(functools.partial(function, jax), *args), compile_graph(own, RICHEST)
 
 

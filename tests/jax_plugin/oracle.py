@@ -23,7 +23,7 @@ def assert_equal_arrays(actual, expected, tolerance=0):
 
 def run_function(platform, function, *arguments):
     device = jax.devices(platform)[0]
-    with jax.default_device(device):
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
         results = jax.tree.leaves(jax.jit(function)(*arguments))
     assert all(x.devices() == {device} for x in results)
     return results

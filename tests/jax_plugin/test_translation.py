@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from tests.jax_plugin.both_ways import shaped, translated
 from tests.jax_plugin.oracle import assert_agrees, assert_equal_arrays, run_function
 
 FLOATS = [np.float32, np.float16, jnp.bfloat16]
@@ -80,6 +81,23 @@ def test_shapes_and_empty_arrays(rng):
         )
 
     assert_agrees(rearranged, rng.normal(size=(4, 5)).astype(np.float32), np.float32(7), np.uint32(2**32 - 1))
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        (None, "tensorfloat32"),
+        ("tensorfloat32", "tensorfloat32"),
+        ("TF32_TF32_F32", "tensorfloat32"),
+        ("BF16_BF16_F32_X3", "high"),
+        ("F32_F32_F32", "highest"),
+        ("highest", "highest"),
+        (("default", "highest"), "highest"),
+    ],
+)
+def test_a_product_is_as_accurate_as_on_cuda(asked, expected):
+    graph = translated(lambda x: jnp.dot(x, x, precision=asked), shaped(4, 4))
+    assert [node.params["precision"] for node in graph.nodes if "precision" in node.params] == [expected]
 
 
 def test_products_of_mixed_dtypes(rng):

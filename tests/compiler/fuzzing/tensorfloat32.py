@@ -49,6 +49,7 @@ PROGRAMS = [
     _program(lambda a, b: a.T @ b, (1100, 19), (1100, 21)),
     _program(lambda a, b: jnp.einsum("ibk,bkj->bij", a, b), (20, 2, 70), (2, 70, 24), preferred=None),
     _program(lambda a, b: jnp.einsum("ibk,jkb->bij", a, b), (20, 2, 70), (24, 70, 2)),
+    _program(lambda *xs: jnp.dot(*(x.astype(np.float16).astype(np.float32) for x in xs)), (20, 24), (24, 20)),
     _program(_convolve, (2, 8, 6, 6), (16, 8, 3, 3)),
     _program(_uniform_attention, (1, 32, 1, 32)),
     _program(_uniform_attention, (1, 32, 1, 160)),

@@ -217,6 +217,14 @@ def test_the_model_chooses_by_size_and_epilogues_fuse():
     assert names(layer, (4096, 4096), (4096, 4096), target=Target()) == ["matmul_registers"]
 
 
+def test_operands_that_were_16_bits_take_one_product():
+    def widened(left, right):
+        return lambda a, b: a.astype(left).astype(F32) @ b.astype(right).astype(F32)
+
+    assert names(widened("float16", "float16"), *[(512, 512)] * 2)[-1] == "matmul_khr"
+    assert names(widened("float16", "bfloat16"), *[(512, 512)] * 2)[-1] == "matmul_pieces"
+
+
 def test_a_product_and_its_gradients_share_their_copies():
     def both(x, w, cotangent):
         out, pull_back = vktrace.vjp(product, x, w)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vktrace.compiler.passes.legalize import legal_form
+from vktrace.compiler.passes.simplify import without_widening
 from vktrace.compiler.primitives import rearranged
 from vktrace.compiler.sizes import MAX_DEPTH, ceil_div, round_up, split_length
 from vktrace.compiler.target import Target
@@ -28,7 +29,18 @@ SPLITS = (*range(2, 9), 12, 16, 32, 64, 128, 256)
 
 @legal_form(matmul_p)
 def _legal_form(target: Target, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if node.params["precision"] == "tensorfloat32":
+        a, b = _narrowed(a, b)
     return _matmul(target, a, b, **node.params)
+
+
+def _narrowed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Operands that were both cast up from one 16-bit dtype need neither pieces nor scales."""
+    for dtype in (dtypes.FLOAT16, dtypes.BFLOAT16):
+        left, right = without_widening(a, dtype), without_widening(b, dtype)
+        if left.dtype == right.dtype == dtype:
+            return left, right
+    return a, b
 
 
 def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
