@@ -217,11 +217,12 @@ class Roots(RootSet):
         elif self._uses[value] > 1 and formula.sources and node.primitive is not unstored:
             if formula.cost * self.model.bytes_per_addition > ROUND_TRIP_BYTES:
                 self._store_under_views(value, "it is costly, and has several readers")
-            elif formula.cost and _elements_read(formula, value) > 1.5 * value.type.size:
+            elif formula.cost and _elements_read(formula, node) > 1.5 * value.type.size:
                 self._store_under_views(value, "it reads several arrays, and has several readers")
 
 
-def _elements_read(formula: Formula, value: Value) -> float:
-    """Those of a narrower dtype than the value's count for less."""
-    size, itemsize = value.type.size, value.type.dtype.itemsize
+def _elements_read(formula: Formula, node: Node) -> float:
+    """Those of a narrower dtype than would be stored count for less. A cast is stored at its narrower end."""
+    ends = (*node.inputs, *node.outputs) if node.primitive is convert_p else node.outputs
+    size, itemsize = node.outputs[0].type.size, min(x.type.dtype.itemsize for x in ends)
     return sum(min(x.type.size, size) * min(x.type.dtype.itemsize / itemsize, 1) for x in formula.sources)

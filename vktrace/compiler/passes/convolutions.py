@@ -62,11 +62,37 @@ def _suits_strips(node: Node, target: Target) -> bool:
     """Whether it is worth the depthwise template. As a reduction, small work fuses with more."""
     filters, result = _filters_and_result(node)
     _, *window, inputs, _ = filters.shape
-    if inputs > 1 or filters.dtype not in dtypes.COMPUTED_IN_FLOAT32 or math.prod(window) == 1:
-        return False
-    fits = window[-1] <= MAX_TAPS and math.prod(window[:-1]) <= MAX_LINES
     is_shallow = is_depthwise(node) or math.prod(window) <= MAX_SHALLOW_TAPS
-    return fits and is_shallow and result.size >= target.model.small_size
+    return inputs == 1 and is_shallow and _fits_strips(filters) and result.size >= target.model.small_size
+
+
+def _fits_strips(filters: ArrayType) -> bool:
+    window = filters.shape[1:-2]
+    if filters.dtype not in dtypes.COMPUTED_IN_FLOAT32 or math.prod(window) == 1:
+        return False
+    return window[-1] <= MAX_TAPS and math.prod(window[:-1]) <= MAX_LINES
+
+
+def _has_few_outputs(node: Node, target: Target) -> bool:
+    """As the layer has that ends in an image. Its filters' gradient would be a product with no reuse."""
+    filters, _ = _filters_and_result(node)
+    groups, *_, inputs, outputs = filters.shape
+    is_large = node.inputs[0].type.size >= target.model.small_size and inputs >= VECTOR
+    return groups == 1 and outputs <= MAX_DEPTHWISE_OUTPUTS and is_large and _fits_strips(filters)
+
+
+def _gradient_by_outputs(x: Tensor, cotangent: Tensor, filters: ArrayType, geometry: Geometry) -> Tensor:
+    """For one output it is that of a depthwise convolution, whose channels all have the same cotangent."""
+    _, *window, inputs, outputs = filters.shape
+    apart = views.reshape(views.move_axis(x, -1, 0), (inputs, *x.shape[1:-1], 1))
+    own, way, gradients = filters.with_shape((inputs, *window, 1, 1)), lines.Way(True, True), []
+    for output in range(outputs):
+        shared = views.broadcast_to(
+            views.cut_axis(cotangent, -1, output, output + 1), (inputs, *cotangent.shape[1:-1], 1)
+        )
+        gradient = views.move_axis(lines.filter_gradient(apart, shared, own, geometry, way), 0, -1)
+        gradients.append(views.reshape(gradient, (1, *window, inputs, 1)))
+    return views.concatenate(gradients, len(window) + 2)
 
 
 def expand(node: Node, operands: Sequence[Tensor], channels_last: bool, target: Target) -> Tensor:
@@ -80,6 +106,8 @@ def expand(node: Node, operands: Sequence[Tensor], channels_last: bool, target: 
     if node.primitive is filter_gradient:
         if by_lines:
             return lines.filter_gradient(x, second, node.outputs[0].type, geometry, way)
+        if _has_few_outputs(node, target):
+            return _gradient_by_outputs(x, second, node.outputs[0].type, geometry)
         return filter_gradient_as_product(x, second, **node.params)
 
     def convolve(filters: Tensor, geometry: Geometry) -> Tensor:
