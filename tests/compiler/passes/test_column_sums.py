@@ -5,7 +5,7 @@ import pytest
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing.training import batch_norm, group_norm
+from tests.compiler.fuzzing.training import batch_norm, group_norm, normalised, stem
 from tests.compiler.lowering import f32, lower
 
 
@@ -38,6 +38,20 @@ def test_norms_and_their_gradients(rng, norm, shape):
     expected = vktrace.jit(step(norm), device=vktrace.devices()[-1])(*arrays)
     for ours, theirs in zip(vktrace.jit(step(norm))(*arrays), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-5 * np.abs(theirs).max())
+
+
+def test_a_group_norm_after_a_convolution_keeps_its_channels_in_order():
+    def loss(x, w):
+        y = stem(x, w)
+        groups = y.reshape(*y.shape[:3], 8, 8)
+        scaled = (groups - groups.mean((1, 2, 4), keepdims=True)) / groups.std((1, 2, 4), keepdims=True)
+        return jnp.tanh(scaled + normalised(groups, (1, 2, 4))).sum()
+
+    program = lower(vktrace.grad(loss, 1), f32(4, 8, 64, 64), f32(3, 3, 8, 64))
+    assert names(program).count("columns") == 2
+    assert not any(
+        d.kernel.name == "rows" and d.bytes_moved >= 4 * 32 * 32 * 64 * 4 for d in program.dispatches
+    )
 
 
 variance = vktrace.jit(lambda x: jnp.var(x, 0))

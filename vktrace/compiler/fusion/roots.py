@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from vktrace.compiler.primitives import (
     LEAST_INEXACT_COST,
-    column_moments,
-    column_sums,
     copy,
     is_formula,
     overwritten,
@@ -197,14 +195,12 @@ class Roots(RootSet):
         )
 
     def _is_statistic(self, node: Node, formula: Formula) -> bool:
-        """What follows from the sums of a batch norm costs nothing in the kernel that finishes those."""
-        makers = (self.producers.get(x) for x in formula.sources)
-        finishing = (maker.inputs[0] for maker in makers if maker and maker.primitive is reduce_sum)
-        return node.primitive is views.broadcast_p and any(
-            self.producers[x].primitive in (column_sums, column_moments)
-            for partial in finishing
-            for x in self._formula(partial).sources
-            if x in self.producers
+        """What follows from partial sums, as in a batch norm, is free in the kernel that finishes those."""
+        size, makers = node.outputs[0].type.size, (self.producers.get(x) for x in formula.sources)
+        sums = (maker for maker in makers if maker and maker.primitive is reduce_sum)
+        is_stretch = node.primitive is views.broadcast_p and size >= self.model.small_size
+        return is_stretch and any(
+            x.outputs[0].type.size > 1 and 8 * x.inputs[0].type.size <= size for x in sums
         )
 
     def _store_if_long_or_shared(self, node: Node) -> None:

@@ -63,6 +63,12 @@ def _are_last(channels: Channels) -> bool:
     return bool(channels) and channels[0].step == 1
 
 
+def _has_more(channels: Channels, known: Channels) -> bool:
+    """Whether they include those that are `known`. A group norm's statistics bring only the groups along."""
+    new, old = channels[0], known[0]
+    return new != old and new.step <= old.step and new.step * new.size >= old.step * old.size
+
+
 class ChannelFlow:
     """The values of a graph, and of those inside it, that should have their channels last in memory."""
 
@@ -195,11 +201,11 @@ class ChannelFlow:
         pending = [(start, channels)]
         while pending:
             value, channels = pending.pop()
-            if channels and value not in self.made:
+            if channels and (value not in self.made or _has_more(channels, self.made[value])):
                 self.made[value] = channels
                 pending += [(heir, channels[:1]) for heir in self._heirs.get(value, ())]
                 for reader in self._readers[value]:
-                    if len(reader.outputs) == 1 and reader.outputs[0] not in self.made:
+                    if len(reader.outputs) == 1:
                         pending.append((reader.outputs[0], _across(reader, value, channels, True)))
 
     def _spread_backwards(self, start: Value, channels: Channels) -> None:
