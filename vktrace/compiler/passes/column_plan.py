@@ -40,7 +40,7 @@ class Columns(NamedTuple):
         return math.prod(self.shape[self.first : self.end])
 
     @property
-    def count(self) -> int:
+    def width(self) -> int:
         return math.prod(self.shape[self.end :])
 
 
@@ -201,7 +201,7 @@ class ColumnPlan:
 
     def _join(self, value: Value, columns: Columns, position: int) -> Pass:
         """The latest pass over one of the same arrays that can take `value`, or else a new one."""
-        keys = [(x, value.type.size, columns.count) for x in self._arrays.get(value, [value])]
+        keys = [(x, value.type.size, columns.width) for x in self._arrays.get(value, [value])]
         open_passes = (
             found
             for found in map(self._latest.get, keys)

@@ -111,11 +111,11 @@ class _Rewriter:
             return self._moments(x, columns).sums
         members = self._plan.passes[x, columns].members
         rows = math.gcd(*(each.rows for each in members.values()))
-        partials = column_sums.bind(*self._operands(list(members), rows, columns.count))
+        partials = column_sums.bind(*self._operands(list(members), rows, columns.width))
         return _by_axes(partials[list(members).index(x)], columns)
 
     def _moments(self, x: Value, columns: Columns) -> _Moments:
-        operands, params = self._operands([x], columns.rows, columns.count)
+        operands, params = self._operands([x], columns.rows, columns.width)
         found = [_by_axes(each, columns) for each in column_moments.bind(operands, params)]
         left = columns.rows - views.iota(found[0].shape, -1) * params["length"]
         counts = ew.minimum(left, views.full(left.type, params["length"]))

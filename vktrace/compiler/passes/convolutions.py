@@ -151,7 +151,8 @@ def _unfolded(node: Node, x: Tensor, second: Tensor) -> Tensor:
     plain = Geometry(*((*entry[:-1], last) for entry, last in zip(geometry, (1, (0, 0), 1, 1), strict=True)))  # type: ignore[arg-type]
     params = {**node.params, "geometry": plain}
     if node.primitive is filter_gradient:
-        gradient = filter_gradient_as_product(wide, second, **params | {"shape": (*outer, 1, depth, outputs)})
+        params["shape"] = (*outer, 1, depth, outputs)
+        gradient = filter_gradient_as_product(wide, second, **params)
         return views.reshape(views.cut_axis(gradient, -2, 0, size * inputs), node.outputs[0].type.shape)
     filters = views.grow(views.reshape(second, (*outer, 1, size * inputs, outputs)), depth, outputs)
     return convolution_as_product(wide, rearranged(filters), **params)

@@ -40,11 +40,11 @@ partial_gradients = Primitive(
 
 
 class Strips(NamedTuple):
-    """An invocation has `width` channels of `length` neighbouring results. A row takes `count` strips."""
+    """An invocation has `width` channels of `length` neighbouring results."""
 
     width: int
     length: int
-    count: int
+    per_row: int
 
 
 def _enough_invocations(target: Target) -> int:
@@ -78,7 +78,7 @@ def _in_parts(target: Target, node: Node, lines: Tensor, cotangent: Tensor) -> T
     window = {name: node.params[name] for name in ("size", "stride", "dilation")}
     strips = _strips(cotangent.shape, window["size"], window["stride"], target)
     groups, rows, count, _, channels = lines.shape
-    steps, invocations = rows * strips.count, _enough_invocations(target)
+    steps, invocations = rows * strips.per_row, _enough_invocations(target)
     filling = ceil_div(invocations, groups * count * channels // strips.width)
     parts = ceil_div(steps, min(ceil_div(steps, filling), MAX_TURNS))
     parts = ceil_div(parts, side := _side_by_side(channels // strips.width, target)) * side
@@ -168,8 +168,8 @@ def _write_forward(shader: Shader, node: Node) -> Launch:
     lanes = _largest_divisor(chunks, target.model.lanes)
     lanes = lanes if 4 * lanes >= target.model.lanes else chunks
     height = _largest_divisor(rows, 16) if _side_by_side(chunks, target) <= 2 else 1
-    order = (groups, rows // height, strips.count, chunks // lanes, height, lanes)
-    item = variable("item", groups * rows * strips.count * chunks)
+    order = (groups, rows // height, strips.per_row, chunks // lanes, height, lanes)
+    item = variable("item", groups * rows * strips.per_row * chunks)
     group, band, strip, section, row, lane = unravel(item, order)
     row, channel, line = band * height + row, (section * lanes + lane) * width, variable("turn", count)
 
@@ -197,14 +197,14 @@ def _write_gradient(shader: Shader, node: Node) -> Launch:
     cotangent, result = node.inputs[1], node.outputs[0].type
     (parts, groups, count, size, channels), (_, rows, columns, _) = result.shape, cotangent.type.shape
     width, length, _ = strips = _strips(cotangent.type.shape, size, node.params["stride"], shader.target)
-    side, steps = _side_by_side(channels // width, shader.target), rows * strips.count
+    side, steps = _side_by_side(channels // width, shader.target), rows * strips.per_row
     item, turns = variable("item", result.size // (size * width)), ceil_div(steps, parts)
     group, outer, line, inner, chunk = unravel(item, (groups, parts // side, count, side, channels // width))
     part, channel = outer * side + inner, chunk * width
 
     load, store = Block(shader), Block(shader)
     step = variable("turn", turns) * parts + part
-    row, strip = unravel(load.confine(step, steps, []), (rows, strips.count))
+    row, strip = unravel(load.confine(step, steps, []), (rows, strips.per_row))
     for j in range(length):
         column = load.confine(strip * length + j, columns, [])
         _load(load, f"strip[{j}]", cotangent, [group, row, column, channel], width, [])
@@ -212,7 +212,7 @@ def _write_gradient(shader: Shader, node: Node) -> Launch:
     for tap, c in itertools.product(range(size), range(width)):
         store.finish(ravel([part, group, line, Index(tap), channel + c], result.shape), f"taps[{tap}][{c}]")
     tests = [f"{step} < {steps}u"] * (step.high >= steps)
-    tests += [f"({step}) % {strips.count}u * STRIP + j < {columns}u"] * (columns % length > 0)
+    tests += [f"({step}) % {strips.per_row}u * STRIP + j < {columns}u"] * (columns % length > 0)
     slots |= {
         "gradient": 1,
         "exists": " && ".join(tests) or "true",

@@ -161,7 +161,7 @@ class Algebra:
         masks = [factor for factor in self._masks if factor in exponents]
         selects = {factor in self._selecting for factor in masks}
         require(len(selects) == 1, "one mask selects among its weights, and another multiplies them")
-        numbers = [
+        numbers: list[tuple[Primitive, Value]] = [
             (primitive, value)
             for detail, value in self._numbers.items()
             for kind, primitive in zip(_NUMBERS, (ew.multiply, ew.divide), strict=True)
@@ -244,7 +244,7 @@ class Algebra:
             keeps = numbers[1] == 0
             mask, kept = self._mask(condition, keeps), self._meaning(first if keeps else second)
             # Any other selection is followed by arithmetic with the total, and so keeps a NaN.
-            if self._dropout is None and len(kept) == 1 and _of_kinds(*kept, "sum", "product"):
+            if self._dropout is None and len(kept) == 1 and _of_kinds(next(iter(kept)), "sum", "product"):
                 self._selecting.update(factor for term in mask for factor, _ in term)
             return _times(mask, kept)
         # The derivative of `maximum` shares itself out by such choices. They are finite, so 0 times one is 0.

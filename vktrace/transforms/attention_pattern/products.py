@@ -15,7 +15,7 @@ from vktrace.ops import views
 from vktrace.ops.attention import attention, attention_backward
 from vktrace.ops.matmul import canonical_precision, matmul_p
 from vktrace.ops.reductions import reduce_sum
-from vktrace.transforms.attention_pattern.algebra import Algebra
+from vktrace.transforms.attention_pattern.algebra import Algebra, Dropout
 from vktrace.transforms.attention_pattern.edges import described
 from vktrace.transforms.attention_pattern.softmax import Identity, Softmax, Step
 from vktrace.transforms.attention_pattern.walks import (
@@ -64,7 +64,7 @@ class Attention:
         if self._v is None:
             raise Mismatch("the values are not multiplied by its powers over their total")
         self.v: Placed = self._v
-        self._dropout = self._algebra.dropout()
+        self._dropout: Dropout | None = self._algebra.dropout()
         self._masks: list[Rearrangement] = []
         self._check_gradients()
         self._plan_operands()
