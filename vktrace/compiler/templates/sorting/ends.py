@@ -49,9 +49,7 @@ def _first(keys: Tensor, count: int, descending: bool, target: Target) -> Tensor
         return views.cut_axis(order, last, 0, count)
 
     keys, chunks = settled(keys), sizes.ceil_div(length, chunk)
-    unsigned = as_unsigned(keys, descending)
-    pieces = views.split_axis(unsigned, last, chunks, chunk, dtypes.extremes(unsigned.dtype)[1])
-    chosen = _first(fold_rows(reduce_min, pieces, (last + 1,), target), count, False, target)
+    chosen = _first(_least_of_chunks(keys, chunk, descending, target), count, False, target)
     # In the order of the row, so that ties among the candidates still go to the earliest.
     chosen = take_along_last(
         chosen, sorted_order(ew.convert(chosen, dtypes.UINT32), chunks.bit_length(), target)
@@ -62,6 +60,19 @@ def _first(keys: Tensor, count: int, descending: bool, target: Target) -> Tensor
     candidates = as_unsigned(take_along_last(keys, positions), descending)
     candidates = ew.select(positions < length, candidates, largest_like(candidates))
     return take_along_last(positions, _first(candidates, count, False, target))
+
+
+def _least_of_chunks(keys: Tensor, chunk: int, descending: bool, target: Target) -> Tensor:
+    """A short last chunk is folded apart. Filling it up would have the keys' formula stored."""
+    length, minima = keys.shape[-1], []
+    whole = length - length % chunk
+    for start, stop, each in [(0, whole, chunk), (whole, length, length - whole)]:
+        if each:
+            part = views.reshape(
+                views.cut_axis(keys, -1, start, stop), (*keys.shape[:-1], (stop - start) // each, each)
+            )
+            minima.append(fold_rows(reduce_min, as_unsigned(part, descending), (keys.ndim,), target))
+    return views.concatenate(minima, keys.ndim - 1)
 
 
 def _one_by_one(keys: Tensor, count: int, target: Target) -> Tensor:
