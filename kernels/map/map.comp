@@ -3,17 +3,18 @@
 //
 // Work     One invocation per item. An item is an element, or as many neighbours as make a vector.
 // Slots    body   loads, computes and stores one item
+//          totals   totals.glsl, if the body needs a number that it folds for itself
 ${preamble}
 
 const uint THREADS = ${threads};
 const uint ITEMS = ${items};
 layout(local_size_x = THREADS) in;
-
+${totals}
 void process(uint item) {
     ${body}
 }
 
 void main() {
-    uint item = GROUP * THREADS + gl_LocalInvocationID.x;
+    ${fold_totals}uint item = GROUP * THREADS + gl_LocalInvocationID.x;
     if (item < ITEMS) process(item);
 }

@@ -11,8 +11,8 @@ const uint THREADS = ${threads};
 layout(local_size_x = THREADS) in;
 
 ${shared}
-
+${totals}
 ${rows}
 void main() {
-    process_bands(GROUP * BANDS_PER_GROUP);
+    ${fold_totals}process_bands(GROUP * BANDS_PER_GROUP);
 }

@@ -166,6 +166,11 @@ class DeviceModel:
     # A shallower product is quicker to compute than its result is to load: a small one, and a large one.
     shallowest_moved: int = 8
     shallowest_saved: int = 64
+    # The work that a `while_loop` may do once too often, to save a barrier in each run.
+    most_wasted_bytes: int = 1 << 27
+    most_wasted_flops: int = 1 << 30
+    # Passing a shut gate's barriers takes longer than the host does to look at it, if there are this many.
+    least_barriers_to_skip: int = 128
 
     # --- What one submission may hold: about half a second on a slow GPU, whose watchdog allows two
     submission_flops_per_core: float = 6e9

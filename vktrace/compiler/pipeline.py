@@ -14,6 +14,7 @@ from vktrace.compiler.passes.layout import choose_layout
 from vktrace.compiler.passes.legalize import legalize
 from vktrace.compiler.passes.motion import Allowance, hoist_invariants, lighten_scans, without_invariants
 from vktrace.compiler.passes.residuals import recompute_scores
+from vktrace.compiler.passes.selects import as_selects
 from vktrace.compiler.passes.simplify import simplify
 from vktrace.compiler.passes.sinking import sink_formulas
 from vktrace.compiler.passes.unrolled_scans import recognise_recurrences
@@ -46,7 +47,7 @@ def _simplify_deeply(graph: Graph, remarks: list[str], allowance: Allowance) -> 
         graph = lighten_scans(graph, lambda body: _simplify_body(body, remarks), allowance)
         graph = simplify(graph, loops.plain_loop)
         graph = loops.prune(graph, lambda body: _simplify_deeply(body, remarks, allowance))
-        graph = hoist_invariants(graph, allowance)
+        graph = hoist_invariants(as_selects(graph, allowance.model), allowance)
     return graph
 
 

@@ -28,6 +28,11 @@ repeat_while = Primitive("repeat_while", infer=lambda *operands, body: body.outp
 # One dispatch of a kernel from `whole_loops`. Its last operands become its results.
 loop_kernel = Primitive("loop_kernel", infer=lambda *operands, kernel, results: operands[-results:])
 
+# A `cond` whose first `carried` results are its last operands, which each branch updates where they are.
+cond_in_place = Primitive(
+    "cond_in_place", infer=lambda *operands, branches, carried: branches[0].output_types
+)
+
 # Sorts every `run` keys along the last axis, and gives them with the positions that they came from.
 sort_runs = Primitive("sort_runs", infer=lambda keys, run: [keys, keys.with_dtype(dtypes.INT32)])
 # One round of a merge sort of (keys, order) along the last axis: `ways` sorted runs become one.
@@ -89,4 +94,6 @@ def overwritten(node: Node) -> range:
         return range(1)
     if node.primitive in (repeat, repeat_while, loop_kernel):
         return range(len(node.inputs) - len(node.outputs), len(node.inputs))
+    if node.primitive is cond_in_place:
+        return range(len(node.inputs) - node.params["carried"], len(node.inputs))
     return range(0)

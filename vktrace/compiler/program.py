@@ -109,6 +109,11 @@ class While:
 
     flag: Region
     body: tuple[Step, ...]
+    # A long branch: the body runs once, and the host leaves it out if the flag is zero beforehand.
+    is_once: bool = False
+
+    def __str__(self) -> str:
+        return "if" if self.is_once else "while"
 
 
 Step = Dispatch | HostCall | Barrier | Repeat | While
@@ -203,7 +208,7 @@ def _labels(steps: Iterable[Step]) -> Iterator[tuple[str, bool]]:
         elif isinstance(step, Barrier):
             yield "barrier", False
         else:
-            yield f"repeat {step.count}" if isinstance(step, Repeat) else "while", False
+            yield f"repeat {step.count}" if isinstance(step, Repeat) else str(step), False
             yield from _labels(step.body)
             yield "end of loop", False
 
@@ -232,5 +237,5 @@ def _describe(steps: Iterable[Step], indent: str) -> Iterator[str]:
         elif isinstance(step, Barrier):
             yield f"{indent}barrier"
         else:
-            yield indent + (f"repeat {step.count}:" if isinstance(step, Repeat) else f"while {step.flag}:")
+            yield indent + (f"repeat {step.count}:" if isinstance(step, Repeat) else f"{step} {step.flag}:")
             yield from _describe(step.body, indent + "  ")

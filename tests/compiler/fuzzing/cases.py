@@ -17,6 +17,7 @@ from tests.compiler.fuzzing import (
     patterns,
     rare,
     recurrences,
+    solvers,
     tensorfloat32,
     wide_range,
 )
@@ -49,6 +50,7 @@ OPERATIONS = (
     | images.WEIGHTS
     | recurrences.WEIGHTS
     | tensorfloat32.WEIGHTS
+    | solvers.WEIGHTS
     | wide_range.WEIGHTS
 )
 # What a graph starts with, so that the rare and the many-sided operations are tried often enough.
@@ -56,6 +58,7 @@ FIRST = [None] * 8 + [
     *patterns.WEIGHTS,
     *images.WEIGHTS,
     *recurrences.WEIGHTS,
+    *solvers.WEIGHTS,
     *wide_range.WEIGHTS,
     operations.control,
     *[loop_nests.looping_examples] * 2,

@@ -6,7 +6,7 @@ import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing import loop_nests, ordering, recurrences, tensorfloat32, training
+from tests.compiler.fuzzing import loop_nests, ordering, recurrences, solvers, tensorfloat32, training
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.compiler.device_model import H100
@@ -95,4 +95,5 @@ PROGRAMS = [
     *loop_nests.PROGRAMS,
     *training.PROGRAMS,
     *tensorfloat32.PROGRAMS,
+    *solvers.PROGRAMS,
 ]

@@ -29,10 +29,11 @@ def cache_key(fusion: Fusion, groups: Sequence[Group]) -> tuple[Hashable, list[V
         for value in node.outputs:
             numbers[value] = len(numbers)
 
-    for group in (*(each.lead for each in groups if each.lead), *groups):
+    for group in (*(lead for each in groups for lead in each.leads), *groups):
         parts.append((group.size, group.columns, group.is_strided))
         for node, *place in group.members:
             visit(node)
             parts.append(tuple(place))
         parts.append(tuple((numbers[new], numbers[old]) for new, old in group.replaces.items()))
+        parts.append(tuple(map(numbers.get, group.publishes)))
     return tuple(parts), list(numbers)

@@ -96,7 +96,7 @@ class Shader:
         }
         self._uses: dict[Value, Use] = {}
         self._names: dict[Value, str] = {}
-        led = [value for group in groups if group.lead for value in fusion.results(group.lead)]
+        led = [value for group in groups for lead in group.leads for value in fusion.results(lead)]
         self.in_shared = {value: HeldArray(f"led{n}", value.type.size) for n, value in enumerate(led)}
 
     @property

@@ -64,8 +64,16 @@ class Group:
     has_dependants: bool = False
     # A small group that this one's kernel computes first; see leads.py.
     lead: Group | None = None
+    # Groups that fold to single numbers, which a map or a reduction computes first, and the results of those
+    # that it stores for other kernels.
+    totals: list[Group] = field(default_factory=list)
+    publishes: list[Value] = field(default_factory=list)
     # Results that are written over an input which the kernel also reads; see donation.py.
     replaces: dict[Value, Value] = field(default_factory=dict)
+
+    @property
+    def leads(self) -> list[Group]:
+        return [self.lead] if self.lead else self.totals
 
     @property
     def writes_whole_arrays(self) -> bool:

@@ -1,21 +1,28 @@
 """Moves a small reduction, such as the norm of one token, into the kernels that read it.
 
 Every workgroup of such a kernel then computes this *lead* for itself, into shared memory. That is less
-work than waiting at a barrier for one workgroup to do it.
+work than waiting at a barrier for one workgroup to do it. Thin products take leads of a few rows. Maps and
+reductions take *totals*: leads that end in single numbers, such as the last stage of a long dot product, or
+a function of a loop's counter.
 """
 
 from collections.abc import Sequence
 
-from vktrace.compiler.fusion.groups import Group
+from vktrace.compiler.fusion.groups import Group, Role
 from vktrace.compiler.fusion.placement import Fusion
 from vktrace.compiler.program import MAX_BINDINGS
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
+from vktrace.ops.reductions import reduce_and, reduce_max, reduce_min, reduce_or, reduce_sum
 
 MAX_ROWS = 4
 MAX_SIZE = 4096
 MAX_FOLLOWERS = 4
+# So many invocations fold a total, each in this many steps at most.
+TOTAL_LANES = 32
+MAX_STEPS_IN_LANE = 256
+_PLAIN_FOLDS = (reduce_sum, reduce_max, reduce_min, reduce_and, reduce_or)
 
 
 def attach_leads(fusion: Fusion) -> None:
@@ -63,3 +70,49 @@ def _why_not_follow(reader: Group, lead: Group, target: Target) -> str | None:
     if not 0 < reader.size <= target.model.thin_outputs_per_core * target.cores:
         return "one of them runs in several waves, and each would compute it again"
     return None
+
+
+def attach_totals(fusion: Fusion) -> None:
+    """Gives groups their `totals`. It comes after `attach_leads`."""
+    remaining = dict.fromkeys(fusion.groups)
+    totals = dict.fromkeys(group for group in fusion.groups if _is_total(group, fusion))
+    # The barrier after these levels stays anyway.
+    awaited = {group.level for group in fusion.groups if group.has_dependants and group not in totals}
+    for group in totals:
+        if group.totals or group.level in awaited:
+            continue
+        results = fusion.results(group)
+        readers = list(dict.fromkeys(x for value in results for x in fusion.readers[value]))
+        followers = [x for x in readers if x in remaining and _takes_total(x, group, fusion.target)]
+        first = next((x for x in followers if x.level == group.level + 1), None)
+        # The others read what the first follower stores, and so must come after it.
+        others = [x for x in readers if x not in followers]
+        if first is None or len(followers) > MAX_FOLLOWERS or any(x.level == first.level for x in others):
+            continue
+        del remaining[group]
+        first.publishes += [x for x in results if x in fusion.outputs or set(others) & {*fusion.readers[x]}]
+        for follower in followers:
+            follower.totals.append(group)
+    fusion.groups = list(remaining)
+
+
+def _is_total(group: Group, fusion: Fusion) -> bool:
+    if group.size != (group.columns or 1) or not group.buffers.isdisjoint(fusion.aliases.values()):
+        return False
+    scalar = Role.ROW if group.columns else Role.ELEMENT
+    folds = [fusion.accesses[node] for node, role, *_ in group.members if role is Role.FOLD]
+    return (
+        all(
+            role is scalar or (role is Role.FOLD and x.primitive in _PLAIN_FOLDS)
+            for x, role, *_ in group.members
+        )
+        and all(group.makers.keys().isdisjoint(access.sources) for access in folds)
+        and sum(access.size * (1 + access.nodes) for access in folds) <= TOTAL_LANES * MAX_STEPS_IN_LANE
+    )
+
+
+def _takes_total(reader: Group, total: Group, target: Target) -> bool:
+    """Each of its waves waits for the total, so there may be only a few."""
+    buffers = reader.buffers.union(total.buffers, *(other.buffers for other in reader.totals))
+    most = target.model.usual_row_elements * target.model.invocations_per_core * target.cores
+    return reader.anchor is None and 0 < reader.size <= most and len(buffers) <= MAX_BINDINGS

@@ -18,11 +18,14 @@ from vktrace.compiler.primitives import empty, is_formula, overwritten
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues
+from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import constant
+from vktrace.core.types import ArrayType
 
 # Only the latest readers of an array are tried as siblings, so that compile time stays linear.
 SIBLINGS_TRIED = 4
+_COUNTER = ArrayType((), dtypes.INT32)
 
 
 class _Needs(NamedTuple):
@@ -97,7 +100,7 @@ class Fusion:
                     visit(self.roots.producers[value])
             seen[node] = node.primitive.name
 
-        for member in (*(group.lead.members if group.lead else ()), *group.members):
+        for member in (member for each in (*group.leads, group) for member in each.members):
             visit(member.node)
         return tuple(name for name in dict.fromkeys(seen.values()) if name != constant.name)
 
@@ -136,6 +139,10 @@ class Fusion:
             if source.type.size == access.size > 1 and offset == element(access.size):
                 recent = self.readers[source][-SIBLINGS_TRIED:]
                 found += [group for group in recent if group.level == level and group.anchor is None]
+            elif source.type.matches(_COUNTER) and 1 < access.size <= self.target.model.small_size:
+                # What a loop's step makes of its rows would otherwise meet only behind a barrier.
+                recent = (x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns))
+                found += [group for group in recent if group.level == level and group.size == access.size]
         return list(dict.fromkeys(found))
 
     def _best_offer(self, node: Node, access: Access, needs: _Needs) -> _Offer | None:

@@ -12,7 +12,12 @@ def gather_siblings(level: Iterable[Group], model: DeviceModel) -> list[list[Gro
     kernels: list[list[Group]] = []
     small = []
     for group in level:
-        if group.anchor is None and group.columns is None and 0 < group.size <= model.largest_sibling:
+        if (
+            group.anchor is None
+            and group.columns is None
+            and not group.totals
+            and 0 < group.size <= model.largest_sibling
+        ):
             small.append(group)
         else:
             kernels.append([group])

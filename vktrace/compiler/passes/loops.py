@@ -7,7 +7,7 @@ import numpy as np
 
 from vktrace.compiler.passes.in_place import with_reads_before_updates
 from vktrace.compiler.passes.simplify import Rewrite
-from vktrace.compiler.primitives import copy, empty, repeat, repeat_while
+from vktrace.compiler.primitives import cond_in_place, copy, empty, repeat, repeat_while
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
 from vktrace.core.primitive import Primitive, as_tensor
@@ -21,7 +21,7 @@ from vktrace.transforms.host_calls import TOKEN
 from vktrace.transforms.loops import scan_p, while_p
 from vktrace.transforms.pruning import read_inputs
 from vktrace.transforms.subgraphs import chosen
-from vktrace.transforms.trails import unchanged
+from vktrace.transforms.trails import trails, unchanged
 
 PRIMITIVES = frozenset({scan_p, while_p, cond_p})
 Step = Callable[..., list[Tensor]]
@@ -159,7 +159,7 @@ def prepare_subgraphs(
 ) -> Sequence[Tensor] | Tensor | None:
     """Apply `prepare` to the node's subgraphs, and give each carry memory that the loop may overwrite."""
     if node.primitive is cond_p:
-        return cond_p.bind(operands, {"branches": tuple(map(prepare, node.params["branches"]))})
+        return _prepare_branches(operands, node.params["branches"], prepare)
     if node.primitive in (repeat, repeat_while):
         first = len(operands) - len(node.outputs)
         owned = [*operands[:first], *map(copy, operands[first:])]
@@ -167,3 +167,24 @@ def prepare_subgraphs(
         legal = replace(node, params={**node.params, "body": body})
         return hoist(legal, owned) or legal.apply(owned)
     return None
+
+
+def _prepare_branches(operands: list[Tensor], branches: Sequence[Graph], prepare: Prepare) -> list[Tensor]:
+    """An array that every branch hands on, whole or updated in part, stays where it is."""
+    heirs: dict[int, int] = {}
+    for number, found in enumerate(zip(*map(trails, branches), strict=True)):
+        origin, *others = {trail.origin if trail else None for trail in found}
+        if origin is not None and not others:
+            heirs.setdefault(origin, number)
+    if not heirs:
+        return cond_p.bind(operands, {"branches": tuple(map(prepare, branches))})
+    index, *given = operands
+    borrowed = [number for number in range(len(given)) if number not in heirs]
+    order = list(dict.fromkeys([*heirs.values(), *range(len(branches[0].outputs))]))
+    sorted_branches = (
+        Graph(_pick(b.inputs, [*borrowed, *heirs]), b.nodes, _pick(b.outputs, order)) for b in branches
+    )
+    legal = tuple(with_reads_before_updates(prepare(branch), len(heirs)) for branch in sorted_branches)
+    owned = [index, *(given[number] for number in borrowed), *(copy(given[number]) for number in heirs)]
+    results = cond_in_place.bind(owned, {"branches": legal, "carried": len(heirs)})
+    return [results[place] for place in views.inverse_order(order)]

@@ -43,7 +43,11 @@ def relocate(steps: Sequence[Step], moved: Mapping[tuple[Space, int], Region]) -
         if isinstance(step, Barrier):
             return step
         body = tuple(map(visit, step.body))
-        return Repeat(step.count, body) if isinstance(step, Repeat) else While(move(step.flag), body)
+        return (
+            Repeat(step.count, body)
+            if isinstance(step, Repeat)
+            else While(move(step.flag), body, step.is_once)
+        )
 
     return list(map(visit, steps))
 

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 
-from vktrace.compiler.codegen.library import template_text
-from vktrace.compiler.codegen.shader import assemble
-from vktrace.compiler.primitives import copy, repeat, repeat_while
+from vktrace.compiler.primitives import cond_in_place, copy, repeat, repeat_while
 from vktrace.compiler.program import (
     Barrier,
     Binding,
     Dispatch,
     HostCall,
-    Kernel,
     Region,
     Repeat,
     Space,
@@ -26,13 +22,15 @@ from vktrace.compiler.program import (
 )
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.schedule.allocations import Allocations, Gate, relocate
+from vktrace.compiler.schedule.gates import switch
+from vktrace.compiler.schedule.while_runs import alternating_runs
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.primitive import Literal
 from vktrace.core.types import ArrayType
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.host_calls import HOST_CALLS
 
-PRIMITIVES = (repeat, repeat_while, cond_p, *HOST_CALLS)
+PRIMITIVES = (repeat, repeat_while, cond_p, cond_in_place, *HOST_CALLS)
 # From a graph, its inputs, the numbers of those that it may overwrite, and a gate, to steps and outputs.
 Run = Callable[[Graph, Sequence[Region], Collection[int], Gate | None], tuple[list[Step], list[Region]]]
 Allocation = tuple[Space, int]
@@ -66,13 +64,13 @@ class ControlSteps:
             is_new = (
                 output.space is Space.SCRATCH and output.index >= first_new and output not in outputs[:number]
             )
-            if not is_new and not (carried and output == inputs[first_carried + number]):
+            if not is_new and not (number < carried and output == inputs[first_carried + number]):
                 extra, outputs[number] = self.copy(output, graph.output_types[number], gate)
                 steps += extra
         return [*steps, Barrier()], outputs
 
     def steps(self, node: Node, operands: list[Region], gate: Gate | None) -> tuple[list[Step], list[Region]]:
-        if node.primitive is cond_p:
+        if node.primitive in (cond_p, cond_in_place):
             return self._branch(node, operands, gate)
         if node.primitive in HOST_CALLS:
             return self._call(node, operands, gate)
@@ -95,14 +93,20 @@ class ControlSteps:
         self, there: list[Step], results: list[Region], carry: list[Region], first_new: int, count: int
     ) -> tuple[list[Step], list[Region]]:
         """The carry moves between two sets of allocations and back, so it is never copied."""
-        # The way back gets temporaries of its own, so that their lifetimes stay short.
+        back = self._way_back(there, results, carry, first_new)
+        steps: list[Step] = [Repeat(count // 2, (*there, *back))] if count > 1 else []
+        return (steps + there, results) if count % 2 else (steps, carry)
+
+    def _way_back(
+        self, there: list[Step], results: list[Region], carry: list[Region], first_new: int
+    ) -> list[Step]:
+        """It gets temporaries of its own, so that their lifetimes stay short."""
         swapped = {
             old[:2]: self._allocations.new_scratch(old.size) for old in self._allocations.scratch[first_new:]
         }
         for old, new in zip(carry, results, strict=True):
             swapped[old[:2]], swapped[new[:2]] = new, old
-        steps: list[Step] = [Repeat(count // 2, (*there, *relocate(there, swapped)))] if count > 1 else []
-        return (steps + there, results) if count % 2 else (steps, carry)
+        return relocate(there, swapped)
 
     def _back_to(
         self,
@@ -130,28 +134,46 @@ class ControlSteps:
     def _repeat_while(
         self, operands: list[Region], carry: list[Region], outer: Gate | None, body: Graph
     ) -> tuple[list[Step], list[Region]]:
-        """The number of runs is not known, so each one must end where it began."""
-        gate = self._allocations.new_gate()
-        run = self._back_to(
-            carry, *self._run_apart(body, operands, len(carry), gate), body.output_types, gate
+        """The number of runs is not known, so the loop must end where it began."""
+        gate, first_new = self._allocations.new_gate(), len(self._allocations.scratch)
+        there, results = self._run_apart(body, operands, len(carry), gate)
+        if not all(isinstance(step, Dispatch | Barrier) for step in there):
+            run = self._back_to(carry, there, results, body.output_types, gate)
+            opening = self._switch(gate, carry[0], 1, outer)
+            return [opening, Barrier(), While(gate.flag, (*run, opening, Barrier()))], carry
+        back, is_odd = self._way_back(there, results, carry, first_new), self._allocations.new_gate()
+        moved = [n for n in range(1, len(carry)) if results[n] != carry[n]]
+        ending, copies = self._copy_all(
+            [results[n] for n in moved], [body.output_types[n] for n in moved], is_odd
         )
-        switch = self._switch(gate, carry[0], 1, outer)
-        return [switch, Barrier(), While(gate.flag, (*run, switch, Barrier()))], carry
+        ending = relocate(ending, {region[:2]: carry[n] for n, region in zip(moved, copies, strict=True)})
+        flags, gates = (carry[0], results[0]), (gate, is_odd, outer)
+        return [*alternating_runs(there, back, flags, gates, self._allocations, first_new), *ending], carry
 
     def _branch(
         self, node: Node, operands: list[Region], outer: Gate | None
     ) -> tuple[list[Step], list[Region]]:
-        results = [self._allocations.allocate(value.type) for value in node.outputs]
+        carried = node.params.get("carried", 0)
+        carry, types = operands[len(operands) - carried :], [value.type for value in node.outputs]
+        fresh = list(map(self._allocations.allocate, types[carried:]))
         switches: list[Step] = []
         bodies: list[Step] = []
         for number, branch in enumerate(node.params["branches"]):
             gate = self._allocations.new_gate()
-            steps, outputs = self._run_apart(branch, operands[1:], 0, gate)
-            bodies += relocate(
-                steps, {output[:2]: result for output, result in zip(outputs, results, strict=True)}
+            steps, outputs = self._run_apart(branch, operands[1:], carried, gate)
+            steps = relocate(steps, {x[:2]: home for x, home in zip(outputs[carried:], fresh, strict=True)})
+            if outputs[:carried] != carry:
+                steps = list(self._back_to(carry, steps, outputs[:carried], types, gate))
+            has_calls = any(isinstance(step, HostCall) for step in walk(steps))
+            is_long = _barriers_passed(steps) >= self._allocations.target.model.least_barriers_to_skip
+            bodies += (
+                [While(gate.flag, tuple(steps), is_once=True), Barrier()]
+                if is_long and not has_calls
+                else steps
             )
-            switches.append(self._switch(gate, operands[0], number, outer))
-        return [*switches, Barrier(), *bodies], results
+            if not all(isinstance(step, Barrier) for step in steps):
+                switches.append(self._switch(gate, operands[0], number, outer))
+        return [*switches, Barrier(), *bodies], [*carry, *fresh]
 
     def _call(self, node: Node, operands: list[Region], gate: Gate | None) -> tuple[list[Step], list[Region]]:
         results, types = [self._allocations.allocate(x.type) for x in node.outputs], node.params["results"]
@@ -168,20 +190,15 @@ class ControlSteps:
         )
 
     def _switch(self, gate: Gate, selector: Region, wanted: int, outer: Gate | None) -> Dispatch:
-        """Opens the gate if the int32 `selector` is `wanted` and the outer gate is open. It always runs."""
-        words = [1, *itertools.chain(*gate.grids)]
-        bindings = [Binding(gate.flag._replace(size=gate.size), False, True), Binding(selector, True, False)]
-        bindings += [Binding(outer.flag, True, False)] if outer else []
-        slots: dict[str, Any] = {
-            "wanted": wanted,
-            "is_nested": int(bool(outer)),
-            "words": ", ".join(f"{n}u" for n in words),
-        }
-        return Dispatch(
-            Kernel("gate", assemble(template_text("gate"), self._allocations.target, len(bindings), **slots)),
-            (1, 1, 1),
-            tuple(bindings),
-        )
+        return switch(gate, selector, wanted, outer, self._allocations.target)
+
+
+def _barriers_passed(steps: Sequence[Step]) -> int:
+    """Roughly how many it takes to go through the steps with their gates shut."""
+    inner = (step.count * _barriers_passed(step.body) for step in steps if isinstance(step, Repeat))
+    return sum(inner) + sum(
+        isinstance(x, Dispatch) and isinstance(y, Barrier) for x, y in itertools.pairwise(steps)
+    )
 
 
 def _levels_of_use(steps: Sequence[Step]) -> tuple[dict[Allocation, int], dict[Allocation, int]]:

@@ -21,7 +21,7 @@ def inherit(fusion: Fusion, donated: Sequence[Value], outputs: Sequence[Value]) 
     last_level = {value: 0 for value in donated if value not in taken}
     last_readers: dict[Value, list[Group]] = defaultdict(list)
     for group in fusion.groups:
-        for value in last_level.keys() & (group.buffers | (group.lead.buffers if group.lead else set())):
+        for value in last_level.keys() & group.buffers.union(*(lead.buffers for lead in group.leads)):
             if group.level > last_level[value]:
                 last_level[value], last_readers[value] = group.level, []
             last_readers[value].append(group)
@@ -56,7 +56,8 @@ def _fresh_results(group: Group) -> set[Value]:
 
 def _is_read_in_step(fusion: Fusion, group: Group, value: Value) -> bool:
     """Whether the group is a map that reads no element of `value` but the one in hand."""
-    if group.anchor or group.columns or value.type.size != group.size:
+    is_folded = any(value in total.buffers for total in group.totals)
+    if group.anchor or group.columns or is_folded or value.type.size != group.size:
         return False
     own = element(group.size)
     return all(

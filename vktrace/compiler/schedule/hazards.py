@@ -25,7 +25,7 @@ def _replay(steps: Sequence[Step], repeats: bool = True) -> Iterator[Dispatch | 
             yield step
             continue
         # Two runs show every hazard between one run and the next. The first shows those of inner loops.
-        runs = min(step.count if isinstance(step, Repeat) else 2, 2 if repeats else 1)
+        runs = min(step.count if isinstance(step, Repeat) else 2 - step.is_once, 2 if repeats else 1)
         for run in range(runs):
             yield from _replay(step.body, repeats and run == 0)
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Collection, Sequence
 
-from vktrace.compiler.fusion.leads import attach_leads
+from vktrace.compiler.fusion.leads import attach_leads, attach_totals
 from vktrace.compiler.fusion.placement import Fusion
 from vktrace.compiler.fusion.siblings import gather_siblings
 from vktrace.compiler.primitives import overwritten
@@ -43,6 +43,7 @@ class Scheduler:
         donated = [graph.inputs[number] for number in sorted(owned)]
         fusion = Fusion(graph, donated, self.target)
         attach_leads(fusion)
+        attach_totals(fusion)
         self.remarks += fusion.remarks
         regions = dict(zip(graph.inputs, inputs, strict=True))
         if is_outermost:  # A loop places its carry itself.

@@ -11,6 +11,7 @@ from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.fusion.strides import Crossing, crossing
 from vktrace.compiler.index import Index, unravel, variable
 from vktrace.compiler.template import Operands, Template
+from vktrace.compiler.templates.rows.totals import total_slots
 from vktrace.core.graph import Node
 from vktrace.core.primitive import constant
 from vktrace.ops.elementwise import Elementwise
@@ -26,7 +27,9 @@ MAX_PATCH_NODES = 1200
 def launch_items(shader: Shader, items: int, **slots: Any) -> Launch:
     """One invocation for each item."""
     threads = min(sizes.workgroup_size(shader.target), sizes.round_up(items, shader.target.model.lanes))
-    return shader.launch(sizes.ceil_div(items, threads), threads=threads, items=items, **slots)
+    return shader.launch(
+        sizes.ceil_div(items, threads), threads=threads, items=items, **slots, **total_slots(shader)
+    )
 
 
 def group_crossing(shader: Shader) -> Crossing | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 
 from vktrace.compiler.program import HostCall
 from vktrace.runtime.vulkan.commands import Place
-from vktrace.runtime.vulkan.replay import Loop, Plan, Replay, Run, Until
+from vktrace.runtime.vulkan.replay import Loop, Plan, Replay, Run, Skippable, Until
 
 # How many gated calls are passed between looks: at the start, and at most.
 FIRST_LOOKAHEAD = 32
@@ -68,6 +68,9 @@ class Lookahead:
                     yield from self._add(item.body)
             elif isinstance(item, Until):
                 yield from self._add_until(item)
+            elif isinstance(item, Skippable):
+                # Its gate may be shut only because the program has stopped.
+                yield from self._add(item.body)
             elif item.gate is None:
                 yield from self._catch_up()
                 yield from self._call(item)

@@ -20,7 +20,7 @@ from vktrace.runtime.vulkan.commands import (
     Place,
 )
 from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
-from vktrace.runtime.vulkan.replay import Loop, Plan, Replay, Run, Until
+from vktrace.runtime.vulkan.replay import Loop, Plan, Replay, Run, Skippable, Until
 
 # Loops are unrolled to at most this many dispatches and barriers.
 CHUNK_STEPS = 1024
@@ -121,6 +121,9 @@ class _Recorder:
                 self._add_call(step)
             elif isinstance(step, Repeat):
                 self._add_repeat(step)
+            elif step.is_once:
+                body = self._subplan(step.body)
+                self.plan.append(Skippable(self._place(step.flag), body))
             else:
                 self._add_while(step)
 

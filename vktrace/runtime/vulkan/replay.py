@@ -1,12 +1,16 @@
 """The plan in which a recording's command buffers run, and its submission."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from vktrace.compiler.program import HostCall
 from vktrace.runtime.vulkan.api import Handle
 from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, Place
 from vktrace.runtime.vulkan.stream import MAX_COMMAND_BUFFERS, Stream
+
+# A wrong guess at a loop's length wastes no more runs than this.
+MAX_EXPECTED_RUNS = 64
 
 
 class Run(NamedTuple):
@@ -20,7 +24,15 @@ class Loop(NamedTuple):
     body: "Plan"
 
 
-class Until(NamedTuple):
+class Skippable(NamedTuple):
+    """A long branch, which does nothing if the word at `flag` is zero."""
+
+    flag: Place
+    body: "Plan"
+
+
+@dataclass(eq=False)
+class Until:
     """Runs `body` until the word at `flag` is zero. Runs past the end are wasted, but looks take time."""
 
     flag: Place
@@ -28,6 +40,8 @@ class Until(NamedTuple):
     max_chunks: int
     # One more run comes between looks for every so many that the loop has lasted.
     patience: int
+    # How many runs it is thought to outlast, from the last time. A solver tends to take as long again.
+    expected: int = 0
 
     def runs_between_looks(self) -> Iterator[int]:
         done = 0
@@ -37,7 +51,7 @@ class Until(NamedTuple):
             done += runs
 
 
-Plan = list[Run | Loop | Until | HostCall]
+Plan = list[Run | Loop | Until | Skippable | HostCall]
 
 
 class Replay:
@@ -59,6 +73,9 @@ class Replay:
             elif isinstance(item, Loop):
                 for _ in range(item.times):
                     self.run(item.body)
+            elif isinstance(item, Skippable):
+                if any(self.read([(item.flag, 4)])):
+                    self.run(item.body)
             else:
                 assert isinstance(item, Until)
                 self._run_until(item)
@@ -70,11 +87,15 @@ class Replay:
         self._load += run.load
 
     def _run_until(self, loop: Until) -> None:
+        outlasted, ahead = 0, min(loop.expected, MAX_EXPECTED_RUNS)
         for runs in loop.runs_between_looks():
-            for _ in range(runs):
+            for _ in range(ahead + runs):
                 self.run(loop.body)
             if not any(self.read([(loop.flag, 4)])):
+                # If the first look found it finished, it may have been much shorter.
+                loop.expected = outlasted or ahead * 3 // 4
                 return
+            outlasted, ahead = outlasted + ahead + runs, 0
 
     def read(self, spans: Sequence[tuple[Place, int]]) -> bytes:
         """Submit what is pending, wait, and return these bytes in a row. They must fit into an outbox."""

@@ -29,6 +29,8 @@ SPLITS = (*range(2, 9), 12, 16, 32, 64, 128, 256)
 
 @legal_form(matmul_p)
 def _legal_form(target: Target, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-2] == b.shape[-1] == 1:
+        return _dot(target, a, b, node.params["dtype"])
     if node.params["precision"] == "tensorfloat32":
         a, b = _narrowed(a, b)
     return _matmul(target, a, b, **node.params)
@@ -41,6 +43,13 @@ def _narrowed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if left.dtype == right.dtype == dtype:
             return left, right
     return a, b
+
+
+def _dot(target: Target, a: Tensor, b: Tensor, dtype: Any) -> Tensor:
+    """A row times a column is a sum, which fuses with the work that makes them."""
+    row, column = (ew.convert(views.reshape(x, a.shape), dtypes.widened(dtype)) for x in (a, b))
+    total = fold_rows(reduce_sum, ew.multiply(row, column), (a.ndim - 1,), target)
+    return views.reshape(ew.convert(total, dtype), (*a.shape[:-1], 1))
 
 
 def _matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:

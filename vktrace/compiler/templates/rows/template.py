@@ -9,6 +9,7 @@ from vktrace.compiler.target import Target
 from vktrace.compiler.template import Operands, Template
 from vktrace.compiler.templates.rows.layout import choose_layout
 from vktrace.compiler.templates.rows.passes import Passes
+from vktrace.compiler.templates.rows.totals import total_slots
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
@@ -65,6 +66,7 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
         shuffles=int(shuffles),
         threads=threads,
         rows=passes.text(),
+        **total_slots(shader),
     )
 
 
