@@ -28,6 +28,17 @@ float np_sign(float x) {
     return np_isnan(x) ? x : (x == 0.0 ? 0.0 : unit);
 }
 
+// In the order of the numbers, with both zeros alike and NaN above all.
+uint np_rank(float x) {
+    uint magnitude = np_magnitude_bits(x);
+    return np_isnan(x) ? 0xffffffffu : (np_signbit(x) ? 0x80000000u - magnitude : 0x80000000u + magnitude);
+}
+
+float np_add_product(float total, float x, float y) {
+    precise float result = fma(x, y, total);
+    return result;
+}
+
 bool np_equal(float x, float y) { return x == y; }
 
 bool np_not_equal(float x, float y) { return x != y; }

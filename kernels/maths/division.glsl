@@ -13,6 +13,16 @@ float np_divide(float x, float y) {
     return abs(refined) > 1e-30 && is_large ? refined : rough;
 }
 
+float np_reciprocal(float x) { return np_divide(1.0, x); }
+
+// For a literal divisor of moderate size, so that all that depends on it alone is folded.
+float np_divide_by_constant(float x, float y) {
+    precise float reciprocal = 1.0 / y;
+    precise float rough = x * reciprocal;
+    precise float refined = fma(np_residual(x, rough, y), reciprocal, rough);
+    return abs(refined) > 1e-30 * max(abs(reciprocal), 1.0) ? refined : rough;
+}
+
 // a * b % m, for a, b < m < 2^24. The estimated quotient is off by less than 32, so the difference fits.
 uint np_multiply_modulo(uint a, uint b, uint m) {
     uint quotient = uint(float(a) * float(b) / float(m));
@@ -47,6 +57,12 @@ float np_sqrt(float x) {
     precise float refined = fma(np_residual(x, rough, rough), 0.5 * inverse, rough);
     float root = x > 1e-30 && x < 1e38 ? refined : sqrt(x);
     return x > 0.0 && x < NP_INFINITY ? root : (x < 0.0 ? NP_NAN : x);
+}
+
+// x ** 0.5, which unlike the square root is positive for -0 and for minus infinity.
+float np_power_root(float x) {
+    bool is_extreme = np_magnitude_bits(x) == 0u || np_magnitude_bits(x) == 0x7f800000u;
+    return np_sqrt(is_extreme ? np_absolute(x) : x);
 }
 
 float np_rsqrt(float x) {

@@ -6,7 +6,7 @@ ${type} ${name}_pair(${type} a, ${type} b) {
 ${type} ${name}(${type} total) {
 #if SHUFFLED > 1
     [[unroll]] for (uint distance = 1u; distance < SHUFFLED; distance *= 2u) {
-        total = ${name}_pair(total, subgroupShuffleXor(total, distance));
+        total = ${name}_pair(total, ${neighbour});
     }
 #endif
     // Each round through shared memory merges up to eight totals that cover `merged` lanes each.

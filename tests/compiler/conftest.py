@@ -24,6 +24,8 @@ def tier(request):
         preferred_matmul=request.param,
         matrix_shapes=() if request.param == "registers" else target.matrix_shapes,
         workgroup_matrices=request.param == "nv2",
+        # Even the shallowest product is then the tier's.
+        model=replace(target.model, longest_short_axis=0),
     )
     device = current_device().sibling(target)
     yield device

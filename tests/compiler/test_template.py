@@ -86,8 +86,8 @@ def test_when_all_templates_decline_the_error_has_their_reasons():
 def test_a_template_for_one_reduction_stands_beside_those_for_all():
     total = replace(reduce_sum, name="sum_with_a_template")
     Template("declining", (total,), lambda *_: "it never works", describe=lambda *_: 1, cost=lambda *_: -1)
-    function, x = vktrace.jit(lambda x: total(x, axes=(1,))), np.ones((3, 5), np.float32)
-    np.testing.assert_array_equal(function(x), [5, 5, 5])
+    function, x = vktrace.jit(lambda x: total(x, axes=(1,))), np.ones((3, 50), np.float32)
+    np.testing.assert_array_equal(function(x), [50, 50, 50])
     assert "does not use declining, because it never works" in function.lower(x).remarks[0]
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +31,28 @@ def test_random_bits_take_one_hash():
     (kernel,) = from_jax(lambda key: jax.random.bits(key, (64, 999)), shaped(2, dtype="uint32")).dispatches
     assert "threefry_mixed" in kernel.operations
     assert "threefry_first" not in kernel.operations
+
+
+def spelled_argmax(x, is_better=lax.gt, on_ties=lax.lt):
+    def keep(first, second):
+        wins = is_better(first[0], second[0]) | (first[0] != first[0])
+        keeps_position = wins | ((first[0] == second[0]) & on_ties(first[1], second[1]))
+        return lax.select(wins, first[0], second[0]), lax.select(keeps_position, first[1], second[1])
+
+    start = np.float32(-np.inf if is_better is lax.gt else np.inf), np.int32(0)
+    return lax.reduce((x, lax.broadcasted_iota(np.int32, x.shape, 1)), start, keep, (1,))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_recognised"), [({}, True), ({"is_better": lax.lt}, True), ({"on_ties": lax.gt}, False)]
+)
+def test_a_reduction_of_values_and_positions_may_be_an_argmax(rng, options, is_recognised):
+    x = rng.integers(0, 3, (5, 70)).astype(np.float32)
+    x[1, 4], x[2], x[3] = np.nan, -np.inf, np.inf
+    function = functools.partial(spelled_argmax, **options)
+    assert_agrees(function, x)
+    names = [node.primitive.name for node in translated(function, x).nodes]
+    assert ("extreme_position" in names) == is_recognised
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.bool_])

@@ -57,6 +57,24 @@ def test_representable_quotients_by_a_literal_are_exact():
         assert_same(actual, x, x)
 
 
+@pytest.mark.parametrize("literal", [1, 20, -3, 0.1, 1e17, 3e-17, 1e30])
+def test_quotients_with_a_literal_keep_the_bounds(operands, literal):
+    x, literal = operands[0], float(np.float32(literal))
+    by_literal, of_literal = on_device(lambda x: [x / literal, literal / x], x)
+    wide = x.astype(np.float64)
+    for actual, exact in (by_literal, wide / literal), (of_literal, literal / wide):
+        assert_within(3, actual, exact, x)
+        usual = (np.abs(x) > 1e-29) & (np.abs(exact) > 1e-29)
+        assert_within(0.501, actual[usual], exact[usual], x[usual])
+
+
+def test_powers_with_a_literal_exponent_keep_the_bound(operands):
+    x, exponents = operands[0], [-2.0, -1.5, -1.0, -0.5, 0.5, 1.0, 1.5, 2.0, 3.0]
+    results = on_device(lambda x: [vktrace.lax.pow(x, exponent) for exponent in exponents], x)
+    for actual, exponent in zip(results, exponents, strict=True):
+        assert_within(3, actual, np.power(x.astype(np.float64), np.full(x.shape, exponent)), x)
+
+
 def test_remainders_are_exact(operands):
     x, y = operands
     assert_within(0, on_device(lambda x, y: ops.remainder(x, y), x, y), np.fmod(x, y, dtype=np.float64), x, y)

@@ -20,6 +20,7 @@ USES = {
     "windows": ((), {"axis": 2, "size": 3, "stride": 2, "dilation": 2}),
     "gather": ((PICKS.clip(0, 2),), {}),
     "dynamic_slice": (tuple(np.int32([9, 0, -4])), {"shape": (2, 1, 5)}),
+    "rotate": ((), {"axis": 2, "distance": 3}),
     "after": ((PICKS,), {}),
 }
 

@@ -172,6 +172,27 @@ class DeviceModel:
     # Passing a shut gate's barriers takes longer than the host does to look at it, if there are this many.
     least_barriers_to_skip: int = 128
 
+    # --- Short axes
+    # An invocation folds an axis of this length alone, and one of twice that if there are many to fold.
+    longest_short_axis: int = 16
+    # The most elements of one array that an invocation owns.
+    largest_bundle: int = 36
+    # The additions that one invocation makes in about the time of a dispatch, where few are running.
+    most_serial_cost: int = 400
+    # No product of this depth gains from tiles. Nor does one with so few multiplications for each long line.
+    deepest_serial_product: int = 4
+    most_serial_products: int = 256
+    most_serial_half_products: int = 64
+
+    # --- All pairs of two sets
+    # Fewer pairs are stored, which takes fewer dispatches.
+    fewest_pairs: int = 1 << 19
+    # The most coordinates of a pair that are folded in registers, by any reduction and by a matrix product.
+    deepest_pair_fold: int = 1024
+    deepest_pair_product: int = 64
+    # Like `bytes_per_addition`, for a kernel that hardly touches memory.
+    bytes_per_pair_addition: float = 0.1
+
     # --- What one submission may hold: about half a second on a slow GPU, whose watchdog allows two
     submission_flops_per_core: float = 6e9
     submission_bytes_per_core: float = 5e8
@@ -179,6 +200,11 @@ class DeviceModel:
 
     def __repr__(self) -> str:
         return self.name
+
+    def is_short(self, length: int, count: int) -> bool:
+        """Whether each of `count` axes of this length is best left to one invocation."""
+        is_awkward = length % 8 > 0 and count >= self.small_size
+        return 1 < length <= self.longest_short_axis * (1 + is_awkward)
 
 
 _REGISTERS, _KHR, _NV2 = "matmul_registers", "matmul_khr", "matmul_nv2"

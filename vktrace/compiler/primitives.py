@@ -1,22 +1,68 @@
 """Primitives that exist only inside the compiler, where nothing is differentiated any more."""
 
+import functools
+
+import numpy as np
+
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.primitive import Primitive, constant
 from vktrace.core.types import ArrayType
+from vktrace.ops.checks import replaced
 from vktrace.ops.elementwise import Elementwise, elementwise
 from vktrace.ops.indexing import scatter, update_slice
-from vktrace.ops.view_family import View
+from vktrace.ops.view_family import View, view
 from vktrace.ops.views import concatenate_p, iota_p
 
 # A cheaper formula holds no function whose last digits could differ between two kernels.
 LEAST_INEXACT_COST = 4
+
+# A concatenation along an axis of up to this length is left to invocations that own the axis.
+MAX_SHORT_PIECES = 28
 
 # Its result always gets memory of its own, unless it can take over its operand's.
 copy = elementwise("copy", dtypes=dtypes.ALL, numpy=lambda x: x, glsl="{x}", cost=0)
 
 # A product reads this from memory, though it would have read the operand through its views.
 rearranged = elementwise("rearranged", dtypes=dtypes.ALL, numpy=lambda x: x, glsl="{x}", cost=0)
+
+# `x + y * z`, in which the product need not be rounded.
+add_product = elementwise(
+    "add_product",
+    dtypes=dtypes.NUMBERS,
+    numpy=lambda x, y, z: x + y * z,
+    glsl={dtypes.FLOATS: "np_add_product({x}, {y}, {z})", dtypes.INTEGERS: "{x} + {y} * {z}"},
+)
+
+# Folds the last axis of its operands, which have one shape, within one invocation: from `start`, each
+# total is `step(the last total, *the next elements)`. Its dtype is never a 16-bit float.
+serial_fold = Primitive(
+    "serial_fold",
+    infer=lambda x, *others, step, start: x.with_shape(x.shape[:-1]),
+    numpy=lambda *operands, step, start: functools.reduce(
+        lambda total, elements: step.numpy(total, *elements),
+        zip(*(np.moveaxis(x, -1, 0) for x in operands), strict=True),
+        np.full(operands[0].shape[:-1], start, operands[0].dtype),
+    ),
+)
+
+# Element i along `axis` is the operand's element i + `distance`, going round.
+rotate: View = view(
+    "rotate",
+    infer=lambda x, axis, distance: x,
+    numpy=lambda x, axis, distance: np.roll(x, -distance, axis),
+    locate=lambda guide, at, x, axis, distance: replaced(
+        at, axis, (at[axis] + distance) % x.type.shape[axis]
+    ),
+    is_plain=True,
+    transpose=lambda cotangent, out, x, axis, distance: rotate(
+        cotangent, axis=axis, distance=x.shape[axis] - distance
+    ),
+)
+
+# The outputs of `body`, which are reductions or products of values with an element for each pair of two sets.
+# With `is_total` they fold a whole set. Otherwise there is one, which folds each pair's coordinates.
+all_pairs = Primitive("all_pairs", infer=lambda *sources, body, is_total: body.output_types)
 
 # Memory whose contents do not matter.
 empty = Primitive("empty", infer=lambda type: type)
@@ -85,7 +131,7 @@ def is_formula(node: Node) -> bool:
     primitive = node.primitive
     if primitive is constant:
         return not node.outputs[0].type.shape
-    return isinstance(primitive, Elementwise | View) or primitive in (concatenate_p, iota_p)
+    return isinstance(primitive, Elementwise | View) or primitive in (concatenate_p, iota_p, serial_fold)
 
 
 def overwritten(node: Node) -> range:

@@ -39,6 +39,8 @@ class Target:
     preserves_nan: bool = False
     # Whether conversion to float16 can be told to round to nearest even, and keep NaN and subnormal numbers.
     rounds_float16: bool = False
+    # Whether `fma` is known to round only once. Vulkan does not promise that.
+    fuses_multiply_add: bool = False
     # Whether the driver may take a choice between a literal -inf and a positive number for never negative.
     overlooks_minus_infinity: bool = True
     # VK_KHR_cooperative_matrix at subgroup scope.

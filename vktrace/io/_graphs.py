@@ -43,9 +43,13 @@ _KINDS: dict[str, Any] = {
 }
 
 
+_LOCAL = {"copy", "pure_callback", "add_product", "serial_fold", "rotate"}
+_LOCAL |= {"rank_of_large", "rank_of_small", "ranked_position"}
+
+
 def _is_portable(primitive: Primitive) -> bool:
     """The compiler's own primitives have no meaning outside it, and a file holds no Python."""
-    is_local = primitive.name in ("copy", "pure_callback") or primitive.has_effect
+    is_local = primitive.name in _LOCAL or primitive.has_effect
     return bool(primitive.numpy or primitive.expand) and not is_local
 
 

@@ -127,12 +127,29 @@ def position_of(extreme: Reduction, x: Tensor, axis: int) -> Tensor:
     """argmax or argmin: the first position that holds the extreme, or the first NaN."""
     if x.shape[axis] == 0:
         raise ShapeError(f"The empty axis {axis} of {x.type} has no largest or smallest element.")
-    x = ew.stop_gradient(x)
+    return extreme_position(ew.stop_gradient(x), axis=axis % x.ndim, is_largest=extreme is reduce_max)
+
+
+def position_in_two_passes(x: Tensor, axis: int, is_largest: bool) -> Tensor:
+    extreme = reduce_max if is_largest else reduce_min
     found = ew.equal(x, views.restore_axes(extreme.over(x, [axis]), [axis], x.shape))
     if x.dtype in dtypes.FLOATS:
         found = ew.bitwise_or(found, ew.is_nan(x))
     positions = views.iota(x.shape, axis)
     return reduce_min.over(ew.select(found, positions, views.full(positions.type, x.shape[axis] - 1)), [axis])
+
+
+def _position_type(x: ArrayType, axis: int, is_largest: bool) -> ArrayType:
+    return reduce_max.infer(x, axes=(axis,)).with_dtype(dtypes.INT32)
+
+
+extreme_position: Primitive = Primitive(
+    "extreme_position",
+    infer=_position_type,
+    expand=position_in_two_passes,
+    has_kernel=True,
+    batch=lambda x, axis, is_largest: extreme_position(x, axis=axis + 1, is_largest=is_largest),
+)
 
 
 def _shift(x: Tensor, distance: int, fill: float) -> Tensor:

@@ -64,7 +64,7 @@ def test_a_reduction_with_few_outputs_splits_across_workgroups(shape, axis):
 
 
 def test_identical_kernels_compile_once():
-    program = lower(lambda x, ws: [x := jnp.tanh(x @ w) for w in ws], f32(4, 8), [f32(8, 8)] * 6)
+    program = lower(lambda x, ws: [x := jnp.tanh(x @ w) for w in ws], f32(4, 32), [f32(32, 32)] * 6)
     assert (program.dispatch_count, len(program.kernels)) == (6, 1)
 
 
@@ -85,7 +85,7 @@ def test_a_loops_text_does_not_grow_with_its_length():
 
 
 def test_a_program_draws_its_fused_groups_and_barriers():
-    program = lower(lambda x, w: (nn.softmax(jnp.tanh(x @ w)), -w), f32(4, 8), f32(8, 8))
+    program = lower(lambda x, w: (nn.softmax(jnp.tanh(x @ w)), -w), f32(4, 32), f32(32, 32))
     drawing = program.to_mermaid()
     assert "matmul, tanh" in drawing and "exp" in drawing
     assert drawing.count('(["barrier"])') == program.barrier_count == 1

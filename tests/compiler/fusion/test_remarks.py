@@ -29,11 +29,11 @@ def scanned(step):
 @pytest.mark.parametrize(
     ("function", "shapes", "reason"),
     [
-        (lambda a, b: (a @ b).sum(1), [(8, 8), (8, 8)], "an epilogue cannot reduce"),
-        (lambda a, b: (a @ b)[:4] + 1, [(8, 8), (8, 8)], "another number of elements"),
+        (lambda a, b: (a @ b).sum(1), [(32, 32), (32, 32)], "an epilogue cannot reduce"),
+        (lambda a, b: (a @ b)[:4] + 1, [(32, 32), (32, 32)], "another number of elements"),
         (lambda x: x.cumsum() + 1, [(8,)], "takes no epilogue"),
-        (with_copy(lambda y: y.T), [(8, 8)], "another invocation computes"),
-        (lambda x: (x.sum(1), x.reshape(4, 16).sum(1)), [(8, 8)], "rows have another length"),
+        (with_copy(lambda y: y.T), [(32, 32)], "another invocation computes"),
+        (lambda x: (x.sum(1), x.reshape(16, 64).sum(1)), [(32, 32)], "rows have another length"),
         (lambda x: x - x.sum(0), [(64, 64)], "folds across memory"),
         (lambda x: (x + 1).at[1].set(0.0) * 2, [(64,)], "updates in part"),
         (lambda x, y: jnp.tanh(jnp.sin(x))[:, None] * y, [(8,), (8, 8)], "read many times"),

@@ -37,14 +37,16 @@ def test_a_donated_cache_is_updated_in_place(rng):
     np.testing.assert_array_equal(caches[2][3:6], [np.ones(8), 2 * row, np.ones(8)])
 
 
-@pytest.mark.parametrize("shape", [(6, 9), (1, 9), (2, 3, 9)])
-def test_the_gradient_of_a_cross_entropy_needs_no_scatter(rng, shape):
+@pytest.mark.parametrize(
+    ("shape", "kernel"), [((6, 19), "rows"), ((1, 19), "rows"), ((2, 3, 19), "rows"), ((6, 9), "map")]
+)
+def test_the_gradient_of_a_cross_entropy_needs_no_scatter(rng, shape, kernel):
     logits, labels = rng.standard_normal(shape, dtype=np.float32), rng.integers(-9, 9, shape[:-1])
     gradient = vktrace.grad(
         lambda x, labels: jnp.take_along_axis(nn.log_softmax(x), labels[..., None], -1).sum()
     )
     assert_matches_numpy(gradient, logits, labels)
-    assert {d.kernel.name for d in vktrace.jit(gradient).lower(logits, labels).dispatches} == {"rows"}
+    assert {d.kernel.name for d in vktrace.jit(gradient).lower(logits, labels).dispatches} == {kernel}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def norm(x):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize(("rows", "width"), [(1, 768), (3, 100), (4, 7), (2, 1001)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 768), (3, 100), (4, 17), (2, 1001)])
 def test_the_norm_of_a_few_tokens_joins_the_products_that_read_it(rng, dtype, rows, width):
     def project(x, w, v):
         normal = norm(x)

@@ -18,6 +18,7 @@ from tests.compiler.fuzzing import (
     rare,
     recurrences,
     solvers,
+    stretching,
     tensorfloat32,
     wide_range,
 )
@@ -51,6 +52,7 @@ OPERATIONS = (
     | recurrences.WEIGHTS
     | tensorfloat32.WEIGHTS
     | solvers.WEIGHTS
+    | stretching.WEIGHTS
     | wide_range.WEIGHTS
 )
 # What a graph starts with, so that the rare and the many-sided operations are tried often enough.
@@ -62,6 +64,7 @@ FIRST = [None] * 8 + [
     *wide_range.WEIGHTS,
     operations.control,
     *[loop_nests.looping_examples] * 2,
+    *stretching.WEIGHTS,
     *[patterns.large_product] * 2,
 ]
 

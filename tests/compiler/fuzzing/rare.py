@@ -6,7 +6,15 @@ import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing import loop_nests, ordering, recurrences, solvers, tensorfloat32, training
+from tests.compiler.fuzzing import (
+    loop_nests,
+    ordering,
+    recurrences,
+    solvers,
+    stretching,
+    tensorfloat32,
+    training,
+)
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.compiler.device_model import H100
@@ -74,6 +82,7 @@ _COSTLY = _with(model=replace(H100, bytes_per_addition=1e5, most_row_elements=8,
 # (function, the arguments' shapes, their dtypes, how the target changes). All results are exact.
 PROGRAMS = [
     *ordering.PROGRAMS,
+    *stretching.PROGRAMS,
     (_loop(lambda *xs: tuple(x + 1 for x in xs)), [(4,)] * 24, [F32] * 24, _with()),
     (_loop(lambda x, y: (x + y, y - 1)), [(2000,)] * 2, [F32] * 2, _with(shared_bytes=16 << 10)),
     (lambda x: (y := x * x + x, y.sum(1)), [(3, 2000)], [F32], _COSTLY),

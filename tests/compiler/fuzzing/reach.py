@@ -20,6 +20,7 @@ _NOT_PASSES = {
     "pipeline",
     "primitives",
     "program",
+    "ranks",
     "remarks",
     "target",
     "user",

@@ -18,6 +18,7 @@ RICHEST = Target(
     float_atomics=True,
     preserves_nan=True,
     rounds_float16=True,
+    fuses_multiply_add=True,
     matrix_shapes=tuple(
         MatrixShape(*shape, dtype)
         for shape in [(16, 16, 16), (16, 8, 16), (8, 8, 8)]
@@ -45,9 +46,10 @@ def _random_model(rng):
         **ordering.MODEL_OPTIONS,
         "barrier_time": [0, 10.0],
         "operation_latency": [0, 0.02],
+        "longest_short_axis": [1, 4],
     }
-    # Otherwise a convolution in phases would be too large to check.
-    usual = replace(H100, least_phased_multiplications=1000)
+    # Otherwise a convolution in phases, or all pairs of two sets, would be too large to check.
+    usual = replace(H100, least_phased_multiplications=1000, fewest_pairs=256)
     return replace(
         usual, **{name: rng.choice(values) for name, values in options.items() if rng.random() < 0.2}
     )

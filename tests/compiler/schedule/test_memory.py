@@ -25,7 +25,7 @@ def looped(x, w):
     return lax.while_loop(lambda x: x.sum() < 9, lambda x: lax.cond(x[0, 0] > 0, tower, jnp.dot, x, w), x)
 
 
-SQUARES = f32(16, 16), f32(16, 16)
+SQUARES = f32(32, 32), f32(32, 32)
 
 
 def test_scratch_is_reused_by_lifetime():
@@ -33,7 +33,7 @@ def test_scratch_is_reused_by_lifetime():
 
 
 def test_independent_branches_share_their_steps():
-    program = lower(lambda xs, w: [tower(x, w, 3) for x in xs], [f32(16, 16)] * 4, f32(16, 16))
+    program = lower(lambda xs, w: [tower(x, w, 3) for x in xs], [f32(32, 32)] * 4, f32(32, 32))
     assert (program.dispatch_count, program.barrier_count) == (12, 2)
 
 

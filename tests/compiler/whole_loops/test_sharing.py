@@ -27,7 +27,7 @@ def normal(rng, dtype, *shapes):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("rows", "width"), [(1, 64), (5, 33), (16, 24), (3, 2)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (5, 33), (16, 24), (3, 17)])
 def test_a_recurrent_network_takes_a_workgroup_for_each_example(rng, dtype, transposed, rows, width):
     def run(w, h, xs):
         def step(h, x):

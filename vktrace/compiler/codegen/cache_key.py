@@ -30,7 +30,7 @@ def cache_key(fusion: Fusion, groups: Sequence[Group]) -> tuple[Hashable, list[V
             numbers[value] = len(numbers)
 
     for group in (*(lead for each in groups for lead in each.leads), *groups):
-        parts.append((group.size, group.columns, group.is_strided))
+        parts.append((group.size, group.columns, group.is_strided, group.points))
         for node, *place in group.members:
             visit(node)
             parts.append(tuple(place))

@@ -47,21 +47,25 @@ def _mentions(source: str) -> frozenset[str]:
 
 
 @functools.cache
-def _overloads_by_name() -> dict[str, list[_Definition]]:
-    overloads = defaultdict(list)
+def _overloads_by_name(fuses: bool = False) -> dict[str, list[_Definition]]:
     files = sorted(
-        file.name for file in (_kernel_folder() / "maths").iterdir() if file.name.endswith(".glsl")
+        f"maths/{file.name}" for file in (_kernel_folder() / "maths").iterdir() if file.name.endswith(".glsl")
     )
+    return _defined_in(files) | _defined_in(["common/fused_multiply_add.glsl"] * fuses)
+
+
+def _defined_in(files: list[str]) -> dict[str, list[_Definition]]:
+    overloads = defaultdict(list)
     for file in files:
-        for text in _BETWEEN_DEFINITIONS.split(read_kernel_file(f"maths/{file}").strip()):
+        for text in _BETWEEN_DEFINITIONS.split(read_kernel_file(file).strip()):
             if defined := _DEFINED_NAME.search(_COMMENT.sub("", text)):
                 overloads[defined[1] or defined[2]].append(_Definition(text, _mentions(text)))
     return dict(overloads)
 
 
 @functools.lru_cache(maxsize=1024)
-def _definitions_of(names: frozenset[str], has_wide_types: bool) -> str:
-    library = _overloads_by_name()
+def _definitions_of(names: frozenset[str], has_wide_types: bool, fuses: bool) -> str:
+    library = _overloads_by_name(fuses)
     visited: set[str] = set()
     texts: list[str] = []
 
@@ -80,11 +84,12 @@ def _definitions_of(names: frozenset[str], has_wide_types: bool) -> str:
     return "".join(f"{text}\n\n" for text in texts)
 
 
-def definitions_for(source: str) -> str:
+def definitions_for(source: str, fuses: bool = False) -> str:
     """The library's definitions that `source` needs, each after those that it uses.
 
     Overloads for 64-bit integers need an extension, so they come only if `source` names such a type.
+    `fuses` says that the device's `fma` rounds only once.
     """
     mentions = _mentions(source)
-    names = frozenset(mentions & _overloads_by_name().keys())
-    return _definitions_of(names, has_wide_types=bool(mentions & _WIDE_TYPES))
+    names = frozenset(mentions & _overloads_by_name(fuses).keys())
+    return _definitions_of(names, bool(mentions & _WIDE_TYPES), fuses)

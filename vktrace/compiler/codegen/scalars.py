@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vktrace.compiler.codegen.known_operands import cheaper_glsl
 from vktrace.compiler.target import Target
 from vktrace.core.dtype_records import RECORDS
 from vktrace.core.dtypes import BOOL, COMPUTED_IN_FLOAT32, FLOAT32, FLOATS, HALVES, INTEGERS, short_name
@@ -89,10 +90,11 @@ def operation(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype, 
         return _converted(operands[0], dtype, result)
     if primitive is bitcast:
         return from_bits(f"({to_bits(operands, dtype)})", result)
+    cheaper = cheaper_glsl(primitive, operands) if result in COMPUTED_IN_FLOAT32 else None
     if result in COMPUTED_IN_FLOAT32 and primitive not in (select, maximum, minimum):
         operands = [_HIDDEN_CONSTANTS.get(operand, operand) for operand in operands]
     names = dict(zip("xyzw", operands, strict=False))
-    text = primitive.glsl[dtype].format(T=glsl_type(dtype), bits=dtype.itemsize * 8, **names)
+    text = (cheaper or primitive.glsl[dtype]).format(T=glsl_type(dtype), bits=dtype.itemsize * 8, **names)
     return wrapped(text, result)
 
 

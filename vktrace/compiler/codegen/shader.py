@@ -55,7 +55,7 @@ def assemble(text: str, target: Target, buffer_count: int, **slots: Any) -> str:
         parts.append(read_kernel_file("common/round_float16.glsl"))
     parts += [read_kernel_file("common/prelude.glsl"), read_kernel_file("common/buffers.glsl")]
     parts += [f"uvec2 buffer{number} = ADDRESS({number});" for number in range(buffer_count)]
-    maths = definitions_for(body)
+    maths = definitions_for(body, target.fuses_multiply_add and target.preserves_nan)
     if not target.preserves_nan and "fma(" in maths:
         maths = f"{read_kernel_file('common/exact_fma.glsl')}\n{maths}#undef fma\n"
     return body.replace(marker, "\n".join([*parts, "", maths]), 1)

@@ -8,7 +8,7 @@ import numpy as np
 from vktrace.compiler.fusion.roots import Roots, RootSet
 from vktrace.compiler.fusion.walk import Walk
 from vktrace.compiler.index import Index, variable
-from vktrace.compiler.primitives import is_formula, overwritten
+from vktrace.compiler.primitives import MAX_SHORT_PIECES, is_formula, overwritten
 from vktrace.core import dtypes
 from vktrace.core.graph import Node, Value
 from vktrace.ops.elementwise import Elementwise, convert_p
@@ -31,6 +31,8 @@ class Access(NamedTuple):
     # The steps for one element, reads among them, and how many additions its arithmetic is worth.
     nodes: int = 0
     cost: int = 0
+    # Whether it folds a short axis, or joins pieces along one.
+    has_short_axis: bool = False
 
     @property
     def sources(self) -> set[Value]:
@@ -50,6 +52,7 @@ class Survey(Walk):
         self.awaited: list[Value] = []
         self.steps: dict[Hashable, str] = {}
         self.cost = 0
+        self.has_short_axis = False
 
     @property
     def largest_read(self) -> Read | None:
@@ -60,6 +63,22 @@ class Survey(Walk):
 
     def read(self, root: Value, index: Index) -> str:
         return self.reads.setdefault(Read(root, index), f"read{len(self.reads)}")
+
+    def visit(self, node: Node, index: Index) -> None:
+        """Take the steps for one of the elements that a formula, a reduction or an update goes through."""
+        if is_formula(node):
+            self.evaluate(node, index)
+        else:
+            self.element(visited_by(node), index)
+
+    def fold(self, node: Node, index: Index) -> str:
+        self.has_short_axis = True
+        return super().fold(node, index)
+
+    def _concatenate(self, node: Node, positions: Sequence[Index]) -> str:
+        length = node.outputs[0].type.shape[node.params["axis"]]
+        self.has_short_axis |= length <= MAX_SHORT_PIECES
+        return super()._concatenate(node, positions)
 
     def wait_for(self, root: Value) -> None:
         self.awaited.append(root)
@@ -91,6 +110,11 @@ class Survey(Walk):
         return self._step("clamp", name, limit)
 
 
+def visited_by(node: Node) -> Value:
+    """The value whose elements a formula, a reduction or an update goes through."""
+    return node.outputs[0] if is_formula(node) else node.inputs[len(overwritten(node))]
+
+
 def accesses(roots: Roots, node: Node) -> Access:
     """What the kernel for a root's node reads, leaving aside the operands that it overwrites."""
     survey, size = Survey(roots), node.outputs[0].type.size
@@ -109,4 +133,4 @@ def accesses(roots: Roots, node: Node) -> Access:
                 survey.element(operand, element(operand.type.size))
         return Access(size, (), (*(root for root, _ in survey.reads), *survey.awaited))
     nodes = len(survey.steps) + len(survey.reads)
-    return Access(size, tuple(survey.reads), tuple(survey.awaited), nodes, survey.cost)
+    return Access(size, tuple(survey.reads), tuple(survey.awaited), nodes, survey.cost, survey.has_short_axis)

@@ -57,6 +57,8 @@ class Group:
     # For a group with reductions: the length of a row, and whether neighbours in memory differ in their row.
     columns: int | None = None
     is_strided: bool = False
+    # For a map whose invocations own short axes, how many there are; see bundles.py.
+    points: int | None = None
     nodes: int = 0
     # How many additions each member's arithmetic is worth.
     costs: dict[Node, int] = field(default_factory=dict)

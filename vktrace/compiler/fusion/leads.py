@@ -97,7 +97,11 @@ def attach_totals(fusion: Fusion) -> None:
 
 
 def _is_total(group: Group, fusion: Fusion) -> bool:
-    if group.size != (group.columns or 1) or not group.buffers.isdisjoint(fusion.aliases.values()):
+    if (
+        group.points
+        or group.size != (group.columns or 1)
+        or not group.buffers.isdisjoint(fusion.aliases.values())
+    ):
         return False
     scalar = Role.ROW if group.columns else Role.ELEMENT
     folds = [fusion.accesses[node] for node, role, *_ in group.members if role is Role.FOLD]
@@ -115,4 +119,4 @@ def _takes_total(reader: Group, total: Group, target: Target) -> bool:
     """Each of its waves waits for the total, so there may be only a few."""
     buffers = reader.buffers.union(total.buffers, *(other.buffers for other in reader.totals))
     most = target.model.usual_row_elements * target.model.invocations_per_core * target.cores
-    return reader.anchor is None and 0 < reader.size <= most and len(buffers) <= MAX_BINDINGS
+    return not (reader.anchor or reader.points) and 0 < reader.size <= most and len(buffers) <= MAX_BINDINGS

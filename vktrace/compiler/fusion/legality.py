@@ -26,6 +26,8 @@ class _Inside(NamedTuple):
 
 def membership(group: Group, node: Node, access: Access) -> Member | str:
     inside = [_Inside(group.makers[root], offset) for root, offset in access.reads if root in group.makers]
+    if group.points:
+        return _OTHER_ELEMENTS
     if group.nodes + access.nodes > MAX_NODES or len(group.buffers | access.sources) >= MAX_BUFFERS:
         return "that kernel is full"
     if any(read.maker.role is Role.WINDOW for read in inside):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from vktrace.compiler.fusion.access import Access, accesses, element
 from vktrace.compiler.fusion.aliases import find_aliases
-from vktrace.compiler.fusion.groups import Group, Member, Role, first_role
+from vktrace.compiler.fusion.bundles import Bundling, attracts, bundle_with
+from vktrace.compiler.fusion.groups import MAX_BUFFERS, Group, Member, Role, first_role
 from vktrace.compiler.fusion.legality import membership
 from vktrace.compiler.fusion.roots import Roots
 from vktrace.compiler.fusion.score import score
@@ -48,6 +49,8 @@ class _Offer(NamedTuple):
     member: Member
     level: int
     saving: float
+    # Set if the group's invocations then own short axes.
+    bundling: Bundling | None
 
 
 class Fusion:
@@ -72,6 +75,7 @@ class Fusion:
         self._group_of: dict[Value, Group] = {}
         self._last_effect: Group | None = None
         uses = Counter(source for access in self.accesses.values() for source in access.sources)
+        self._reads_to_come = uses
         self._unshared = {value for value, count in uses.items() if count == 1} - self.outputs
 
         for node, access in self.accesses.items():
@@ -114,6 +118,10 @@ class Fusion:
             template = self.roots.templates.get(node) if member.role is Role.ANCHOR else None
             self.groups.append(group := Group(access.size, needs.level(), template))
         self._join(group, member, access)
+        if offer and offer.bundling:
+            group.points, group.members[:], group.nodes = offer.bundling
+            group.makers = {member.node.outputs[0]: member for member in group.members}
+        self._reads_to_come.subtract(access.sources)
         if node.has_effects:
             self._last_effect = group
         for other in (*needs.finished, *needs.feeding):
@@ -132,7 +140,7 @@ class Fusion:
         feeding = dict.fromkeys(self._group_of[x] for x, _ in access.reads if x in self._group_of)
         return _Needs(whole, finished, list(feeding))
 
-    def _candidates(self, access: Access, needs: _Needs) -> list[Group]:
+    def _candidates(self, node: Node, access: Access, needs: _Needs) -> list[Group]:
         """The groups that feed the node, latest first, and siblings that could share a large read with it."""
         found, level = sorted(needs.feeding, key=lambda group: -group.level), needs.level()
         for source, offset in access.reads:
@@ -143,12 +151,15 @@ class Fusion:
                 # What a loop's step makes of its rows would otherwise meet only behind a barrier.
                 recent = (x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns))
                 found += [group for group in recent if group.level == level and group.size == access.size]
+        if not any(group.points for group in found):
+            recent = self.groups[-SIBLINGS_TRIED:]
+            found += [group for group in recent if group.level >= level and attracts(group, node, access)]
         return list(dict.fromkeys(found))
 
     def _best_offer(self, node: Node, access: Access, needs: _Needs) -> _Offer | None:
         """Every candidate that is passed over leaves a remark."""
         answers = {
-            group: self._offer(group, node, access, needs) for group in self._candidates(access, needs)
+            group: self._offer(group, node, access, needs) for group in self._candidates(node, access, needs)
         }
         offers = (answer for answer in answers.values() if isinstance(answer, _Offer))
         best = max(offers, key=lambda offer: offer.saving, default=None)
@@ -164,11 +175,23 @@ class Fusion:
             return "that kernel must have finished first"
         if level > group.level and group.has_dependants:
             return "that kernel would have to wait, and others depend on it"
-        member = membership(group, node, access)
+        member, bundling = membership(group, node, access), None
         if isinstance(member, str):
-            return member
+            bundling = bundle_with(group, node, access, self.roots)
+            if bundling is None:
+                return member
+            if self._bindings(group, access) >= MAX_BUFFERS:
+                return "that kernel is full"
+            member = bundling.members[-1]
         gain = score(group, member, access, self._unshared, level < needs.level(), self.target.model)
-        return _Offer(group, member, level, gain.total) if gain.total >= 0 else gain.objection
+        return _Offer(group, member, level, gain.total, bundling) if gain.total >= 0 else gain.objection
+
+    def _bindings(self, group: Group, access: Access) -> int:
+        """A root that only its own group has read, and that nothing will read again, needs no memory."""
+        return sum(
+            value not in group.makers or value in self.stored or self._reads_to_come[value] > 0
+            for value in group.buffers | access.sources
+        )
 
     def _join(self, group: Group, member: Member, access: Access) -> None:
         node = member.node

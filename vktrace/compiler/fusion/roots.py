@@ -4,20 +4,16 @@ A value of the first kind is a *root*. Roots that end up in one kernel may never
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from vktrace.compiler.primitives import (
-    LEAST_INEXACT_COST,
-    copy,
-    is_formula,
-    overwritten,
-)
+from vktrace.compiler.primitives import LEAST_INEXACT_COST, copy, is_formula, overwritten, serial_fold
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, template_for
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import views
-from vktrace.ops.elementwise import Elementwise, convert_p
+from vktrace.ops.elementwise import Elementwise, convert_p, maximum, minimum
 from vktrace.ops.ordering import after, unstored
 from vktrace.ops.reductions import reduce_max, reduce_min, reduce_sum
 from vktrace.ops.view_family import is_regular_view
@@ -52,6 +48,10 @@ class RootSet:
 
     def __contains__(self, value: object) -> bool:
         return value in self._roots
+
+    def with_formulas(self, nodes: Iterable[Node]) -> "RootSet":
+        """The same roots, with the way down from some more values."""
+        return RootSet(self.producers | {node.outputs[0]: node for node in nodes}, self._roots)
 
     def unreshaped(self, value: Value) -> Value:
         """The value that has the same bytes, under any reshapes. A reshape that is a root has its own."""
@@ -99,7 +99,7 @@ class Roots(RootSet):
 
     def _meet_demands(self, node: Node) -> None:
         if is_formula(node):
-            if node.primitive is copy:
+            if node.primitive in (copy, serial_fold):
                 self._roots.update(node.outputs)
             elif node.primitive is after:
                 self._roots.update(map(self.unreshaped, node.inputs[1:]))
@@ -146,7 +146,7 @@ class Roots(RootSet):
         """Store those of the node's operands, and its result, that cannot or should not be formulas."""
         self._bound_bindings(node)
         self._spare_overwritten(node)
-        if node.primitive in (reduce_max, reduce_min):
+        if node.primitive in (reduce_max, reduce_min) or _is_serial_extreme(node):
             self._fix_candidates(node.inputs[0])
         if is_formula(node):
             self._store_stretched_operands(node)
@@ -222,3 +222,7 @@ def _elements_read(formula: Formula, node: Node) -> float:
     ends = (*node.inputs, *node.outputs) if node.primitive is convert_p else node.outputs
     size, itemsize = node.outputs[0].type.size, min(x.type.dtype.itemsize for x in ends)
     return sum(min(x.type.size, size) * min(x.type.dtype.itemsize / itemsize, 1) for x in formula.sources)
+
+
+def _is_serial_extreme(node: Node) -> bool:
+    return node.primitive is serial_fold and node.params["step"] in (maximum, minimum)

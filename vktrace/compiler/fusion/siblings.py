@@ -12,12 +12,8 @@ def gather_siblings(level: Iterable[Group], model: DeviceModel) -> list[list[Gro
     kernels: list[list[Group]] = []
     small = []
     for group in level:
-        if (
-            group.anchor is None
-            and group.columns is None
-            and not group.totals
-            and 0 < group.size <= model.largest_sibling
-        ):
+        is_map = group.anchor is None and group.columns is None and group.points is None
+        if is_map and not group.totals and 0 < group.size <= model.largest_sibling:
             small.append(group)
         else:
             kernels.append([group])

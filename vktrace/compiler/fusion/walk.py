@@ -15,6 +15,7 @@ import numpy as np
 
 from vktrace.compiler.fusion.roots import RootSet
 from vktrace.compiler.index import Index, ravel, unravel, variable
+from vktrace.compiler.primitives import serial_fold
 from vktrace.core import dtypes
 from vktrace.core.graph import Node, Value
 from vktrace.core.primitive import constant
@@ -102,6 +103,8 @@ class Walk(ABC):
         if primitive is views.iota_p:
             self._integers[name := self.number(index, dtypes.INT32)] = index
             return name
+        if primitive is serial_fold:
+            return self.fold(node, self._shortened(index))
         if primitive is views.concatenate_p:
             return self._concatenate(node, unravel(self._shortened(index), result.shape))
         source, conditions = self.locate(node, index)
@@ -166,6 +169,19 @@ class Walk(ABC):
         if index.atom_count <= MAX_ATOMS:
             return index
         return variable(self.number(index, dtypes.UINT32), index.high + 1)
+
+    def fold(self, node: Node, index: Index) -> str:
+        """An element of the result of a `serial_fold`."""
+        length = node.inputs[0].type.shape[-1]
+        total = self.constant(node.params["start"], node.outputs[0].type.dtype)
+        for part in range(length):
+            total = self.fold_in(node, total, index * length + part)
+        return total
+
+    def fold_in(self, node: Node, total: str, index: Index) -> str:
+        """The total of a `serial_fold` after one more element of its operands."""
+        step = Node(node.params["step"], node.inputs, node.outputs, {})
+        return self.apply(step, [total, *(self.element(operand, index) for operand in node.inputs)])
 
     def _concatenate(self, node: Node, positions: Sequence[Index]) -> str:
         axis, start, joined = node.params["axis"], 0, None

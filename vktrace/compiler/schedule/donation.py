@@ -57,7 +57,7 @@ def _fresh_results(group: Group) -> set[Value]:
 def _is_read_in_step(fusion: Fusion, group: Group, value: Value) -> bool:
     """Whether the group is a map that reads no element of `value` but the one in hand."""
     is_folded = any(value in total.buffers for total in group.totals)
-    if group.anchor or group.columns or is_folded or value.type.size != group.size:
+    if group.anchor or group.columns or group.points or is_folded or value.type.size != group.size:
         return False
     own = element(group.size)
     return all(

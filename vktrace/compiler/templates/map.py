@@ -8,9 +8,12 @@ from typing import Any
 from vktrace.compiler import sizes
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
+from vktrace.compiler.fusion.bundles import best_bundling
 from vktrace.compiler.fusion.strides import Crossing, crossing
 from vktrace.compiler.index import Index, unravel, variable
+from vktrace.compiler.primitives import serial_fold
 from vktrace.compiler.template import Operands, Template
+from vktrace.compiler.templates.bundles import write_bundles
 from vktrace.compiler.templates.rows.totals import total_slots
 from vktrace.core.graph import Node
 from vktrace.core.primitive import constant
@@ -42,6 +45,10 @@ def group_crossing(shader: Shader) -> Crossing | None:
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:
     """Sibling groups take consecutive ranges of the items, each of whole workgroups."""
+    fusion = shader.fusion
+    may_own = len(shader.groups) == 1 and not (shader.in_place or shader.group.totals)
+    if may_own and (bundling := best_bundling(shader.group, fusion.accesses, fusion.roots)):
+        return write_bundles(shader, bundling)
     if len(shader.groups) == 1 and (across := group_crossing(shader)):
         return _transposing_kernel(shader, across)
     block, start = Block(shader), 0
@@ -94,7 +101,7 @@ def _transposing_kernel(shader: Shader, across: Crossing) -> Launch:
 
 MAP = Template(
     "map",
-    (Elementwise, View, concatenate_p, iota_p, constant, update_slice),
+    (Elementwise, View, concatenate_p, iota_p, constant, serial_fold, update_slice),
     _write,
     operands=Operands.FORMULAS,
 )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from vktrace.core.tensor import Tensor
 from vktrace.jax_plugin._translation.known import known_scalar
 from vktrace.jax_plugin._translation.operation import Operation, Region, apply_to_elements
+from vktrace.jax_plugin._translation.positions import extreme_and_position
 from vktrace.jax_plugin._translation.registry import rule
 from vktrace.ops import elementwise as ew
 from vktrace.ops import reductions, views
@@ -36,6 +37,8 @@ def fold(
         for group in (arrays, starts)
     )
     if (reduction := known_reduction(region)) is None:
+        if best := extreme_and_position(region.traced(), arrays, axes):
+            return region.on_arrays(*(views.broadcast_to(x, best[0].shape) for x in starts), *best)
         return _fold_in_pairs(region, arrays, starts, sorted(axes))
     total = reduction.over(arrays[0], axes)
     if is_identity(reduction, starts[0]):

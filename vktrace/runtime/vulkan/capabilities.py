@@ -173,6 +173,7 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         float_atomics="float_atomics" in usable,
         preserves_nan="preserves_nan" in usable,
         rounds_float16="rounds_float16" in usable,
+        fuses_multiply_add=adapter.driver.startswith("NVIDIA"),
         overlooks_minus_infinity="Mesa" in adapter.driver,
         matrix_shapes=tuple(shape for shape in adapter.matrix_shapes if abilities[shape.dtype] in usable),
         workgroup_matrices="workgroup_matrices" in usable,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vktrace.compiler.device_model import DeviceModel
 from vktrace.compiler.passes.motion.allowance import Allowance
 from vktrace.compiler.passes.motion.steps import PRODUCTS, ancestors
+from vktrace.compiler.passes.pairs import cheaper_than_loading
 from vktrace.compiler.primitives import (
     LEAST_INEXACT_COST,
     copy,
@@ -102,6 +103,7 @@ class _Invariants:
         extremes = (node for node in self.nodes if node.primitive in (reduce_max, reduce_min))
         compared = {self._beneath_views(node.inputs[0]) for node in extremes}
         hoisted: list[Value] = []
+        pairwise = cheaper_than_loading(self._body, self._model)
         for node in reversed(self._body.nodes):
             if node in self.nodes:
                 if needed.isdisjoint(node.outputs) or node.primitive in (constant, empty, unstored):
@@ -111,7 +113,8 @@ class _Invariants:
                 must_be_stored = not is_formula(node) or is_inexact
                 must_be_stored |= result in stored and result not in self._body.outputs
                 is_own_memory = node.primitive is copy and result in self._disposable
-                if not is_own_memory and (must_be_stored or self._repays(node, multiplied, stretched)):
+                must_stay = is_own_memory or result in pairwise
+                if not must_stay and (must_be_stored or self._repays(node, multiplied, stretched)):
                     hoisted += node.outputs
                     continue
                 if result in stretched or any(x.type.size < result.type.size for x in node.inputs):

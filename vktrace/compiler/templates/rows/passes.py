@@ -37,14 +37,14 @@ class Passes:
         self.own_rows: list[tuple[Index, dict[Value, str]]] = [(first + n, {}) for n in range(height)]
         self.folds: dict[tuple[str, str], str] = {}
         subgroup = shader.target.subgroup_size
-        has_wide = any(value.type.dtype.itemsize == 8 for value in shader.computed)
-        self.shuffled = min(lanes, subgroup) if subgroup and not group.is_strided and not has_wide else 1
+        self.shuffled = min(lanes, subgroup) if subgroup and not group.is_strided else 1
 
     def text(self) -> str:
         """rows.glsl, filled in."""
         body = self._passes()
         folds = (
-            fill("rows/fold.glsl", name=name, type=key[0], combine=key[1]) for key, name in self.folds.items()
+            fill("rows/fold.glsl", name=name, type=kind, combine=combine, neighbour=_neighbour(kind))
+            for (kind, combine), name in self.folds.items()
         )
         return fill(
             "rows/rows.glsl",
@@ -131,6 +131,13 @@ class Passes:
             block.define(
                 node.outputs[0], row, block.mark_unrounded(block.let(kind, f"{function}({total})"), dtype)
             )
+
+
+def _neighbour(kind: str) -> str:
+    """Another lane's total. Shuffling 64 bits at once is a feature of its own."""
+    if "64" not in kind:
+        return "subgroupShuffleXor(total, distance)"
+    return f"{kind}(packUint2x32(subgroupShuffleXor(unpackUint2x32(uint64_t(total)), distance)))"
 
 
 def lead_passes(shader: Shader, lead: Group, threads: int) -> Passes:

@@ -1,0 +1,165 @@
+"""Writes a map whose invocations own short axes; see fusion/bundles.py.
+
+Where a bundle is contiguous, as in an array of shape `[n, 9]`, neighbouring invocations would touch places
+far apart. Such an array passes through shared memory, between which and the array they move whole lines.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vktrace.compiler import sizes
+from vktrace.compiler.codegen import scalars
+from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
+from vktrace.compiler.fusion.access import Survey, element
+from vktrace.compiler.fusion.bundles import Bundling, bundle_of
+from vktrace.compiler.fusion.groups import Member, Role
+from vktrace.compiler.index import Index, variable
+from vktrace.compiler.template import Shared, bytes_of
+from vktrace.compiler.templates.rows.totals import total_slots
+from vktrace.core.graph import Value
+
+THREADS = 128
+# More would leave a core too few workgroups.
+MAX_STAGED_BYTES = 16 * 1024
+
+
+class _Stage(NamedTuple):
+    """A workgroup's bundles of one array, in shared memory."""
+
+    array: Shared
+    count: int
+
+    def at(self, place: Index) -> str:
+        """Bundles lie an odd number of words apart, so that no two invocations meet in one bank."""
+        return f"{self.array.name}[{place // self.count * (self.count | 1) + place % self.count}]"
+
+
+class _BundleBlock(Block):
+    """It has several elements of a root in hand."""
+
+    def __init__(self, shader: Shader) -> None:
+        super().__init__(shader)
+        self.in_hand: dict[tuple[Value, Index], str] = {}
+        # For elements that are stored through shared memory, their places there.
+        self.staged: dict[tuple[Value, Index], str] = {}
+
+    def read(self, root: Value, index: Index) -> str:
+        if (root, index) in self.in_hand:
+            return self.in_hand[root, index]
+        assert root not in self.shader.computed
+        return super().read(root, index)
+
+    def define(self, root: Value, index: Index, name: str, store: bool = True) -> None:
+        place = self.staged.get((root, index))
+        super().define(root, index, name, store and not place)
+        self.in_hand[root, index] = self.current[root]
+        if place:
+            self.lines.append(f"{place} = {self.current[root]};")
+
+
+class _Writer:
+    def __init__(self, shader: Shader, bundling: Bundling) -> None:
+        self.shader, self.block = shader, _BundleBlock(shader)
+        self.points, self.members, _ = bundling
+        self.threads = min(THREADS, sizes.round_up(self.points, shader.target.model.lanes))
+        self.items = sizes.round_up(self.points, self.threads)
+        item = variable("item", self.items)
+        self.workgroup, self.lane = item // self.threads, item % self.threads
+        self.is_real: list[str] = []
+        self.point = self.block.confine(item, self.points, self.is_real)
+        self.stages: dict[Value, _Stage] = {}
+
+    def write(self) -> Launch:
+        block, stored, model = self.block, self.shader.fusion.stored, self.shader.target.model
+        is_large = self.points * self.shader.group.nodes >= model.small_size
+        plain = [x for x in self.members if x.role is Role.ELEMENT and x.node.outputs[0] in stored]
+        results = [x.node.outputs[0] for x in plain if x.position == element(x.node.outputs[0].type.size)]
+        results = [root for root in results if is_large and self._stage(root)]
+        # The cache serves the loads of bundles that are smaller than a sector well enough.
+        wide = (x for x in self._read_in_bundles() if x.type.nbytes >= model.sector_bytes * self.points)
+        if sources := [root for root in wide if is_large and self._stage(root)]:
+            self._load(sources)
+        for root in results:
+            block.staged |= self._own_places(root)
+        for member in self.members:
+            for index in bundle_of(member, self.point, self.points):
+                block.run([Member(member.node, member.role, element(member.position.high + 1))], index)
+        block.flush(self.is_real)
+        if results:
+            self._store(results)
+        return self.shader.launch(
+            self.items // self.threads,
+            shared=[stage.array for stage in self.stages.values()],
+            threads=self.threads,
+            items=self.items,
+            body=block.text(),
+            **total_slots(self.shader),
+        )
+
+    def _read_in_bundles(self) -> list[Value]:
+        """The arrays of which an invocation reads its own bundle, and nothing else."""
+        survey, point = Survey(self.shader.fusion.roots), variable("point", self.points)
+        for member in self.members:
+            for index in bundle_of(member, point, self.points):
+                survey.visit(member.node, index)
+        offsets: dict[Value, set[Index]] = {}
+        for root, offset in survey.reads:
+            offsets.setdefault(root, set()).add(offset)
+        return [
+            root
+            for root, found in offsets.items()
+            if root not in self.shader.computed and root.type.size == len(found) * self.points
+            if found == {point * len(found) + part for part in range(len(found))}
+        ]
+
+    def _stage(self, root: Value) -> bool:
+        """Give the array room in shared memory, if there is some and a bundle is not simply a vector."""
+        count, dtype = root.type.size // self.points, root.type.dtype
+        array = shared_array(f"stage{len(self.stages)}", dtype, self.threads * (count | 1))
+        needed = bytes_of([array, *(stage.array for stage in self.stages.values())])
+        if 16 % (count * dtype.itemsize) == 0 or needed > MAX_STAGED_BYTES:
+            return False
+        self.stages[root] = _Stage(array, count)
+        return True
+
+    def _own_places(self, root: Value) -> dict[tuple[Value, Index], str]:
+        stage = self.stages[root]
+        return {
+            (root, self.point * stage.count + part): stage.at(self.lane * stage.count + part)
+            for part in range(stage.count)
+        }
+
+    def _lines(self, root: Value) -> Iterator[tuple[Index, str, list[str]]]:
+        """The elements that an invocation moves: index, place, and the conditions for each to exist."""
+        stage, size = self.stages[root], root.type.size
+        width = sizes.dividing_width(size, min(8, 16 // root.type.dtype.itemsize))
+        vectors = self.threads * stage.count // width
+        for first in range(0, vectors, self.threads):
+            conditions: list[str] = []
+            own = self.block.confine(self.lane + first, vectors, conditions)
+            vector = self.block.confine(self.workgroup * vectors + own, size // width, conditions)
+            for part in range(width):
+                yield vector * width + part, stage.at(own * width + part), conditions
+
+    def _load(self, sources: list[Value]) -> None:
+        block = self.block
+        loaded = [(block.read(x, index), *rest) for x in sources for index, *rest in self._lines(x)]
+        for name, place, conditions in loaded:
+            guard = f"if ({' && '.join(conditions)}) " if conditions else ""
+            block.lines.append(f"{guard}{place} = {name};")
+        block.lines.append("barrier();")
+        for root in sources:
+            kind = scalars.glsl_type(root.type.dtype)
+            block.in_hand |= {key: block.let(kind, place) for key, place in self._own_places(root).items()}
+
+    def _store(self, results: list[Value]) -> None:
+        block = self.block
+        block.lines.append("barrier();")
+        for root in results:
+            for index, place, conditions in self._lines(root):
+                block.write(root, index, block.let(scalars.glsl_type(root.type.dtype), place), conditions)
+
+
+def write_bundles(shader: Shader, bundling: Bundling) -> Launch:
+    return _Writer(shader, bundling).write()
