@@ -14,9 +14,9 @@ from vktrace.ops.elementwise import Elementwise, elementwise, round_even, select
 from vktrace.ops.views import full, zeros
 
 
-def _function(name: str, numpy: Callable[..., Any], *jvp: Rule) -> Elementwise:
+def _function(name: str, numpy: Callable[..., Any], *jvp: Rule, cost: int = 8) -> Elementwise:
     operands = ", ".join(["{x}", "{y}"][: len(jvp)])
-    return elementwise(name, dtypes=FLOATS, numpy=numpy, glsl=f"np_{name}({operands})", jvp=jvp, cost=8)
+    return elementwise(name, dtypes=FLOATS, numpy=numpy, glsl=f"np_{name}({operands})", jvp=jvp, cost=cost)
 
 
 def _each(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -57,9 +57,10 @@ logistic = _function(
     lambda tangent, out, x: tangent * (out * (1 - out)),
 )
 
-sin = _function("sin", np.sin, lambda tangent, out, x: tangent * cos(x))
-cos: Elementwise = _function("cos", np.cos, lambda tangent, out, x: -tangent * sin(x))
-tan = _function("tan", np.tan, lambda tangent, out, x: tangent * (1 + out * out))
+# These reduce their angle first.
+sin = _function("sin", np.sin, lambda tangent, out, x: tangent * cos(x), cost=16)
+cos: Elementwise = _function("cos", np.cos, lambda tangent, out, x: -tangent * sin(x), cost=16)
+tan = _function("tan", np.tan, lambda tangent, out, x: tangent * (1 + out * out), cost=16)
 arcsin = _function("arcsin", np.arcsin, lambda tangent, out, x: tangent * rsqrt((1 - x) * (1 + x)))
 arccos = _function("arccos", np.arccos, lambda tangent, out, x: -tangent * rsqrt((1 - x) * (1 + x)))
 arctan = _function("arctan", np.arctan, lambda tangent, out, x: tangent / (1 + x * x))

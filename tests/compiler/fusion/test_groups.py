@@ -113,3 +113,13 @@ def test_a_device_without_int64_says_so():
     graph = vktrace.make_graph(lambda x: x.astype(jnp.int64) + 1)(1)
     with pytest.raises(NotImplementedError, match="no 64-bit integers"):
         compile_graph(graph, Target())
+
+
+def test_the_sines_of_a_rotary_embedding_are_computed_once_and_a_mask_is_not_stored():
+    def rotated(x):
+        angles = jnp.arange(256)[:, None] / 10000 ** (jnp.arange(32) / 32)
+        return x * jnp.sin(angles)
+
+    table, product = lower(rotated, f32(16, 256, 32)).dispatches
+    assert "sin" in table.operations and "sin" not in product.operations
+    assert lower(jnp.tril, f32(16, 256, 32)).dispatch_count == 1

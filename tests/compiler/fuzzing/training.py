@@ -129,6 +129,7 @@ PROGRAMS = [
         (_dropped(lambda w: jnp.where(_thirds(w), w * 2, 0)), [(2048, 4)], FLOAT32),
         (_dropped(lambda w: w * _thirds(w[0]).astype(np.int32)), [(32, 4)], FLOAT32),
         (_dropped(lambda w: w * 2), [(32, 4)], FLOAT32),
+        (depthwise("NWC"), [(1, 40, 4), (1, 1, 4)], FLOAT32),
         (_in_a_loop, [(1, 8, 4), (3, 1, 4)], FLOAT32),
         (_with_gradients(depthwise("NWC")), [(1, 40, 1), (30, 1, 8)], FLOAT32),
         (lambda x: [x.sum(1), x.sum(), (x > 0).sum(0)], [(70, 3)], FLOAT32),

@@ -11,6 +11,7 @@ from vktrace.compiler.primitives import LEAST_INEXACT_COST, copy, is_formula, ov
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, template_for
+from vktrace.core.dtypes import FLOATS
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import views
 from vktrace.ops.elementwise import Elementwise, convert_p, maximum, minimum
@@ -183,8 +184,14 @@ class Roots(RootSet):
             formula = self._formula(operand)
             is_free = self._could_be_epilogue(operand, formula) or self._is_statistic(node, formula)
             most = 0 if is_free else self.model.most_cost_to_stretch
-            if formula.sources and formula.cost > most:
+            if formula.cost > most if formula.sources else self._is_costly_table(node, operand, formula):
                 self._store_under_views(operand, "each element is read many times")
+
+    def _is_costly_table(self, node: Node, operand: Value, formula: Formula) -> bool:
+        """Of what follows from positions alone, masks stay formulas, and rotary sines do not."""
+        size = node.outputs[0].type.size
+        is_reused = size >= max(self.model.small_size, 4 * operand.type.size)
+        return is_reused and operand.type.dtype in FLOATS and formula.cost > self.model.most_cost_to_stretch
 
     def _could_be_epilogue(self, value: Value, formula: Formula) -> bool:
         """An epilogue computes a formula for nothing, and stores it in the formula's own order."""
