@@ -15,7 +15,7 @@ from tests.jax_plugin.both_ways import assert_agrees, from_jax, shaped, template
         lambda x: lax.top_k(x, 10),
         lambda x: lax.approx_min_k(x, 10),
         lambda x: jnp.argpartition(x, 20)[:, :20],
-        lambda x: jnp.percentile(x.T, jnp.array([5, 50]), axis=0),
+        lambda x: jnp.nanpercentile(x, jnp.array([5, 50]), axis=1),
         jax.grad(lambda x: jnp.median(x, 1).sum()),
         jax.grad(lambda x: jnp.sort(x)[:, -10:].sum()),
     ],

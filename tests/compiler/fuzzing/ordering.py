@@ -192,6 +192,7 @@ PROGRAMS = [
     (lambda x: lax.top_k(x / 2, 9), [(2, 101)], [F32], _with()),
     (lambda x: (jnp.argsort(x / 3)[:2], jnp.argsort(x / 3)[77]), [(150,)], [np.float16], _FEW_HELD),
     (_picks, [(3, 80), (2,)], [F32, I32], _with()),
+    (lambda x: (abs(jnp.sort(x)).sum(1), jnp.sort(x)[::-1].max()), [(3, 9)], [F32], _with()),
     (_read_whole, [(80,)], [F32], _with()),
     (_joined_and_looped, [(80,)], [F32], _with()),
     (lambda x: jnp.zeros(9).at[jnp.argsort(x)].add(x), [(9,)], [F32], _with()),

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from vktrace.compiler.passes.simplify import simplify
+from vktrace.compiler.passes.simplify import beneath, producer, simplify
 from vktrace.compiler.passes.sort_uses import Uses, find_uses
 from vktrace.compiler.passes.sparse_updates import without_zero_updates
 from vktrace.compiler.primitives import order_at, order_end
@@ -17,9 +17,11 @@ from vktrace.compiler.target import Target
 from vktrace.core.dtypes import INT32
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Tracer
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.indexing import argsort, dynamic_slice, gather, scatter
+from vktrace.ops.indexing import argsort, dynamic_slice, gather
+from vktrace.ops.reductions import Reduction
 from vktrace.ops.view_family import View
 
 # An end of the order is selected if it is at most this share of it.
@@ -27,14 +29,14 @@ LARGEST_END = 1 / 4
 SHORT_END = 32
 # The ranks of a shorter row are not worth a workgroup each.
 SHORTEST_FOR_RANKS = 65
+# The operations that may lie between a sort and a reduction that does without it.
+MAX_UNSORTED_DEPTH = 8
 
 
 def select_from_sorts(graph: Graph, target: Target) -> Graph:
     if not any(node.primitive is argsort for node in graph.nodes):
         return graph
-    if any(node.primitive is scatter for node in graph.nodes):
-        graph = simplify(graph, without_zero_updates)
-    graph = _without_unread_pieces(graph)
+    graph = _without_unread_pieces(simplify(graph, _with_fewer_reads))
     if picked := {sort: uses for sort, uses in _worth_selecting(graph, target).items() if uses.picks}:
         graph = _with_picks_selected(graph, picked)
     narrowed = {sort: uses for sort, uses in _worth_selecting(graph, target).items() if not uses.picks}
@@ -43,6 +45,29 @@ def select_from_sorts(graph: Graph, target: Target) -> Graph:
         return _order_within(operands[0], narrowed[node].spans) if node in narrowed else None
 
     return simplify(graph, rewrite) if narrowed else graph
+
+
+def _with_fewer_reads(node: Node, operands: list[Tensor]) -> Tensor | None:
+    """A reduction promises no order, so it needs no sort. JAX's `nanmedian` counts the sorted row's NaNs."""
+    if isinstance(node.primitive, Reduction) and operands[0].ndim - 1 in node.params["axes"]:
+        unsorted = _unsorted(operands[0], MAX_UNSORTED_DEPTH)
+        return None if unsorted is None else node.apply([unsorted])[0]
+    return without_zero_updates(node, operands)
+
+
+def _unsorted(x: Tensor, depth: int) -> Tensor | None:
+    """The rows of `x` in another order, if it is a function of nothing but the elements of sorted rows."""
+    assert isinstance(x, Tracer)
+    node = x.recorder.producers.get(x.value)
+    if node and depth and isinstance(node.primitive, ew.Elementwise) and len(set(node.inputs)) == 1:
+        inner = _unsorted(Tracer(x.recorder, node.inputs[0]), depth - 1)
+        return None if inner is None else node.apply([inner] * len(node.inputs))[0]
+    found = producer(x, gather)
+    if not found or found.operands[-1].shape != x.shape or not producer(found.operands[-1], argsort):
+        return None
+    source, *rows, _ = found.operands
+    keeps_rows = all(beneath(row, views.broadcast_p).shape[-1] == 1 for row in rows)
+    return gather(source, *rows, views.iota(x.shape, -1)) if keeps_rows else None
 
 
 def _worth_selecting(graph: Graph, target: Target) -> dict[Node, Uses]:
