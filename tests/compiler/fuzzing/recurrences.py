@@ -128,6 +128,20 @@ def _gated(w, h, xs):
     )
 
 
+def _stacked_for_another(h, xs, a, compares):
+    """As JAX leaves a gradient: the first loop stacks all that the second multiplies by."""
+
+    def there(h, x):
+        y = h * x + a
+        return _squash(y), (y, y - 1, 2 * h, jnp.floor(y / 2), y.sum(0))
+
+    def back(g, row):
+        y, less, twice, half, total = row
+        return _squash(g * y + less * twice + (half == g if compares else half) + total), None
+
+    return lax.scan(back, h, lax.scan(there, h, xs)[1], reverse=True)[0]
+
+
 def _convolutional(w, h, xs):
     def step(h, x, w):
         return _squash(sum(lax.conv(y, w, (1,), "SAME") for y in (h, x))), None
@@ -176,6 +190,12 @@ PROGRAMS = [
     _net(scanned, _joined, _STINGY),
     _net(scanned, _derived_weights, _with(memory_bytes=0)),
     (_totals, [(18, 20), (3, 18, 20), (3, 18)], [F32, F32, I32], _with()),
+    (
+        lambda h, *xs: [_stacked_for_another(h + flag, *xs, flag) for flag in (0, 1)],
+        [(3, 5), (4, 3, 5), (5,)],
+        [F32] * 3,
+        _with(),
+    ),
     (_convolutional, [(2, 2, 3), (1, 2, 6), (2, 1, 2, 6)], [F32] * 3, _with()),
     (_layers, [(2, 32, 32), (32, 32)], [F32] * 2, _with()),
     (_invariants, [(20, 20)] * 3 + [()], [F16, F32, F32, I32], _with()),

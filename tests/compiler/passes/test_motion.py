@@ -76,6 +76,14 @@ def test_a_program_that_fills_the_device_takes_on_nothing(stacks):
     assert products_in_a_step(program) == [2, 6]
 
 
+def test_formulas_are_not_stacked_for_another_loop():
+    def run(h):
+        stacks = lax.scan(lambda h, _: (jnp.roll(h, 1), (jnp.exp(h), 1 - h, h * h)), h, length=STEPS)[1]
+        return lax.scan(lambda g, row: (jnp.roll(g, 1) * row[0] + row[1] * row[2], None), h, stacks)[0]
+
+    assert compiled(run, H).scratch_bytes < 1.5 * STACK_BYTES
+
+
 def test_an_input_that_a_counter_picks_is_multiplied_beforehand():
     def run(w, h, xs):
         return lax.fori_loop(0, STEPS, lambda i, h: jnp.tanh(xs[i] @ w + h @ w), h)

@@ -149,7 +149,7 @@ class Fusion:
                 found += [group for group in recent if group.level == level and group.anchor is None]
             elif source.type.matches(_COUNTER) and 1 < access.size <= self.target.model.small_size:
                 # What a loop's step makes of its rows would otherwise meet only behind a barrier.
-                recent = (x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns))
+                recent = [x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns)]
                 found += [group for group in recent if group.level == level and group.size == access.size]
         if not any(group.points for group in found):
             recent = self.groups[-SIBLINGS_TRIED:]

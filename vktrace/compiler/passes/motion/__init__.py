@@ -1,7 +1,8 @@
 """Moves work out of loops, at the price of memory.
 
-`saving` spares a gradient's loop the products of the forward loop. `moving` does for all steps at once what
-no step waits for, with the help of `splitting` and `totals`. `invariants` hoists what never changes.
+`saving` spares a gradient's loop the products of the forward loop, and `recomputing` spares it the loads of
+what is cheap. `moving` does for all steps at once what no step waits for, with the help of `splitting` and
+`totals`. `invariants` hoists what never changes.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from dataclasses import replace
 from vktrace.compiler.passes.motion.allowance import Allowance
 from vktrace.compiler.passes.motion.invariants import without_invariants
 from vktrace.compiler.passes.motion.moving import lighter_scan
+from vktrace.compiler.passes.motion.recomputing import linked_scans, recompute_formulas
 from vktrace.compiler.passes.motion.saving import save_products
 from vktrace.compiler.passes.motion.steps import PRODUCTS
 from vktrace.compiler.passes.simplify import simplify
@@ -40,11 +42,15 @@ def lighten_scans(graph: Graph, simplify_body: Callable[[Graph], Graph], allowan
     def rewrite(node: Node, operands: list[Tensor]) -> list[Tensor] | None:
         return lighter_scan(node, operands, allowance) if is_heavy(node) else None
 
-    if not any(map(is_heavy, graph.nodes)):
+    if not any(map(is_heavy, graph.nodes)) and not linked_scans(graph):
         return graph
     with remembering():
         graph = pruned(graph, [True] * len(graph.outputs))
-    graph = replace(graph, nodes=tuple(prepared(node) if is_heavy(node) else node for node in graph.nodes))
+    linked = {position for pair in linked_scans(graph) for position in pair}
+    nodes = (
+        prepared(x) if is_heavy(x) or position in linked else x for position, x in enumerate(graph.nodes)
+    )
+    graph = recompute_formulas(replace(graph, nodes=tuple(nodes)), allowance)
     return simplify(save_products(graph, allowance), rewrite)
 
 

@@ -20,13 +20,15 @@ from vktrace.compiler.primitives import (
     repeat_while,
 )
 from vktrace.core import dtypes
-from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
+from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, uses
 from vktrace.core.primitive import constant
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops.ordering import unstored
 from vktrace.ops.reductions import reduce_max, reduce_min
 from vktrace.ops.view_family import is_regular_view
+from vktrace.transforms.host_calls import HOST_CALLS
+from vktrace.transforms.user_kernel import kernel_p
 
 # Gives the values of a legal body that kernels would store.
 FindStored = Callable[[Graph], Container[Value]]
@@ -69,6 +71,11 @@ def without_invariants(
     return loop.primitive.bind([*consts.values(), *operands[first:]], {**loop.params, "body": lighter})
 
 
+def _is_harmless(node: Node) -> bool:
+    """Whether it may run though the loop would not have: it ends, and calls no Python."""
+    return not node.has_effects and not uses(Graph((), (node,), ()), (repeat_while, kernel_p, *HOST_CALLS))
+
+
 class _Invariants:
     def __init__(self, body: Graph, const_count: int, model: DeviceModel) -> None:
         self._body, self._model = body, model
@@ -78,7 +85,7 @@ class _Invariants:
         self.nodes: dict[Node, None] = {}
         self._disposable = {node.inputs[number] for node in body.nodes for number in overwritten(node)}
         for node in body.nodes:
-            if not node.has_effects and all(x in self._formulas for x in node.inputs):
+            if _is_harmless(node) and all(x in self._formulas for x in node.inputs):
                 self.nodes[node] = None
                 self._formulas.update({x: self._formula(node, x) for x in node.outputs})
 

@@ -86,7 +86,7 @@ class _Later:
         staying = (x for node in steps.body.nodes if self._stays(node) for x in node.inputs)
         self._late -= {x for node in ancestors(steps.body.nodes, staying) for x in node.outputs}
 
-        for y, is_free in [(y, not self._cheapest_sources(y)) for y in steps.ys if y not in self._late]:
+        for y, is_free in {y: not self._cheapest_sources(y) for y in steps.ys if y not in self._late}.items():
             self._add_output(y, is_free)
         found = {link: total_of_link(steps, link) for links in steps.totals.values() for link in links}
         # Products come first, since sums often find their operands stacked for them.

@@ -1,5 +1,7 @@
 """Writes the code with which a map or a reduction begins, if it folds totals for itself; see leads.py."""
 
+from typing import Any
+
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.memory import MemoryCode
@@ -12,7 +14,7 @@ from vktrace.core.graph import Node
 from vktrace.ops.reductions import Reduction
 
 
-def total_slots(shader: Shader) -> dict[str, str]:
+def total_slots(shader: Shader) -> dict[str, Any]:
     """The definition of `fold_totals`, and the call to it."""
     totals = shader.group.totals
     if not totals:
