@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from cases import Case
 from operations import OPERATIONS
 from programs import inference, language, learning, libraries, simulation, vision
+from programs.fields import biology, control, estimation, images, tabular
 from programs.kit import Kit
 from workloads import WORKLOADS
 
@@ -49,6 +50,20 @@ PROGRAM_SETS = {
         (simulation.conjugate_gradient, 3.0, True),
         (simulation.lattice_boltzmann, 1.5, False),
         (simulation.ode_ensemble, 0.3, False),
+    ),
+    "fields": _programs(
+        (estimation.basket_greeks, None, True),
+        (estimation.bootstrap_gini, None, False),
+        (estimation.sinkhorn, None, True),
+        (control.ppo_pendulum, None, True),
+        (control.inverse_kinematics, None, True),
+        (images.ray_marching, None, True),
+        (images.optical_flow, None, True),
+        (images.diffusion_sampling, None, True),
+        (biology.smith_waterman, None, False),
+        (biology.spiking_grad, None, True),
+        (tabular.dlrm_grad, None, True),
+        (tabular.boosted_trees, None, False),
     ),
     "libraries": _programs(
         (libraries.one_array, 0.030, False),
