@@ -1,25 +1,16 @@
 // Cuts float32 into two bfloat16 pieces, so that `a * b` is nearly `a1 * b1 + a2 * b2`.
-// compiler/templates/pieces.py explains why. A piece is the upper half of a word, whose lower half is junk.
+// compiler/templates/pieces.py explains why.
 
-// For a finite number that is not among the largest. Otherwise `rest` is not finite.
-uvec2 np_usual_pieces(float x, const bool is_left, out float rest) {
-    // On the left, numbers just below a power of two round up. Their second piece then stays below it too, and
-    // so holds all that is left of an integer of 11 bits.
-    uint first = (is_left ? floatBitsToUint(x * 1.00390625) : floatBitsToUint(x * 0.9375) + 0x8000u) & 0xffff0000u;
-    precise float exact_rest = fma(uintBitsToFloat(first), is_left ? -0.9375 : -1.0, x);
-    rest = exact_rest;
-    return uvec2(first, floatBitsToUint(rest * 4.0) + 0x8000u);
-}
-
-// An infinity takes part in the first product only. A number that would round to one is rounded down.
+// Each piece is the upper half of a word. Those on the left are halved, so that the largest numbers can round up.
+// Nothing here branches: a branch that was never taken slowed a product by half.
 uvec2 np_pieces(float x, const bool is_left) {
-    uint bits = floatBitsToUint(x), size = bits & 0x7fffffffu;
-    float rest;
-    uvec2 usual = np_usual_pieces(x, is_left, rest);
-    if (size >= 0x7f800000u) return uvec2(size > 0x7f800000u ? 0x7fc00000u : bits, 0u);
-    if (!is_left || size < 0x7f7f0000u) return usual;
-    precise float largest_rest = fma(uintBitsToFloat(bits & 0xffff0000u), -0.9375, x);
-    return uvec2(bits & 0xffff0000u, floatBitsToUint(largest_rest * 4.0) + 0x8000u);
+    // Raising by 2^-8 and truncating errs no more than rounding does, and keeps NaN. Numbers just below a power of
+    // two go up, so their second piece stays below it, and holds all that is left of an integer of 11 bits.
+    uint first = floatBitsToUint(x * ((is_left ? 0.5 : 0.9375) * 1.00390625)) & 0xffff0000u;
+    float rest = fma(uintBitsToFloat(first), is_left ? -1.875 : -1.0, x);
+    // One addition scales and rounds. An infinity, whose rest is NaN, takes part in the first product only.
+    uint second = floatBitsToUint(rest) + (is_left ? 0x00808000u : 0x01008000u);
+    return uvec2(first, abs(rest) >= 1.17549435e-38 ? second : 0u);
 }
 
 // One piece at a time, as floats. An infinity's second piece is NaN, so these do not suit every product.

@@ -23,21 +23,18 @@ void fetch_floats(uint slice) {
     EACH_VECTOR(VECTORS_B) fetched_b[turn] = LOAD_FLOATS(load_floats_b, first_column, RUN_B, B_ALONG_DEPTH);
 }
 
-// It stops being finite once a number is met that the usual way cannot cut.
-float witness;
 uvec4 firsts, seconds;
 
-void cut(uvec4 bits, const bool is_left, const bool is_careful) {
-    vec4 numbers = uintBitsToFloat(bits), rests = vec4(0.0);
+void cut(uvec4 bits, const bool is_left) {
     [[unroll]] for (uint i = 0u; i < 4u; i++) {
-        uvec2 pieces = is_careful ? np_pieces(numbers[i], is_left) : np_usual_pieces(numbers[i], is_left, rests[i]);
+        uvec2 pieces = np_pieces(uintBitsToFloat(bits[i]), is_left);
         firsts[i] = pieces.x;
         seconds[i] = pieces.y;
     }
-    if (!is_careful) witness = fma(rests.x, rests.y, fma(rests.z, rests.w, witness));
 }
 
-#define JOINED(low, high) ((low) >> 16 | (high) & 0xffff0000u)
+// The upper halves of two words.
+#define JOINED(low, high) bitfieldInsert((high), (low) >> 16, 0, 16)
 #define SHARE_ACROSS(start, RUN) { \
         uint place = start + 2u * DEPTH_OF(RUN) * (RUN + 1u) + QUAD_OF(RUN) / 2u, word = THREAD % 2u * 2u; \
         staging[place][word] = JOINED(firsts.x, firsts.y); \
@@ -45,23 +42,19 @@ void cut(uvec4 bits, const bool is_left, const bool is_careful) {
         staging[place + RUN + 1u][word] = JOINED(seconds.x, seconds.y); \
         staging[place + RUN + 1u][word + 1u] = JOINED(seconds.z, seconds.w); }
 #define SHARE_PIECES(fetched, is_left, start, VECTORS, RUN, ALONG_DEPTH) EACH_VECTOR(VECTORS) { \
-    cut(fetched[turn], is_left, is_careful); \
+    cut(fetched[turn], is_left); \
     if (ALONG_DEPTH == 1) staging[start + RUN_OF(RUN) * (RUN + 1u) + THREAD % RUN] = JOINED(firsts, seconds); \
     else SHARE_ACROSS(start, RUN) }
 
-void share_both(const bool is_careful) {
+void share_pieces() {
     SHARE_PIECES(fetched_a, true, 0u, VECTORS_A, RUN_A, A_ALONG_DEPTH)
     SHARE_PIECES(fetched_b, false, START_B, VECTORS_B, RUN_B, B_ALONG_DEPTH)
 }
 
-void share_pieces() {
-    witness = 0.0;
-    share_both(false);
-    [[dont_flatten]] if ((floatBitsToUint(witness) & 0x7f800000u) == 0x7f800000u) share_both(true);
-}
-
 void multiply_pieces() {
     fetch_floats(FLOAT_SLICE(0u));
+    // The left pieces are halved.
+    EACH_FRAGMENT totals[i][j] = totals[i][j] * 0.5;
     [[dont_unroll]] for (uint n = 1u; n <= FLOAT_SLICES; n++) {
         uint next = FLOAT_SLICE(min(n, FLOAT_SLICES - 1u));
         barrier();
@@ -70,4 +63,5 @@ void multiply_pieces() {
         if (FLOAT_SLICES > 1u) fetch_floats(next);
         MULTIPLY(bfloat16_t)
     }
+    EACH_FRAGMENT totals[i][j] = totals[i][j] * 2.0;
 }

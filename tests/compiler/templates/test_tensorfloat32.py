@@ -53,8 +53,8 @@ def assert_within_bound(got, a, b):
         terms = a[..., None] * b[..., None, :, :]
         expected, size = terms.sum(-2), abs(terms).sum(-2)
         # What flushing subnormal pieces and results may cost.
-        flushed = 2.0**-126 * (((a != 0) & (abs(a) < 2.0**-121)) @ abs(np.nan_to_num(b)) + a.shape[-1])
-        flushed += 2.0**-126 * (abs(np.nan_to_num(a)) @ ((b != 0) & (abs(b) < 2.0**-121)))
+        flushed = 2.0**-124 * (((a != 0) & (abs(a) < 2.0**-121)) @ abs(np.nan_to_num(b)) + a.shape[-1])
+        flushed += 2.0**-124 * (abs(np.nan_to_num(a)) @ ((b != 0) & (abs(b) < 2.0**-121)))
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(got[~finite], expected[~finite])
     assert (abs(got[finite] - expected[finite]) <= (BOUND * size + flushed)[finite]).all()

@@ -20,6 +20,8 @@ def _plans(problem: FlashProblem, target: Target) -> list[FlashPlan]:
     if not is_allowed or not problem._replace(dtype=BFLOAT16).fragment(target):
         return []
     own, other, threads = target.model.attention_on_workgroups
+    # With few features there are registers for a square block, unless there are two results.
+    other = own if problem.features <= own and problem.mode != "keys" else other
     return [FlashPlan(problem.mode, own, other, round_up(problem.features, 32), threads, in_pieces=True)]
 
 
