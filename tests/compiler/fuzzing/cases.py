@@ -20,6 +20,7 @@ from tests.compiler.fuzzing import (
     solvers,
     stretching,
     tensorfloat32,
+    training,
     wide_range,
 )
 from tests.compiler.fuzzing.attention import Attention
@@ -53,6 +54,7 @@ OPERATIONS = (
     | tensorfloat32.WEIGHTS
     | solvers.WEIGHTS
     | stretching.WEIGHTS
+    | training.WEIGHTS
     | wide_range.WEIGHTS
 )
 # What a graph starts with, so that the rare and the many-sided operations are tried often enough.
@@ -61,6 +63,7 @@ FIRST = [None] * 8 + [
     *images.WEIGHTS,
     *recurrences.WEIGHTS,
     *solvers.WEIGHTS,
+    *training.WEIGHTS,
     *wide_range.WEIGHTS,
     operations.control,
     *[loop_nests.looping_examples] * 2,

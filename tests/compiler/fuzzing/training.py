@@ -1,11 +1,13 @@
-"""Directed programs for the rules that training steps need. All results are exact."""
+"""Directed programs, whose results are exact, and random ones for the rules that training steps need."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing.builder import TAME, not_differentiated
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace import lax, nn
 from vktrace.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -117,6 +119,32 @@ def _in_a_loop(x, w):
     step = _with_gradients(depthwise("NWC"))
     return lax.fori_loop(0, 9, lambda _, xs: [jnp.sign(y) for y in step(*xs)[1:]], [x, w])
 
+
+@not_differentiated
+def statistics(b, item):
+    """Sums across memory that can share a pass. They have fractions, and so are checked as gradients are."""
+    if b.depth:
+        return None
+    rng = b.rng
+    shape = [
+        rng.choice([1, 2, 3]),
+        rng.choice([1, 2, 5]),
+        1,
+        rng.choice([1, 2, 3, 8]),
+        rng.choice([2, 5, 8, 36]),
+    ]
+    shape[2] = max(rng.choice([70_000, 70_000, 5000]) // math.prod(shape) + 1, 64)
+    dtype = rng.choice([FLOAT32, FLOAT16, BFLOAT16])
+    x, y = (lax.rem(b.filled(shape, dtype).astype(FLOAT32), float(TAME)) for _ in range(2))
+    for axes in rng.sample([(0, 1, 2), (1, 2), (2,), (1, 2, 4), (0, 2), (0, 1, 2, 3), (2, 3)], 2):
+        centred = x - x.mean(axes, keepdims=True)
+        slope = jnp.tanh((y * centred).mean(axes, keepdims=True))
+        terms = [y, x * y, centred**2, centred * slope + y, 1 - (centred + centred) / 3, y - centred * y]
+        b.gradients += [term.mean(axes) for term in rng.sample(terms, 3)]
+    return None
+
+
+WEIGHTS = {statistics: 0.2}
 
 PROGRAMS = [
     (function, shapes, [dtype] * len(shapes), as_if_large)
