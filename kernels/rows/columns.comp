@@ -34,7 +34,7 @@ void merge(uint n, uint lane, uint chunk) {
     barrier();
     EACH_COLUMN {
         float total = 0.0;
-        for (uint other = 0u; other < LANES; other++) total += shares[other][column];
+        EACH(other, LANES) total += shares[other][column];
         merged[n][column] = total;
     }
     barrier();

@@ -150,7 +150,7 @@ PROGRAMS = [
     (function, shapes, [dtype] * len(shapes), as_if_large)
     for function, shapes, dtype in [
         *DEPTHWISE,
-        (_with_gradients(stem), [(2, 3, 9, 9), (3, 3, 3, 16)], FLOAT16),
+        (_with_gradients(stem), [(2, 3, 9, 9), (5, 5, 3, 16)], FLOAT16),
         (_with_gradients(stem), [(2, 8, 5, 7), (3, 2, 8, 3)], FLOAT32),
         (_coarsely(_with_gradients(batch_norm)), [(3, 50, 6), (6,), (6,)], FLOAT32),
         (_coarsely(_with_gradients(group_norm)), [(2, 64, 8), (8,), (8,)], FLOAT32),

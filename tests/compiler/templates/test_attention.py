@@ -229,3 +229,14 @@ def test_a_mask_that_is_an_argument_is_read_anew(tier, rng):
         np.testing.assert_allclose(
             attend(np.tile(np.arange(160) < visible, (1, 1, 160, 1))), expected, atol=4e-3
         )
+
+
+def test_a_transposed_cotangent_is_stored_in_order_by_its_product(check, rng):
+    def gradients(q, k, v):
+        cotangent = (k[0, :32, 0] @ q.reshape(-1, 32).T[:, :192]).T.reshape(2, 96, 1, 32)
+        return vktrace.vjp(nn.dot_product_attention, q, k, v)[1](cotangent)
+
+    arrays = operands(rng, np.float32, heads=1, key_heads=1)
+    check(gradients, arrays, kernel_count=3)
+    (storing,) = (d for d in vktrace.jit(gradients).lower(*arrays).dispatches if "rearranged" in d.operations)
+    assert "matmul" in storing.operations

@@ -9,21 +9,21 @@ import math
 from typing import NamedTuple
 
 from vktrace.compiler.device_model import DeviceModel
+from vktrace.compiler.passes.memory_order import lies_in_order
 from vktrace.compiler.passes.stretching import Stretching
 from vktrace.compiler.primitives import is_formula
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.core.types import Shape
 from vktrace.ops import elementwise as ew
-from vktrace.ops import views
 from vktrace.ops.reductions import reduce_sum
 
 # The partial sums of fewer rows would be a large part of the array.
 MIN_ROWS = 64
 # The sums of one kernel, whose totals must fit in registers and in shared memory.
 MAX_SUMS = 6
-# How deep into a formula any question goes.
-MAX_DEPTH = 10
+# How deep into a formula the search for deviations goes.
+MAX_DEPTH = 5
 # Only so many of the latest arrays that a formula reads are remembered.
 MAX_ARRAYS = 3
 
@@ -102,7 +102,7 @@ class ColumnPlan:
         for position, node in enumerate(graph.nodes):
             self._note(node, position)
             columns = _columns(node, model) if node.primitive is reduce_sum else None
-            if columns and self._lies_in_order(node.inputs[0], 1, MAX_DEPTH):
+            if columns and lies_in_order(self.producers, node.inputs[0]):
                 self.sums[node] = self._split(node.inputs[0], columns)
                 self._summed[node.inputs[0], columns] = position
         # The values whose moments are needed.
@@ -126,19 +126,6 @@ class ColumnPlan:
             else:
                 self._ready[value] = position
 
-    def _lies_in_order(self, value: Value, stride: int, depth: int) -> bool:
-        """Whether elements that lie `stride` apart in `value` are neighbours in the arrays that it reads."""
-        node = self.producers.get(value)
-        if node and node.primitive is views.transpose_p:
-            shape, source = value.type.shape, node.inputs[0].type.shape
-            axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= stride)
-            stride = (
-                stride // math.prod(shape[axis + 1 :]) * math.prod(source[node.params["order"][axis] + 1 :])
-            )
-        elif not (node and (node.primitive is views.reshape_p or isinstance(node.primitive, ew.Elementwise))):
-            return stride == 1 or (node is not None and node.primitive is views.broadcast_p)
-        return not depth or all(self._lies_in_order(x, stride, depth - 1) for x in dict.fromkeys(node.inputs))
-
     def unwidened(self, value: Value) -> Value:
         node = self.producers.get(value)
         is_widening = node and node.primitive is ew.convert_p and value.type.dtype == dtypes.FLOAT32
@@ -154,11 +141,11 @@ class ColumnPlan:
         is_square = node and node.primitive is ew.multiply and node.inputs[0] is node.inputs[1]
         if node and is_square and self._is_deviation(node.inputs[0], columns):
             return Sum(columns, [], [(1, value)])
-        found = self._terms(value, 1, columns, MAX_DEPTH // 2)
+        found = self._terms(value, 1, columns, MAX_DEPTH)
         return found if found.derived else Sum(columns, [(1, value)], [])
 
     def _terms(self, value: Value, sign: int, columns: Columns, depth: int) -> Sum:
-        if self._is_linear(value, columns, MAX_DEPTH // 2):
+        if self._is_linear(value, columns, MAX_DEPTH):
             return Sum(columns, [], [(sign, value)])
         node = self.producers.get(value)
         if depth and node and node.primitive in (ew.add, ew.subtract, ew.negative):

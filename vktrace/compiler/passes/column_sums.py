@@ -20,8 +20,13 @@ from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.reductions import reduce_sum
 
-# The columns of a workgroup, and the fewest elements that repay one.
-BAND, LEAST_ELEMENTS = 256, 8192
+# The fewest elements that repay a workgroup.
+LEAST_ELEMENTS = 8192
+
+
+def band_count(columns: int) -> int:
+    """The workgroups that lie side by side. Narrow bands need fewer parts, whose stores are scattered."""
+    return max(columns // 64, 1)
 
 
 def share_column_passes(graph: Graph, target: Target) -> Graph:
@@ -100,8 +105,8 @@ class _Rewriter:
     ) -> tuple[list[Tensor], dict[str, int]]:
         """As [sheet, row, column], and the length of a part, such that the parts occupy the device."""
         sheets, target = values[0].type.size // (rows * count), self._target
-        filling = target.cores * target.model.folding_groups_per_core // 2 // (sheets * ceil_div(count, BAND))
-        wanted = min(filling, rows * min(count, BAND) // LEAST_ELEMENTS)
+        filling = target.cores * target.model.folding_groups_per_core // 2 // (sheets * band_count(count))
+        wanted = min(filling, rows * count // (band_count(count) * LEAST_ELEMENTS))
         _, length = split_length(rows, max(wanted, ceil_div(rows, MAX_STRIDED_ROW_LENGTH)), 32)
         operands = [views.reshape(ew.convert(self._get(x), FLOAT32), (sheets, rows, count)) for x in values]
         return operands, {"length": length}

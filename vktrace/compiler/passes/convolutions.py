@@ -34,6 +34,8 @@ MAX_TAPS, MAX_LINES = 64, 1024
 MAX_SHALLOW_TAPS = 25
 # The 16-bit elements of one load.
 VECTOR = 8
+# A shallower product is bound by its stores, however it loads.
+MIN_UNFOLDED_DEPTH = 64
 
 Convolve = Callable[[Tensor, Geometry], Tensor]
 
@@ -126,13 +128,8 @@ def _has_few_channels(node: Node, target: Target) -> bool:
     """As the first layer of a network has, whose patches a product would load element by element."""
     (_, *window, inputs, outputs), geometry = _filters_and_result(node)[0].shape, node.params["geometry"]
     is_large = _multiplications(node) >= target.model.least_unfolded_multiplications
-    if (
-        not is_large
-        or not window
-        or inputs >= VECTOR
-        or outputs < 2 * VECTOR
-        or max(geometry.input_dilation) > 1
-    ):
+    is_deep = inputs * math.prod(window) >= MIN_UNFOLDED_DEPTH
+    if not (is_large and is_deep and inputs < VECTOR <= outputs // 2) or max(geometry.input_dilation) > 1:
         return False
     # Patches that do not overlap are read once, and a copy would read them no better.
     overlaps = any(size > stride for size, stride in zip(window, geometry.strides, strict=True))

@@ -6,6 +6,7 @@ from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
 from vktrace.compiler.fusion.access import Survey, element
 from vktrace.compiler.index import ravel, unravel, variable
+from vktrace.compiler.passes.column_sums import band_count
 from vktrace.compiler.primitives import column_moments, column_sums
 from vktrace.compiler.sizes import ceil_div, dividing_width, workgroup_size
 from vktrace.compiler.template import Operands, Template
@@ -14,6 +15,8 @@ from vktrace.core.graph import Node, Value
 
 # The steps of the formulas that one round evaluates for each column, and the most rows that it takes.
 STEPS_OF_A_ROUND, MAX_TOGETHER = 96, 4
+# One invocation adds up a column's lanes.
+MAX_LANES = 64
 
 
 def _width_and_steps(shader: Shader, operands: Sequence[Value]) -> tuple[int, int]:
@@ -34,9 +37,9 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
         node.params["length"],
         result.shape[2],
     )
-    bands = ceil_div(columns // width, min(shader.target.model.lanes, 32))
-    side = ceil_div(columns // width, bands)
-    lanes = min(workgroup_size(shader.target, 256) // side, length)
+    side = min(ceil_div(columns // width, band_count(columns)), 64)
+    bands = ceil_div(columns // width, side)
+    lanes = min(workgroup_size(shader.target, 256) // side, length, MAX_LANES)
     lanes = lanes if length % lanes == 0 else 1 << lanes.bit_length() - 1
     together = min(max(STEPS_OF_A_ROUND // max(steps, 1), 1), MAX_TOGETHER, ceil_div(length, lanes))
     rounds, groups = ceil_div(length, lanes * together), sheets * parts * bands

@@ -60,6 +60,8 @@ def _strips(results: Sequence[int], size: int, stride: int, target: Target) -> S
     while width > 1 and width * size > max(most_totals, 32):
         width //= 2
     filling = groups * rows * columns * channels // (width * _enough_invocations(target))
+    # Long filters repay longer strips, and a stride fills the registers with pixels.
+    most_totals = most_totals * (2 if size >= 7 else 1) // min(stride, 2)
     longest = max(min(most_totals // width, filling, 16), 1)
 
     def instructions(length: int) -> int:

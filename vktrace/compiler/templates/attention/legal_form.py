@@ -7,8 +7,9 @@ import numpy as np
 
 from vktrace.compiler.device_model import DeviceModel
 from vktrace.compiler.passes.legalize import legal_form
+from vktrace.compiler.passes.memory_order import lies_in_order
 from vktrace.compiler.passes.simplify import without_widening
-from vktrace.compiler.primitives import copy
+from vktrace.compiler.primitives import copy, rearranged
 from vktrace.compiler.sizes import (
     ceil_div,
     round_up,
@@ -30,6 +31,7 @@ from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
+from vktrace.core.tracer import Tracer
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.attention import attention, attention_backward, cap_and_dropout
@@ -182,10 +184,17 @@ def _in_parts(
     ]
 
 
+def _with_features_last(x: Tensor) -> Tensor:
+    """JAX's products often give the cotangent transposed. Their epilogue can store it in order instead."""
+    assert isinstance(x, Tracer)
+    return x if lies_in_order(x.recorder.producers, x.value) else rearranged(x)
+
+
 def gradients(target: Target, *given: Tensor, precision: str = "highest") -> list[Tensor]:
     """Two kernels compute the weights again, so that neither needs atomics: one by queries, one by keys."""
     operands, (cotangent, out, peak, total) = _narrowed(given[:-4]), given[-4:]
     q, k, v, *_ = operands
+    cotangent = _with_features_last(cotangent)
     mean_slope = reduce_sum.over(
         ew.convert(cotangent, dtypes.FLOAT32) * ew.convert(out, dtypes.FLOAT32), [out.ndim - 1]
     )
