@@ -1,5 +1,6 @@
 // Multiplies 16-bit operands, STAGED_K of the depth at a time; see fragments.glsl.
 // The kernel defines HALF_SLICES, a multiple of ROUND, and HALF_SLICE(n), the slice that comes n-th.
+// It may change the totals in BEFORE_SLICE(n).
 
 // Eight neighbours in memory, with fused views; zeros past the depth. The argument along them counts in eights.
 uvec4 load_a(uint line, uint depth) {
@@ -38,6 +39,7 @@ void multiply_halves() {
             share();
             barrier();
             if (TILES_K > 1u) fetch(next);
+            BEFORE_SLICE(first + n - 1u)
             MULTIPLY(${half})
         }
     }

@@ -12,6 +12,7 @@ ${tiles}
 ${fragments}
 #define HALF_SLICES TILES_K
 #define HALF_SLICE(n) (n)
+#define BEFORE_SLICE(n)
 ${halves}
 void main() {
     if (!find_tile()) return;

@@ -60,7 +60,7 @@ class DeviceModel:
     workgroup_time: float
     results_per_microsecond: int
 
-    # What a product is charged for each element of an operand that it scales to float16. Ten bytes move,
+    # What a product is charged for each element of an operand that it scales to float16. Six bytes move,
     # but a copy often serves two products.
     bytes_to_scale: float
 
@@ -222,7 +222,7 @@ H100 = DeviceModel(
     unhidden_share=0.9,
     workgroup_time=1.0,
     results_per_microsecond=16384,
-    bytes_to_scale=7,
+    bytes_to_scale=4,
     tiles={
         Tile(_KHR, 128, 128, 64, 64, 64): Speed(360, 2),
         Tile(_KHR, 128, 128, 32, 64, 64): Speed(315, 2),
@@ -248,6 +248,8 @@ H100 = DeviceModel(
         Tile(_PIECES, 32, 32, 16, 16, 16): Speed(32, 8),
         Tile(_SCALED, 128, 128, 64, 64, 64): Speed(310, 2),
         Tile(_SCALED, 128, 256, 32, 64, 64): Speed(300, 1),
+        Tile(_SCALED, 128, 64, 64, 64, 32): Speed(220, 3),
+        Tile(_SCALED, 64, 64, 64, 32, 32): Speed(180, 5),
         Tile(_SCALED, 32, 32, 32, 16, 16): Speed(65, 8),
         Tile(_NV2, 128, 128, 64, 64, 64, 8): Speed(290, 2),
         Tile(_NV2, 128, 256, 32, 64, 64, 16): Speed(300, 1),

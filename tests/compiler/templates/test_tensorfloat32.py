@@ -89,7 +89,15 @@ def _few_tiny(rng):
     return a, b
 
 
+def _blocks_of_all_sizes(rng, decades):
+    """Each block is fit by itself, and each result comes from one of them."""
+    sizes = np.kron(_spread(rng, decades, 3, 4) * (rng.random((3, 4)) < 0.8), np.ones((64, 64)))
+    return rng.uniform(1, 2, (M, K)) * sizes[:M, :K], _one_in_each_column(rng) * _normal(rng, N)
+
+
 CASES = {
+    "near blocks": functools.partial(_blocks_of_all_sizes, decades=10),
+    "far blocks": functools.partial(_blocks_of_all_sizes, decades=34),
     "normal": lambda rng: (_normal(rng, M, K), _normal(rng, K, N)),
     "zeros": lambda rng: (np.zeros((M, K)), _normal(rng, K, N)),
     "single terms": lambda rng: (_normal(rng, M, K), _one_in_each_column(rng) * _normal(rng, N)),
@@ -212,8 +220,8 @@ def test_the_model_chooses_by_size_and_epilogues_fuse():
         return nn.relu(x @ w + 1)
 
     assert names(layer, (4, 4096), (4096, 4096)) == ["matmul_thin"]
-    assert names(layer, (8192, 384), (384, 384)) == ["matmul_pieces"]
-    assert names(layer, (4096, 4096), (4096, 4096)) == [*["rows"] * 6, "matmul_scaled"]
+    assert names(layer, (100_000, 64), (64, 64)) == ["matmul_pieces"]
+    assert names(layer, (4096, 4096), (4096, 4096)) == ["rows", "rows", "matmul_scaled"]
     assert names(layer, (4096, 4096), (4096, 4096), target=Target()) == ["matmul_registers"]
 
 
@@ -222,7 +230,7 @@ def test_operands_that_were_16_bits_take_one_product():
         return lambda a, b: a.astype(left).astype(F32) @ b.astype(right).astype(F32)
 
     assert names(widened("float16", "float16"), *[(512, 512)] * 2)[-1] == "matmul_khr"
-    assert names(widened("float16", "bfloat16"), *[(512, 512)] * 2)[-1] == "matmul_pieces"
+    assert names(widened("float16", "bfloat16"), *[(512, 512)] * 2)[-1] != "matmul_khr"
 
 
 def test_a_product_and_its_gradients_share_their_copies():
@@ -230,13 +238,13 @@ def test_a_product_and_its_gradients_share_their_copies():
         out, pull_back = vktrace.vjp(product, x, w)
         return out, pull_back(cotangent)
 
-    assert sorted(names(both, *[(4096, 4096)] * 3)) == ["matmul_scaled"] * 3 + ["rows"] * 9
+    assert sorted(names(both, *[(4096, 4096)] * 3)) == ["matmul_scaled"] * 3 + ["rows"] * 3
 
 
 def test_the_kernels_compile_for_real_matrices(device):
     found = [
         *kernels(attention_and_gradients, *[(1, 75, 2, 40)] * 3),
-        *kernels(product, (1000, 300), (300, 500)),
+        *kernels(product, (100_000, 60), (60, 50)),
         *kernels(product_of_transposes, (4001, 4000), (4002, 4001)),
     ]
     special = [kernel for kernel in found if "coopMat" in kernel.source]

@@ -113,13 +113,12 @@ def _split_matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: s
 
 def _scaled_matmul(target: Target, a: Tensor, b: Tensor, dtype: Any, precision: str) -> Tensor:
     parts, length = _parts(Problem.of(a.type, b.type, precision), target, scaled.scaled_matmul)
-    left, right = scaling.scaled(a, target), scaling.scaled(b, target)
+    left, right = scaling.scaled(a), scaling.scaled(b)
     operands = (
         *_in_parts(a, b, parts, length),
         *_in_parts(left.halves, right.halves, parts, length),
         *_in_parts(left.is_unfit, right.is_unfit, parts, length // scaling.BLOCK),
-        left.exponent,
-        right.exponent,
+        *_in_parts(left.exponent, right.exponent, parts, length // scaling.BLOCK),
     )
     product = functools.partial(scaled.scaled_matmul, *operands, precision=precision)
     return _sum_of_parts(product, parts, dtype, target)
@@ -131,7 +130,7 @@ def _is_worth_scaling(problem: Problem, target: Target) -> bool:
     if is_ruled_out or not tiles.ranked(problem, target, scaled.scaled_matmul):
         return False
     model, elements = target.model, problem.batch * (problem.m + problem.n) * problem.k
-    preparing = elements * model.bytes_to_scale / model.bytes_per_microsecond + 3 * model.dispatch_time
+    preparing = elements * model.bytes_to_scale / model.bytes_per_microsecond + model.dispatch_time
     with_copies, without = (
         _time(problem, _parts(problem, target, primitive), target, primitive)
         for primitive in (scaled.scaled_matmul, matmul_p)

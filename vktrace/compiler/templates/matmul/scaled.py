@@ -3,14 +3,14 @@
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.device_model import Tile
-from vktrace.compiler.index import Index, variable
+from vktrace.compiler.index import variable
 from vktrace.compiler.sizes import ceil_div
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Shared
 from vktrace.compiler.templates.matmul import in_pieces, khr
 from vktrace.compiler.templates.matmul.problem import Problem
 from vktrace.compiler.templates.matmul.product import Operand, Product
-from vktrace.compiler.templates.matmul.scaling import BLOCK
+from vktrace.compiler.templates.matmul.scaling import BLOCK, TOP
 from vktrace.compiler.templates.matmul.tiles import tiled_template
 from vktrace.compiler.templates.matrices import matrix_shape
 from vktrace.core.dtypes import BFLOAT16, FLOAT16
@@ -35,24 +35,26 @@ def _can_run(problem: Problem, tile: Tile, target: Target) -> bool:
 
 def _lists(problem: Problem, tile: Tile) -> list[Shared]:
     slices = ceil_div(min(problem.k, MAX_DEPTH), tile.k)
-    return [Shared(name, "uint", 4, (slices,)) for name in ("unfit", "order")]
+    return [Shared("powers", "int", 4, (tile.parts, slices)), Shared("order", "uint", 4, (slices,))]
 
 
 def _shared(problem: Problem, tile: Tile, target: Target) -> list[Shared]:
     return [*khr.most_shared(problem._replace(dtype=FLOAT16), tile, target), *_lists(problem, tile)]
 
 
-def _is_unfit(product: Product, flags: Operand) -> str:
-    block = Block(product.shader)
-    index = flags.offset(product.batch, variable("line", flags.lines), variable("depth", flags.depth))
-    block.lines.append(f"return {block.element(flags.value, index)};")
-    return f"line = min(line, {flags.lines - 1}u);\n    {block.text()}"
+def _describe(product: Product, is_unfit: Operand, exponent: Operand) -> str:
+    """The body of a function that gives both for one block. Lines past the end do not matter."""
+    block, lines = Block(product.shader), exponent.lines
+    index = exponent.offset(product.batch, variable("line", lines), variable("depth", exponent.depth))
+    block.lines.append(
+        f"return ivec2({', '.join(block.element(x.value, index) for x in (is_unfit, exponent))});"
+    )
+    return f"line = min(line, {lines - 1}u);\n    {block.text()}"
 
 
 def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
-    product, block = Product(shader, node), Block(shader)
-    halves, flags = product.alongside(*node.inputs[2:4]), product.alongside(*node.inputs[4:6])
-    block.lines.append(f"return {' + '.join(block.element(x, Index()) for x in node.inputs[6:])};")
+    product = Product(shader, node)
+    halves, flags, exponents = (product.alongside(*node.inputs[first : first + 2]) for first in (2, 4, 6))
     return khr.launch(
         product,
         tile,
@@ -62,9 +64,9 @@ def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
         halves=khr.halves(product, tile, halves),
         pieces=in_pieces.pieces(product, tile),
         block=BLOCK,
-        is_unfit_a=_is_unfit(product, flags[0]),
-        is_unfit_b=_is_unfit(product, flags[1]),
-        exponent=block.text(),
+        top=TOP,
+        describe_a=_describe(product, flags[0], exponents[0]),
+        describe_b=_describe(product, flags[1], exponents[1]),
     )
 
 
