@@ -8,7 +8,8 @@
 //          The tile is filled up with the largest key, and since the sort is stable, those stay last.
 // Slots    shared          `counts` for each subgroup and digit, `exchanged` for each place,
 //                          `offsets` for each digit, and two rows of `sums` for each subgroup
-//          load_key, load_position, store_key, store_position
+//          load_key, store_key
+//          load_payload, payload_bits, store_payload   what moves with a key: its position, or any word
 //          load_total      for [row, tile, digit]: how many keys up to the end of that tile have that digit
 // Assumes  LANES is at most 32. LANES and SUBGROUPS are powers of two.
 #extension GL_KHR_shader_subgroup_arithmetic : require
@@ -30,14 +31,14 @@ layout(local_size_x = THREADS) in;
 
 ${shared}
 
-uint keys[HELD], positions[HELD], ranks[HELD];
+uint keys[HELD], payloads[HELD], ranks[HELD];
 
 uint key_at(uint source) {
     ${load_key}
 }
 
-int position_at(uint source) {
-    ${load_position}
+${payload_type} payload_at(uint source) {
+    ${load_payload}
 }
 
 uint total_at(uint source) {
@@ -48,8 +49,8 @@ void store_key(uint destination, uint word) {
     ${store_key}
 }
 
-void store_position(uint destination, uint word) {
-    ${store_position}
+void store_payload(uint destination, uint word) {
+    ${store_payload}
 }
 
 // Ranks each key among the subgroup's keys of the same digit, and counts those.
@@ -129,9 +130,9 @@ void sort_by_digit(uint shift) {
     barrier();
     [[unroll]] for (uint i = 0u; i < HELD; i++) keys[i] = exchanged[PLACE(i)];
     barrier();
-    [[unroll]] for (uint i = 0u; i < HELD; i++) exchanged[ranks[i]] = positions[i];
+    [[unroll]] for (uint i = 0u; i < HELD; i++) exchanged[ranks[i]] = payloads[i];
     barrier();
-    [[unroll]] for (uint i = 0u; i < HELD; i++) positions[i] = exchanged[PLACE(i)];
+    [[unroll]] for (uint i = 0u; i < HELD; i++) payloads[i] = exchanged[PLACE(i)];
 }
 
 void main() {
@@ -141,7 +142,8 @@ void main() {
     [[unroll]] for (uint i = 0u; i < HELD; i++) {
         uint source = row + skipped + min(PLACE(i), count - 1u), key = key_at(source);
         keys[i] = PLACE(i) < count ? key : ~0u;
-        positions[i] = position_at(source);
+        ${payload_type} payload = payload_at(source);
+        payloads[i] = ${payload_bits};
     }
     if (ONE_PASS) find_offsets();
     [[dont_unroll]] for (uint shift = FIRST_BIT; shift < END_BIT; shift += 8u) sort_by_digit(shift);
@@ -149,7 +151,7 @@ void main() {
         uint destination = row + PLACE(i) + (ONE_PASS ? offsets[(keys[i] >> FIRST_BIT) % DIGITS] : skipped);
         if (PLACE(i) < count) {
             store_key(destination, keys[i]);
-            store_position(destination, positions[i]);
+            store_payload(destination, payloads[i]);
         }
     }
 }

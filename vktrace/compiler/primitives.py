@@ -85,13 +85,19 @@ sort_runs = Primitive("sort_runs", infer=lambda keys, run: [keys, keys.with_dtyp
 merge_runs = Primitive("merge_runs", infer=lambda keys, order, run, ways: [keys, order])
 # Like `sort_runs`, for uint32 keys of which only the lowest `bits` are used. It gives (order, keys).
 sort_tiles = Primitive("sort_tiles", infer=lambda keys, tile, bits: [keys.with_dtype(dtypes.INT32), keys])
-# For the rows of a matrix of keys: how often each `tile` keys have each value in the byte at `shift`.
+# For each row of keys: how often each `tile` keys have each value in the byte at `shift`.
 count_digits = Primitive(
     "count_digits",
-    infer=lambda keys, tile, shift: keys.with_shape((keys.shape[0], -(-keys.shape[1] // tile), 256)),
+    infer=lambda keys, tile, shift: keys.with_shape(
+        (keys.size // keys.shape[-1], -(-keys.shape[-1] // tile), 256)
+    ),
 )
 # Sorts (order, keys) by that byte, given the running totals of those counts over the tiles.
+# In the place of the order it takes any payload of up to 32 bits.
 move_by_digit = Primitive("move_by_digit", infer=lambda order, keys, totals, tile, shift: [order, keys])
+
+# `take_along_last(x, argsort(keys))`.
+sorted_by = Primitive("sorted_by", infer=lambda keys, x: x)
 
 # The first `count` of `argsort(keys)`, or with `from_end` the last.
 order_end = Primitive(

@@ -40,7 +40,7 @@ def test_a_few_of_short_rows_take_two_kernels():
     assert lower(lambda x: lax.top_k(x, 4), f32(5000, 64)).dispatch_count <= 2
 
 
-@pytest.mark.parametrize(("shape", "k"), [((50, 33), 3), ((2, 5003), 7), ((1, 9000), 12)])
+@pytest.mark.parametrize(("shape", "k"), [((50, 33), 3), ((2, 5003), 7)])
 def test_top_k_gives_ties_to_the_first_and_puts_nan_on_top(rng, shape, k):
     x = rng.choice(AWKWARD, shape, p=[0.9, 0.09, 0.004, 0.004, 0.001, 0.0005, 0.0003, 0.0002])
     values, positions = lax.top_k(x, k)

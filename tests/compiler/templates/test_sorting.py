@@ -25,6 +25,16 @@ def test_the_largest_key_is_not_taken_for_filling(rng, dtype):
     )
 
 
+def test_a_long_sort_of_values_keeps_zeros_in_their_order(rng):
+    x, sort = (
+        rng.choice(np.float16([-np.nan, -2, -0.0, 0.0, 1, np.inf, np.nan]), 270_001),
+        vktrace.jit(jnp.sort),
+    )
+    found, expected = np.asarray(sort(x)), x[np.argsort(x, kind="stable")]
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(expected[expected == 0]))
+
+
 def test_short_rows_take_one_kernel():
     assert lower(lambda x: jnp.argsort(x * 2), f32(100, 1000)).dispatch_count == 1
 

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from vktrace.compiler.passes.payloads import sort_with_payloads
 from vktrace.compiler.passes.simplify import beneath, producer, simplify
 from vktrace.compiler.passes.sort_uses import Uses, find_uses
 from vktrace.compiler.passes.sparse_updates import without_zero_updates
@@ -44,7 +45,7 @@ def select_from_sorts(graph: Graph, target: Target) -> Graph:
     def rewrite(node: Node, operands: list[Tensor]) -> Tensor | None:
         return _order_within(operands[0], narrowed[node].spans) if node in narrowed else None
 
-    return simplify(graph, rewrite) if narrowed else graph
+    return sort_with_payloads(simplify(graph, rewrite) if narrowed else graph)
 
 
 def _with_fewer_reads(node: Node, operands: list[Tensor]) -> Tensor | None:

@@ -47,7 +47,8 @@ def _state_bytes(operator: Graph) -> int:
 
 def _layout(shape: Sequence[int], operator: Graph, target: Target) -> Layout:
     (sheets, length, columns), model, words = shape, target.model, _state_bytes(operator) // 4
-    run = min(model.scanned_run, sizes.power_of_two_above(length))
+    # Along memory, neighbouring invocations are a run apart, so a longer one would waste sectors.
+    run = min(model.scanned_run // (2 if columns == 1 else 1), sizes.power_of_two_above(length))
     while run > 2 and run * words > 2 * model.most_row_elements:
         run //= 2
     is_wide = columns >= model.lanes and run * words <= model.usual_row_elements

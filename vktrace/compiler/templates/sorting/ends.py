@@ -25,6 +25,7 @@ from vktrace.ops.reductions import reduce_min
 # With shorter chunks, the two problems together are no smaller than the whole.
 SHORTEST_CHUNK = 4
 # So many rounds of two reductions, over a row that stays in registers, still make one kernel.
+# Each round works on every key, so many rows must be shorter by the number of rounds.
 MAX_ROUNDS = 8
 LONGEST_ROW_FOR_ROUNDS = 2048
 
@@ -40,10 +41,11 @@ def _legal_form(target: Target, node: Node, keys: Tensor) -> Tensor:
 
 def _first(keys: Tensor, count: int, descending: bool, target: Target) -> Tensor:
     length, last = keys.shape[-1], keys.ndim - 1
-    if count <= MAX_ROUNDS and length <= LONGEST_ROW_FOR_ROUNDS:
+    is_small = keys.size <= target.model.most_merged_keys
+    if count <= MAX_ROUNDS and length * (1 if is_small else count) <= LONGEST_ROW_FOR_ROUNDS:
         return _one_by_one(as_unsigned(settled(keys), descending), count, target)
     chunk = sizes.power_of_two_above(math.isqrt(length // count) * 3 // 4 + 1)
-    is_one_wave = length <= radix.longest_tile(target) and keys.size <= target.model.most_merged_keys
+    is_one_wave = length <= radix.longest_tile(target) and is_small
     if chunk < SHORTEST_CHUNK or is_one_wave:
         order = sorted_order(as_unsigned(keys, descending), bit_count(keys), target)
         return views.cut_axis(order, last, 0, count)

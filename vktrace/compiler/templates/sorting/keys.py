@@ -1,14 +1,18 @@
 """Turns keys of any dtype into unsigned integers that are ordered alike."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Shader
 from vktrace.compiler.fusion.roots import LEAST_INEXACT_COST
 from vktrace.compiler.index import variable
+from vktrace.compiler.passes.simplify import uniform_value
 from vktrace.compiler.primitives import copy, is_formula
 from vktrace.core import dtypes
-from vktrace.core.graph import Value
+from vktrace.core.graph import Node, Value
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
 from vktrace.ops import elementwise as ew
@@ -16,6 +20,8 @@ from vktrace.ops import views
 
 # Keys whose formula is longer than this are stored, without a look at the rest of it.
 MAX_REPEATED_NODES = 48
+
+Function = Callable[[Tensor], Tensor]
 
 
 def bit_count(keys: Tensor) -> int:
@@ -61,6 +67,32 @@ def settled(keys: Tensor) -> Tensor:
             return copy(keys)
         waiting += node.inputs
     return keys
+
+
+def as_function_of(keys: Tensor, x: Tensor) -> Function | None:
+    """The function that gives `keys` from `x`, element by element, if there is a cheap one."""
+    assert isinstance(keys, Tracer) and isinstance(x, Tracer)
+    recorder, steps = keys.recorder, dict[Value, Node | None]()
+
+    def visit(value: Value) -> bool:
+        if value is x.value or value in steps or uniform_value(Tracer(recorder, value)) is not None:
+            return True
+        node = steps[value] = recorder.producers.get(value)
+        is_cheap = (
+            node and isinstance(node.primitive, ew.Elementwise) and node.primitive.cost < LEAST_INEXACT_COST
+        )
+        return bool(node and is_cheap and len(steps) <= MAX_REPEATED_NODES and all(map(visit, node.inputs)))
+
+    def function(other: Tensor) -> Tensor:
+        @functools.cache
+        def again(value: Value) -> Tensor:
+            if node := steps.get(value):
+                return node.apply(list(map(again, node.inputs)))[0]
+            return other if value is x.value else Tracer(recorder, value)
+
+        return again(keys.value)
+
+    return function if visit(keys.value) else None
 
 
 def load_key(shader: Shader, keys: Value) -> str:

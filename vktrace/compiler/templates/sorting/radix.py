@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vktrace.compiler import sizes
+from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
 from vktrace.compiler.index import variable
@@ -56,9 +57,11 @@ def longest_tile(target: Target) -> int:
 
 
 def _share(tile: int, target: Target) -> Share:
-    """Every subgroup has a count for each digit, so the fewest subgroups do the least work."""
+    """Every subgroup has a count for each digit, which repays about as many keys. More take registers."""
     most = _largest_share(target)
-    subgroups = min(most.subgroups, sizes.power_of_two_above(sizes.ceil_div(tile, most.lanes * most.held)))
+    subgroups = min(
+        most.subgroups, sizes.power_of_two_above(sizes.ceil_div(2 * tile, most.lanes * most.held))
+    )
     return Share(subgroups, most.lanes, sizes.ceil_div(tile, subgroups * most.lanes))
 
 
@@ -66,10 +69,13 @@ def _write(shader: Shader, node: Node, share: Share) -> Launch:
     is_one_pass, tile, type = node.primitive is move_by_digit, node.params["tile"], node.outputs[0].type
     order, keys, totals = node.inputs if is_one_pass else (None, node.inputs[0], None)
     stores = []
-    for result, name in zip(node.outputs, ("int(word)", "word"), strict=True):
+    for result in node.outputs:
         block = Block(shader)
         if result in shader.fusion.stored:
-            block.write(result, variable("destination", type.size), name)
+            element = block.let(
+                scalars.glsl_type(result.type.dtype), scalars.from_bits("word", result.type.dtype)
+            )
+            block.write(result, variable("destination", type.size), element)
         stores.append(block.text())
     tiles = type.size // type.shape[-1] * sizes.ceil_div(type.shape[-1], tile)
     return shader.launch(
@@ -85,9 +91,11 @@ def _write(shader: Shader, node: Node, share: Share) -> Launch:
         first_bit=node.params.get("shift", 0),
         end_bit=node.params["shift"] + DIGIT_BITS if is_one_pass else node.params["bits"],
         load_key=load_key(shader, keys),
-        load_position=load_key(shader, order) if order else "return int(source % LENGTH);",
+        load_payload=load_key(shader, order) if order else "return int(source % LENGTH);",
+        payload_type=scalars.glsl_type(type.dtype),
+        payload_bits=scalars.to_bits(["payload"], type.dtype),
         load_total=load_key(shader, totals) if totals else "return 0u;",
-        store_position=stores[0],
+        store_payload=stores[0],
         store_key=stores[1],
     )
 
@@ -99,7 +107,7 @@ def _write_counts(shader: Shader, node: Node, plan: None) -> Launch:
         counts.type.size // DIGITS,
         threads=sizes.workgroup_size(shader.target),
         tiles=counts.type.size // DIGITS,
-        length=keys.type.shape[1],
+        length=keys.type.shape[-1],
         load_key=load_key(shader, keys),
         store=store.text(),
         **node.params,

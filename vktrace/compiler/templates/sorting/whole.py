@@ -2,11 +2,18 @@
 
 from vktrace.compiler import sizes
 from vktrace.compiler.passes.legalize import legal_form
-from vktrace.compiler.primitives import count_digits, merge_runs, move_by_digit, sort_runs, sort_tiles
+from vktrace.compiler.primitives import (
+    count_digits,
+    merge_runs,
+    move_by_digit,
+    sort_runs,
+    sort_tiles,
+    sorted_by,
+)
 from vktrace.compiler.target import Target
 from vktrace.compiler.templates.scan import running_totals
 from vktrace.compiler.templates.sorting import network, radix
-from vktrace.compiler.templates.sorting.keys import as_unsigned, bit_count, settled
+from vktrace.compiler.templates.sorting.keys import Function, as_function_of, as_unsigned, bit_count, settled
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
@@ -20,6 +27,21 @@ MERGE_WAYS = 4
 @legal_form(indexing.argsort)
 def _legal_form(target: Target, node: Node, keys: Tensor) -> Tensor:
     return sorted_order(as_unsigned(keys), bit_count(keys), target)
+
+
+@legal_form(sorted_by)
+def _with_payload(target: Target, node: Node, keys: Tensor, x: Tensor) -> Tensor:
+    if 8 in (x.itemsize, keys.itemsize) or not _takes_passes(keys, target):
+        return indexing.take_along_last(x, _legal_form(target, node, keys))
+    key_of = as_function_of(keys, x)
+    return _by_digits(as_unsigned(keys), x, bit_count(keys), target, key_of)
+
+
+def _takes_passes(keys: Tensor, target: Target) -> bool:
+    return (
+        0 < MERGE_WAYS * radix.longest_tile(target) < keys.shape[-1]
+        and keys.size > target.model.most_merged_keys
+    )
 
 
 def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
@@ -38,14 +60,12 @@ def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
         return indexing.take_along_last(
             order, sorted_order(indexing.take_along_last(high, order), 32, target)
         )
-    if length <= MERGE_WAYS * longest or keys.size <= model.most_merged_keys:
-        # Tiles of one length leave the least padding.
-        tile = sizes.ceil_div(length, sizes.ceil_div(length, longest))
-        order, keys = sort_tiles.bind([keys], {"tile": tile, "bits": bits})
-        return _merged(keys, order, tile)
-    return views.reshape(
-        _by_digits(views.reshape(keys, (keys.size // length, length)), bits, target), keys.shape
-    )
+    if _takes_passes(keys, target):
+        return _by_digits(keys, views.iota(keys.shape, -1), bits, target)
+    # Tiles of one length leave the least padding.
+    tile = sizes.ceil_div(length, sizes.ceil_div(length, longest))
+    order, keys = sort_tiles.bind([keys], {"tile": tile, "bits": bits})
+    return _merged(keys, order, tile)
 
 
 def _merged(keys: Tensor, order: Tensor, run: int) -> Tensor:
@@ -56,12 +76,20 @@ def _merged(keys: Tensor, order: Tensor, run: int) -> Tensor:
     return order
 
 
-def _by_digits(keys: Tensor, bits: int, target: Target) -> Tensor:
-    """A pass for each byte, from the lowest. Workgroups cannot wait for each other, so they count first."""
-    keys, order = settled(keys), views.iota(keys.shape, 1)
+def _by_digits(
+    keys: Tensor, payload: Tensor, bits: int, target: Target, key_of: Function | None = None
+) -> Tensor:
+    """A pass for each byte, from the lowest. Workgroups cannot wait for each other, so they count first.
+
+    If `key_of` computes the keys from the payload, they are never stored, which halves the traffic.
+    """
+    payload = settled(payload) if key_of else payload
     add = scalar_graph(lambda *pair: [ew.add(*pair)], [keys.dtype] * 2)
     for shift in range(0, bits, radix.DIGIT_BITS):
-        params = {"tile": radix.longest_tile(target), "shift": shift}
+        keys, params = (
+            as_unsigned(key_of(payload)) if key_of else settled(keys),
+            {"tile": radix.longest_tile(target), "shift": shift},
+        )
         totals = running_totals([count_digits(keys, **params)], add, 1, False, target)
-        order, keys = move_by_digit.bind([order, keys, *totals], params)
-    return order
+        payload, keys = move_by_digit.bind([payload, keys, *totals], params)
+    return payload
