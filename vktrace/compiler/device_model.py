@@ -304,9 +304,9 @@ H100 = DeviceModel(
     busy_invocations=128,
     operation_latency=0.001,
     barrier_time=0.04,
-    operations_per_barrier=12,
-    operations_per_load=4,
-    cache_bytes=300 << 10,
+    operations_per_barrier=40,
+    operations_per_load=3,
+    cache_bytes=200 << 10,
     cache_miss_factor=3,
     registers_per_core=1 << 16,
 )

@@ -204,12 +204,21 @@ def common_parameters(x):
     def loss(p):
         def step(_, state):
             y, mean = state
-            return jnp.stack([y[:, 1] * p[0], p[1] - y[:, 0]], 1), mean + y.sum() / 4 + y[:, 0].sum()
+            return jnp.stack([y[:, 1] * p[0], p[1] - y[:, 0]], 1), mean + y.sum() / 4 + p[1] * y[:, 0].sum()
 
         y, mean = lax.fori_loop(0, 6, step, (x, 0.0))
         return (y * x).sum() + mean
 
     return vktrace.value_and_grad(loss)(jnp.array([-1.0, 2.0]))
+
+
+def running_extremes(x):
+    def step(state):
+        y, high, low, other = state
+        y = _small(y * y + x)
+        return [y, jnp.maximum(high, y.max()), jnp.minimum(y[None].min(1), low), jnp.maximum(other, -1.0)]
+
+    return _repeated(step, 4, wrap=True)(x, -9.0, jnp.ones(1), x[0])
 
 
 def tallies(x):
@@ -260,6 +269,7 @@ NESTS = {
     for target in targets
 } | {
     "common_parameters": (common_parameters, [(600, 2)], [F32], _without_spare_memory),
+    "running_extremes": (running_extremes, [(3000,)], [F32], _without_spare_memory),
     "two_vmaps": (vktrace.vmap(vktrace.vmap(collatz)), [(2, 3)], [I32], lone),
     "long_sum": (
         lambda x: lax.fori_loop(0, 3, lambda _, y: (x * y + 1).sum() % 5, 1),

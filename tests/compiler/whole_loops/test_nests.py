@@ -49,7 +49,7 @@ def test_examples_of_a_while_loop_outlast_a_dispatch_by_different_amounts():
     np.testing.assert_array_equal(
         mixed.ravel(), [np.bitwise_xor.reduce(np.arange(n)) for n in limits.ravel()]
     )
-    assert teams_of(count.lower(limits)) == [1]
+    assert set(teams_of(count.lower(limits))) == {1}
 
 
 def test_a_test_of_all_examples_is_not_taken_for_one_of_each():

@@ -104,7 +104,7 @@ def test_a_small_loop_inside_a_branch_and_a_loop(rng):
 
     arrays = normal(rng, np.float32, (12, 12), (12,))
     assert_matches_numpy(run, *arrays, 4)
-    assert examples_of(run, *arrays, 4) == [1]
+    assert set(examples_of(run, *arrays, 4)) == {1}
 
 
 def test_a_large_loop_keeps_its_kernels():

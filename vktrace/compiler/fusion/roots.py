@@ -11,10 +11,11 @@ from vktrace.compiler.primitives import LEAST_INEXACT_COST, copy, is_formula, ov
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, template_for
+from vktrace.core import dtypes
 from vktrace.core.dtypes import FLOATS
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import views
-from vktrace.ops.elementwise import Elementwise, convert_p, maximum, minimum
+from vktrace.ops.elementwise import Elementwise, convert_p, divide, maximum, minimum
 from vktrace.ops.ordering import after, unstored
 from vktrace.ops.reductions import reduce_max, reduce_min, reduce_sum
 from vktrace.ops.view_family import is_regular_view
@@ -35,6 +36,8 @@ class Formula(NamedTuple):
     # The values that it evaluates at its own index, each once, with the nodes that each stands for.
     terms: frozenset[tuple[Value, int]] = frozenset()
     sources: frozenset[Value] = frozenset()
+    # Whether every kernel that evaluates it gets the same digits, whatever it costs.
+    is_repeatable: bool = True
 
     @property
     def nodes(self) -> int:
@@ -140,8 +143,18 @@ class Roots(RootSet):
                 terms = frozenset({(value, 1)}).union(*(part.terms for part in parts))
             else:
                 terms = frozenset({(value, 1 + sum(part.nodes for part in parts))})
-            self._formulas[value] = Formula(cost, terms, frozenset().union(*(part.sources for part in parts)))
+            sources = frozenset().union(*(part.sources for part in parts))
+            is_repeatable = all(part.is_repeatable for part in parts) and self._is_repeatable(node)
+            self._formulas[value] = Formula(cost, terms, sources, is_repeatable)
         return self._formulas[value]
+
+    @staticmethod
+    def _is_repeatable(node: Node) -> bool:
+        """Even a quotient is, unless a kernel that unrolls its positions may know the divisor."""
+        if not isinstance(node.primitive, Elementwise):
+            return node.primitive is not views.iota_p
+        is_single = node.outputs[0].type.dtype not in dtypes.HALVES
+        return is_single and (node.primitive.cost < LEAST_INEXACT_COST or node.primitive is divide)
 
     def _weigh(self, node: Node) -> None:
         """Store those of the node's operands, and its result, that cannot or should not be formulas."""
@@ -174,7 +187,8 @@ class Roots(RootSet):
             and self._uses[source] == 1
         ):
             source = self.producers[source].inputs[0]
-        if self._uses[source] > 1 and self._formula(source).cost >= LEAST_INEXACT_COST:
+        formula = self._formula(source)
+        if self._uses[source] > 1 and formula.cost >= LEAST_INEXACT_COST and not formula.is_repeatable:
             self._store_under_views(source, "it may be compared with its own extreme")
 
     def _store_stretched_operands(self, node: Node) -> None:

@@ -6,7 +6,7 @@ Each example gets an invocation, with its carry in registers, or a workgroup, wi
     opening, expansions           trace the loop and those inside it into one graph, the `nest`
     stages                        which of its values are held
     shares                        which part of each belongs to an example
-    plans                         how many examples, and how many invocations for each
+    plans, estimates              how many examples, and how many invocations for each
     kernel, steps, order          the GLSL of the loops and branches
     folds, carries, code          and of what they do
 """
@@ -75,7 +75,7 @@ def _as_kernel(node: Node, operands: list[Tensor], read: Collection[Value], targ
     for plan, loop, own in sorted(ways, key=lambda way: way[0].time)[:MAX_TRIED]:
         try:
             results = _follow(plan, own, [x in read for x in loop.outputs], target)
-            return results if loop is node else totals.finish(results)
+            return results if loop is node else totals.finish(operands, results)
         except Declined as failure:
             failures.insert(0, failure)
     raise failures[0]

@@ -161,6 +161,7 @@ class Code(MemoryCode):
 
     def statement(self, text: str, conditions: Sequence[str] = ()) -> None:
         self._count(1)
+        self._lengthen()
         self.lines.append(f"if ({' && '.join(conditions)}) {text}" if conditions else text)
 
     # --- The team
@@ -204,13 +205,6 @@ class Code(MemoryCode):
 
     # --- Early loads
 
-    def room_for_weights(self) -> int:
-        """How many numbers an invocation can keep for the whole loop, beside others on its core."""
-        model, team = self.target.model, self.plan.team
-        wanted = ceil_div(self.plan.stages.examples, self.target.cores) * team
-        resident = max(min(wanted, model.invocations_per_core // 2), team)
-        return min(model.registers_per_core // resident * 5 // 8 - 8, model.most_totals)
-
     def add_perch(self, perch: Perch) -> None:
         self.perches.append(perch)
         self.lines.append(perch.lines)
@@ -248,10 +242,13 @@ class Code(MemoryCode):
         self.effort = self.effort._replace(operations=self.effort.operations + operations * self._times)
 
     def fresh(self, prefix: str) -> str:
+        self._lengthen()
+        return super().fresh(prefix)
+
+    def _lengthen(self) -> None:
         self._statements += 1
         if self._statements > MAX_STATEMENTS:
             raise Declined("its kernel would be too long")
-        return super().fresh(prefix)
 
     def apply(self, node: Node, operands: Sequence[str]) -> str:
         assert isinstance(node.primitive, Elementwise)
@@ -261,11 +258,12 @@ class Code(MemoryCode):
         return super().apply(node, operands)
 
     @contextlib.contextmanager
-    def rounds(self, count: int) -> Iterator[Index]:
+    def rounds(self, count: int, may_unroll: bool = False) -> Iterator[Index]:
         """A counted loop, and its counter."""
         name, outer = self.fresh("round"), self._times
         self._times *= count
         self.effort = self.effort._replace(iterations=self.effort.iterations + self._times + outer)
-        with self.scope(f"for (uint {name} = 0u; {name} < {count}u; {name}++)"):
+        hint = "" if may_unroll else "[[dont_unroll]] "
+        with self.scope(f"{hint}for (uint {name} = 0u; {name} < {count}u; {name}++)"):
             yield variable(name, count)
         self._times = outer

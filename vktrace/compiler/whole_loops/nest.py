@@ -45,6 +45,11 @@ class Carry(NamedTuple):
     # The same change as `new`, if it comes to a few updates.
     patches: tuple[Patch, ...]
 
+    @property
+    def change(self) -> Value:
+        """What a step computes of it."""
+        return self.patches[0].update if self.patches else self.new
+
 
 @dataclass(eq=False)
 class Control:

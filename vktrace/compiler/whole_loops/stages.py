@@ -18,6 +18,9 @@ from vktrace.ops.elementwise import Elementwise, convert_p
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.view_family import View, is_regular_view
 
+# Every invocation of a workgroup computes an array this short for itself, which spares a barrier.
+MAX_REPEATED = 4
+MAX_REPEATED_TERMS = 32
 # A smaller carry is computed anew, and not updated in part, so that it can stay in registers.
 SMALLEST_PATCHED = 17
 # Walks recurse, so a longer chain of formulas is cut: early at a small value, and at last at any.
@@ -81,6 +84,11 @@ class Stages(RootSet):
         """How many of so many elements one example is likely to have."""
         return size if size % self.examples else size // self.examples
 
+    def terms(self, value: Value) -> int:
+        """For each element."""
+        node = self.producers[value]
+        return 1 if value in self.nest.owners or is_formula(node) else depth_of(node)
+
     def is_patched(self, carry: Carry) -> bool:
         return bool(carry.patches) and self.each(carry.old.type.size) >= SMALLEST_PATCHED
 
@@ -104,9 +112,11 @@ class Stages(RootSet):
         if not is_formula(node):
             self._roots.add(value)
             self.often_read.update([value] * is_repeated)
-            terms = value.type.size * depth_of(node)
+            terms = self.each(value.type.size) * depth_of(node)
             for operand in node.inputs:
-                self._readings[operand][node, len(self._readings[operand])] = terms / operand.type.size
+                self._readings[operand][node, len(self._readings[operand])] = terms / self.each(
+                    operand.type.size
+                )
             return
         if not _is_free(node) and (is_repeated or self.each(value.type.size) == 1):
             # An example's only element has one index, so it is computed once whoever asks.
@@ -117,7 +127,8 @@ class Stages(RootSet):
                 self._readings[operand] |= readings
             else:
                 # A concatenation evaluates every piece for every element, but only one of them counts.
-                ratio = 1 if node.primitive is views.concatenate_p else value.type.size / operand.type.size
+                ratio = self.each(value.type.size) / self.each(operand.type.size)
+                ratio = 1 if node.primitive is views.concatenate_p else ratio
                 self._readings[operand][node] = ratio * sum(readings.values())
 
     def _import(self, value: Value) -> None:

@@ -9,6 +9,7 @@ from vktrace.compiler.index import Index
 from vktrace.compiler.primitives import is_formula
 from vktrace.compiler.whole_loops.carries import advance
 from vktrace.compiler.whole_loops.code import Code, Effort, Perch
+from vktrace.compiler.whole_loops.estimates import room_for_weights
 from vktrace.compiler.whole_loops.folds import Fold
 from vktrace.compiler.whole_loops.nest import Branches, Control, Declined, Loop
 from vktrace.compiler.whole_loops.order import Order, Task
@@ -20,6 +21,8 @@ from vktrace.ops.indexing import dynamic_slice
 
 # The numbers of a step's inputs that are loaded before its first barrier.
 MAX_PREFETCHED = 16
+# A driver takes long over a larger body if it unrolls it, and gains nothing.
+MAX_UNROLLED_NODES = 64
 
 
 class Steps:
@@ -44,12 +47,13 @@ class Steps:
             self._assign(firsts)
         code.meet()
         if loop.parent is None:
-            code.add_perch(Perch({"example", "thread"}, code.room_for_weights()))
+            room = room_for_weights(self._stages.examples, code.plan.team, code.target)
+            code.add_perch(Perch({"example", "thread"}, room))
         if loop in self._interruptible:
             self._while_there_is_fuel(loop)
         else:
             assert loop.count is not None
-            with code.rounds(loop.count):
+            with code.rounds(loop.count, may_unroll=len(self._stages.nodes) <= MAX_UNROLLED_NODES):
                 self._step(loop)
 
     def _while_there_is_fuel(self, loop: Loop) -> None:
