@@ -18,6 +18,7 @@ from vktrace.compiler.passes.selects import as_selects
 from vktrace.compiler.passes.simplify import simplify
 from vktrace.compiler.passes.sinking import sink_formulas
 from vktrace.compiler.passes.unrolled_scans import recognise_recurrences
+from vktrace.compiler.passes.upsampling import as_repeats
 from vktrace.compiler.program import Program, Region, Space
 from vktrace.compiler.schedule import memory
 from vktrace.compiler.schedule.allocations import check_size, relocate
@@ -41,7 +42,7 @@ def _simplify_body(body: Graph, remarks: list[str]) -> Graph:
 
 def _simplify_deeply(graph: Graph, remarks: list[str], allowance: Allowance) -> Graph:
     # The first pass inlines calls, which may uncover loops.
-    graph = recognise_recurrences(recognise_attention(simplify(graph), remarks))
+    graph = recognise_recurrences(recognise_attention(as_repeats(simplify(graph)), remarks))
     if any(node.primitive in loops.PRIMITIVES for node in graph.nodes):
         graph = recompute_scores(sink_formulas(graph))
         graph = lighten_scans(graph, lambda body: _simplify_body(body, remarks), allowance)

@@ -115,6 +115,14 @@ def _thirds(w):
     return jnp.arange(w.size).reshape(w.shape) % 3 > 0
 
 
+def upsampled(x):
+    """As `jax.image.resize` spells it."""
+    for axis, times in (1, 2), (2, 3):
+        centres = (jnp.arange(times * x.shape[axis]) + 0.5) / times
+        x = jnp.take(x, jnp.floor(centres).astype(int), axis, mode="clip")
+    return x
+
+
 def _in_a_loop(x, w):
     step = _with_gradients(depthwise("NWC"))
     return lax.fori_loop(0, 9, lambda _, xs: [jnp.sign(y) for y in step(*xs)[1:]], [x, w])
@@ -158,6 +166,8 @@ PROGRAMS = [
         (_dropped(lambda w: w * _thirds(w[0]).astype(np.int32)), [(32, 4)], FLOAT32),
         (_dropped(lambda w: w * 2), [(32, 4)], FLOAT32),
         (depthwise("NWC"), [(1, 40, 4), (1, 1, 4)], FLOAT32),
+        (_with_gradients(upsampled), [(2, 3, 4, 5)], FLOAT16),
+        (_with_gradients(lambda x: x[jnp.arange(8) % 4]), [(4, 5)], FLOAT32),
         (_in_a_loop, [(1, 8, 4), (3, 1, 4)], FLOAT32),
         (_with_gradients(depthwise("NWC")), [(1, 40, 1), (30, 1, 8)], FLOAT32),
         (lambda x: [x.sum(1), x.sum(), (x > 0).sum(0)], [(70, 3)], FLOAT32),

@@ -217,12 +217,18 @@ class Roots(RootSet):
 
     def _is_statistic(self, node: Node, formula: Formula) -> bool:
         """What follows from partial sums, as in a batch norm, is free in the kernel that finishes those."""
-        size, makers = node.outputs[0].type.size, (self.producers.get(x) for x in formula.sources)
-        sums = (maker for maker in makers if maker and maker.primitive is reduce_sum)
+        size = node.outputs[0].type.size
         is_stretch = node.primitive is views.broadcast_p and size >= self.model.small_size
-        return is_stretch and any(
-            x.outputs[0].type.size > 1 and 8 * x.inputs[0].type.size <= size for x in sums
-        )
+        return is_stretch and any(self._follows_sum(x, size // 8) for x in formula.sources)
+
+    def _follows_sum(self, root: Value, most_terms: int, depth: int = 3) -> bool:
+        maker = self.producers.get(root)
+        if maker is None or not 1 < root.type.size <= most_terms:
+            return False
+        if depth and is_formula(maker):
+            sources = (x for operand in maker.inputs for x in self._formula(operand).sources)
+            return any(self._follows_sum(x, most_terms, depth - 1) for x in sources)
+        return maker.primitive is reduce_sum and maker.inputs[0].type.size <= most_terms
 
     def _store_if_long_or_shared(self, node: Node) -> None:
         (value,) = node.outputs

@@ -27,9 +27,12 @@ class Precomputer:
     def __call__(self, x: Tensor) -> Tensor:
         """A constant in the place of the traced `x`, if that is possible and cheap, and otherwise `x`."""
         assert isinstance(x, Tracer)
-        with np.errstate(all="ignore"):
-            data = self._data(x.value, x.recorder.producers, MAX_DEPTH)
+        data = self.data_of(x.value, x.recorder.producers)
         return x if data is None else views.broadcast_to(literal(np.array(_distinct(data))), x.shape)
+
+    def data_of(self, value: Value, producers: dict[Value, Node]) -> np.ndarray | None:
+        with np.errstate(all="ignore"):
+            return self._data(value, producers, MAX_DEPTH)
 
     def _data(self, value: Value, producers: dict[Value, Node], depth: int) -> np.ndarray | None:
         if value not in self._known:
