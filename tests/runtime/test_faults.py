@@ -232,7 +232,14 @@ def test_a_hundred_thousand_calls_leave_everything_flat(gpu, monkeypatch):
     assert_array_equal(p.read(total[0]), p.words(start=100_000))
 
 
-def test_a_thousand_shapes_leave_everything_flat(gpu, monkeypatch):
+def test_a_thousand_shapes_leave_everything_flat(run_python):
+    """The heap of a process that has run many tests grows by megabytes for reasons of its own."""
+    options = ["-q", "--numprocesses=0", "-p", "no:cacheprovider", "-o", "python_functions=alone_*", __file__]
+    finished = run_python(f"import pytest; sys.exit(pytest.main({options!r}))")
+    assert finished.returncode == 0 and "1 passed" in finished.stdout, finished.stdout + finished.stderr
+
+
+def alone_with_a_thousand_shapes(gpu, monkeypatch):
     footprint, keeps_the_pipeline = Footprint(gpu, monkeypatch), gpu.load(p.adder())
 
     def run(counts):
