@@ -84,7 +84,7 @@ def best_bundling(group: Group, accesses: Mapping[Node, Access], roots: Roots) -
     nodes = [member.node for member in group.members]
     any_axis = any(accesses[node].has_short_axis for node in nodes)
     counts = _point_counts([visited_by(node).type.shape for node in nodes], any_axis, roots)
-    best, most = None, group.nodes - LEAST_SAVING
+    best, most = None, float(group.nodes - LEAST_SAVING)
     for found in filter(None, (_arranged(nodes, points, roots) for points in counts if points < group.size)):
         if (each := found.nodes * found.points / group.size) <= most:
             best, most = found, each - LEAST_SAVING

@@ -152,8 +152,8 @@ class Fusion:
                 recent = [x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns)]
                 found += [group for group in recent if group.level == level and group.size == access.size]
         if not any(group.points for group in found):
-            recent = self.groups[-SIBLINGS_TRIED:]
-            found += [group for group in recent if group.level >= level and attracts(group, node, access)]
+            latest = self.groups[-SIBLINGS_TRIED:]
+            found += [group for group in latest if group.level >= level and attracts(group, node, access)]
         return list(dict.fromkeys(found))
 
     def _best_offer(self, node: Node, access: Access, needs: _Needs) -> _Offer | None:

@@ -92,7 +92,7 @@ def _stored_values(graph: Graph, values: PairValues) -> set[Value]:
 def _inexact_candidates(graph: Graph, values: PairValues) -> set[Value]:
     """A value may be compared with its own extreme, and two kernels need not round a function alike."""
     origins: dict[Value, Value] = {}
-    compared = set()
+    compared: set[Value] = set()
     for node in graph.nodes:
         if isinstance(node.primitive, View) or node.primitive is convert_p:
             origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])

@@ -28,11 +28,11 @@ class _Stage(NamedTuple):
     """A workgroup's bundles of one array, in shared memory."""
 
     array: Shared
-    count: int
+    bundle: int
 
     def at(self, place: Index) -> str:
         """Bundles lie an odd number of words apart, so that no two invocations meet in one bank."""
-        return f"{self.array.name}[{place // self.count * (self.count | 1) + place % self.count}]"
+        return f"{self.array.name}[{place // self.bundle * (self.bundle | 1) + place % self.bundle}]"
 
 
 class _BundleBlock(Block):
@@ -126,15 +126,15 @@ class _Writer:
     def _own_places(self, root: Value) -> dict[tuple[Value, Index], str]:
         stage = self.stages[root]
         return {
-            (root, self.point * stage.count + part): stage.at(self.lane * stage.count + part)
-            for part in range(stage.count)
+            (root, self.point * stage.bundle + part): stage.at(self.lane * stage.bundle + part)
+            for part in range(stage.bundle)
         }
 
     def _lines(self, root: Value) -> Iterator[tuple[Index, str, list[str]]]:
         """The elements that an invocation moves: index, place, and the conditions for each to exist."""
         stage, size = self.stages[root], root.type.size
         width = sizes.dividing_width(size, min(8, 16 // root.type.dtype.itemsize))
-        vectors = self.threads * stage.count // width
+        vectors = self.threads * stage.bundle // width
         for first in range(0, vectors, self.threads):
             conditions: list[str] = []
             own = self.block.confine(self.lane + first, vectors, conditions)
