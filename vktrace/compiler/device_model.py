@@ -190,6 +190,8 @@ class DeviceModel:
     # The most coordinates of a pair that are folded in registers, by any reduction and by a matrix product.
     deepest_pair_fold: int = 1024
     deepest_pair_product: int = 64
+    # With this many rows, it pays to copy the columns' coordinates into the order in which they are read.
+    least_rows_to_transpose: int = 64
     # Like `bytes_per_addition`, for a kernel that hardly touches memory.
     bytes_per_pair_addition: float = 0.1
 

@@ -40,6 +40,8 @@ def short_axes(b, item):
     for step in rng.choices(steps, k=rng.randint(1, 5)):
         x = jnp.clip(step(x), 0 if dtype.kind == "u" else -3, 3)
         b.show(x) if rng.random() < 0.2 else None
+    if rng.random() < 0.3:
+        b.show(jnp.moveaxis(x, axis, -1).astype(FLOAT32).sum(rng.choice([0, (0, 1)])))
     return Item(x, 3)
 
 
@@ -133,6 +135,10 @@ def _with_an_effect(x, y):
     return _distances(x, y) @ y[:, :2], x[:, 0] @ (x @ y.T)
 
 
+def _pairs_in_a_loop(x, y):
+    return lax.fori_loop(0, 3, lambda _, z: (_distances(x, y) + z[:, None]).min(0).sum() + z, x[:, 0])
+
+
 def _collide(f):
     f = f * f.sum(-1, keepdims=True) + (f @ np.arange(18, dtype=F32).reshape(9, 2)).max(-1, keepdims=True)
     return jnp.stack([jnp.roll(f[..., n], n % 3, n % 2) for n in range(9)], -1)
@@ -177,6 +183,12 @@ PROGRAMS = [
     (_near_misses, _SETS, [F32] * 2, _model()),
     (_costly_elements, [(5, 16)], [F32], _model()),
     (_update_then_read, [(50, 3)], [F32], _model()),
+    (lambda x: (x[:, 0] * 2, x[:, 1] + 1, x.at[:, 2].set(0)), [(50, 3)], [F32], _model()),
+    (lambda x, y: _distances(x, y)[:, :9], _SETS, [F32] * 2, _model()),
+    (_pairs_in_a_loop, _SETS, [F32] * 2, _model()),
+    (lambda x, y: (x @ y.T).max(1), [(70, 12), (45, 12)], [F32] * 2, _model()),
+    (lambda x, w: (x * w).sum(1), [(30, 44, 3), (30, 44, 1)], [F32] * 2, _model()),
+    (lambda x: jnp.pad(x, ((0, 0), (1, 2), (0, 0))).max(1), [(9, 41, 2)], [F32], _model()),
     (_collide, [(10, 13, 9)], [F32], _model()),
     (lambda x: x * x.sum(0) - jnp.roll(x.max(0), 1), [(3, 200)], [I32], _model()),
     (lambda x: jnp.stack([x[n % 2, n:][:40] for n in range(8)], -1), [(2, 50)], [F16], _model()),

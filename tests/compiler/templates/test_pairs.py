@@ -45,6 +45,7 @@ CASES = [
     (lambda x, y: distances(x, y).argmin(1), 21),
     (lambda x, y: expanded(x, y).argmin(0), 16),
     (lambda x, y: jnp.exp(-expanded(x, y) / 9) @ y[:, :2], 8),
+    (vktrace.grad(lambda x, y: jnp.exp(-(((x[:, None] - y) @ x[:2]) ** 2).sum(-1)).sum()), 2),
     (lambda x, y: jnp.exp(-((x - y.T) ** 2)).mean(1), 1),
     (vktrace.grad(lambda x, y: distances(x, y).min(0).sum() + distances(x, y).min(1).sum()), 3),
     (vktrace.vmap(lambda p, y: jnp.tanh(abs(p - y).sum(1)).sum(), (0, None)), 40),
@@ -83,13 +84,13 @@ def test_one_kernel_folds_along_both_axes():
 def test_distances_that_are_stored_take_an_epilogue(rng):
     x, y = (rng.standard_normal((count, 19), dtype=np.float32) for count in (301, 203))
     assert_matches_numpy(lambda x, y: jnp.sqrt(distances(x, y)), x, y)
-    (dispatch,) = compiled(lambda x, y: jnp.sqrt(distances(x, y)), x, y).dispatches
-    assert dispatch.kernel.name == "pairs"
+    dispatches = compiled(lambda x, y: jnp.sqrt(distances(x, y)), x, y).dispatches
+    assert dispatches[-1].kernel.name == "pairs"
 
 
 def test_deep_distances_with_several_passes_are_computed_once():
     program = compiled(lambda x, y: nn.logsumexp(distances(x, y), 1), f32(2048, 256), f32(2048, 256))
-    assert [dispatch.kernel.name for dispatch in program.dispatches] == ["pairs", "rows"]
+    assert [dispatch.kernel.name for dispatch in program.dispatches] == ["map", "pairs", "rows"]
 
 
 def test_more_pairs_than_an_index_can_count_take_several_dispatches():

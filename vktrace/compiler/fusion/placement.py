@@ -147,6 +147,9 @@ class Fusion:
             if source.type.size == access.size > 1 and offset == element(access.size):
                 recent = self.readers[source][-SIBLINGS_TRIED:]
                 found += [group for group in recent if group.level == level and group.anchor is None]
+            elif is_formula(node) and self._takes_one_coordinate(source, access):
+                maps = (x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns))
+                found += [group for group in maps if group.level == level and group.size == access.size]
             elif source.type.matches(_COUNTER) and 1 < access.size <= self.target.model.small_size:
                 # What a loop's step makes of its rows would otherwise meet only behind a barrier.
                 recent = [x for x in self.readers[source][-SIBLINGS_TRIED:] if not (x.anchor or x.columns)]
@@ -155,6 +158,11 @@ class Fusion:
             latest = self.groups[-SIBLINGS_TRIED:]
             found += [group for group in latest if group.level >= level and attracts(group, node, access)]
         return list(dict.fromkeys(found))
+
+    def _takes_one_coordinate(self, source: Value, access: Access) -> bool:
+        """Whether the array has a short last axis, and the node one element for each of its points."""
+        length = source.type.shape[-1] if source.type.ndim > 1 else 0
+        return source.type.size == length * access.size and self.target.model.is_short(length, 0)
 
     def _best_offer(self, node: Node, access: Access, needs: _Needs) -> _Offer | None:
         """Every candidate that is passed over leaves a remark."""

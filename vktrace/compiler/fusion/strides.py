@@ -72,6 +72,22 @@ def run_of_rows(access: Access, columns: int) -> int | None:
     return next(moduli(max(access.reads, key=lambda read: read.root.type.nbytes).offset), None)
 
 
+def interleaved_rows(access: Access, columns: int, most: int) -> int:
+    """How many rows of a reduction alternate in memory, as the coordinates of `[n, columns, 3]` do, or 1."""
+
+    def digits(offset: Index) -> Iterator[tuple[Digit, int]]:
+        for atom, weight in offset.terms:
+            if not isinstance(atom, Digit):
+                yield from ((x, weight * own) for x, own in digits(atom.origin or Index()))
+            elif str(atom.base) == "element":
+                yield atom, weight
+
+    found = [each for _, offset in access.reads for each in digits(offset)]
+    has_near_columns = any(x.divisor == 1 and x.modulus == columns and abs(step) <= most for x, step in found)
+    runs = [x.size for x, step in found if x.divisor == columns and step == 1 and x.size <= most]
+    return max(runs) if runs and has_near_columns and access.size // columns % max(runs) == 0 else 1
+
+
 def is_strided(access: Access, columns: int) -> bool:
     """Whether a reduction should give neighbouring invocations neighbouring rows, and not columns."""
     row = element(access.size) // columns

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from vktrace.compiler.passes import loops
 from vktrace.compiler.passes.column_sums import share_column_passes
-from vktrace.compiler.passes.pairs import gather_pairs
+from vktrace.compiler.passes.pairs import gather_pairs, has_pairs
 from vktrace.compiler.passes.selection import select_from_sorts
 from vktrace.compiler.passes.short_axes import unroll
 from vktrace.compiler.passes.simplify import Rewrite, producer, simplify, uniform_value
@@ -22,6 +22,7 @@ from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
+from vktrace.ops.reductions import extreme_position
 
 # A fused concatenation reads all of its pieces for every element.
 MAX_PIECES = 6
@@ -49,19 +50,30 @@ def legalize(graph: Graph, target: Target, hoist: Rewrite = lambda loop, operand
             node, operands, functools.partial(legalize, target=target, hoist=hoist), hoist
         )
 
+    def positions_as_reductions(node: Node, operands: list[Tensor]) -> Sequence[Tensor] | Tensor | None:
+        return rewrite(node, operands, composites=True) if node.primitive is extreme_position else None
+
     graph = select_from_sorts(graph, target)
+    if has_pairs(graph, target.model):
+        graph = gather_pairs(simplify(graph, positions_as_reductions), target.model)
     graph = share_column_passes(graph, target)
     # Composites such as attention come first, because they leave reductions and products behind.
     if any(node.primitive.has_kernel for node in graph.nodes):
         graph = simplify(graph, functools.partial(rewrite, composites=True))
-    return simplify(gather_pairs(graph, target.model), functools.partial(rewrite, composites=False))
+    return simplify(graph, functools.partial(rewrite, composites=False))
 
 
 @legal_form(indexing.update_slice)
 def _update_slice(target: Target, node: Node, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
-    """An update of most of an array, at a known place, is a formula: one pass, and not a copy and a write."""
+    """An update of most of an array, at a known place, is a formula: one pass, and not a copy and a write.
+
+    So is that of one coordinate of all points, which would touch every sector of memory anyway.
+    """
     known = [start for start in map(uniform_value, starts) if start is not None]
-    if len(known) < len(starts) or 4 * update.size < 3 * x.size:
+    is_coordinate = (
+        x.shape[:-1] == update.shape[:-1] and x.shape[-1] <= target.model.longest_short_axis < x.size
+    )
+    if len(known) < len(starts) or not (4 * update.size >= 3 * x.size or is_coordinate):
         return indexing.update_slice(copy(x), update, *starts)
     rooms = [whole - part for whole, part in zip(x.shape, update.shape, strict=True)]
     befores = [min(max(int(start), 0), room) for start, room in zip(known, rooms, strict=True)]

@@ -24,6 +24,8 @@ LEAST_PARTNERS = 8
 MAX_TERMS = 256
 MAX_HEIGHT = 96
 MAX_SOURCES = 16
+# So many cheap steps on a whole array are repeated by its readers.
+MAX_SCALINGS = 2
 
 
 class Stretched(NamedTuple):
@@ -43,14 +45,6 @@ class Stretched(NamedTuple):
     depth: int = 1
     # How often a broadcast shows each pair's result.
     repeats: int = 1
-
-    @property
-    def cost(self) -> int:
-        """In additions. A fold counts two for each element, one of which is for its operand."""
-        steps = (node for node, _ in self.terms)
-        return sum(
-            x.primitive.cost if isinstance(x.primitive, Elementwise) else 2 * depth_of(x) for x in steps
-        )
 
     @property
     def is_inexact(self) -> bool:
@@ -78,6 +72,12 @@ class PairValues:
 
     def is_pairwise(self, value: Value) -> bool:
         return value in self.found and self.found[value].pairs > 0
+
+    def cost(self, value: Value) -> float:
+        """The additions for one element."""
+        steps = {node for node, _ in self.found[value].terms}
+        each = (x.primitive.cost if isinstance(x.primitive, Elementwise) else depth_of(x) for x in steps)
+        return sum(n * x.outputs[0].type.size for n, x in zip(each, steps, strict=True)) / value.type.size
 
     def sources_of(self, node: Node) -> frozenset[Value]:
         return frozenset().union(*(self._of(value).sources for value in node.inputs))
@@ -118,7 +118,9 @@ class PairValues:
         # Work on a whole array is bound by memory. That is where a norm's scales meet, for one.
         is_plain = any(not part.pairs and part.distinct * LEAST_PARTNERS > type.size for part in parts)
         if is_plain:
-            return joined if joined.folds else None
+            is_scaling = not joined.pairs and len(joined.terms) <= MAX_SCALINGS and not joined.is_inexact
+            is_scaling = is_scaling and sum(x.type.size > 1 for x in joined.sources) == 1
+            return joined if joined.folds or is_scaling else None
         *_, fewer, more = sorted([1, *(part.distinct for part in parts)])
         if joined.pairs or fewer * more < type.size or type.dtype not in dtypes.FLOATS:
             return joined
@@ -158,9 +160,9 @@ class PairValues:
             # The template for rows stores no cheap formula either, and fuses with more.
             found = self.found[node.inputs[0]]
             return bool(found.folds) or found.is_inexact
-        a, b = node.inputs
-        vectors = b.type.shape[-1] if self.is_pairwise(a) else a.type.shape[-2]
-        return vectors <= (1 if all(map(self.is_pairwise, node.inputs)) else self.model.longest_short_axis)
+        (a, b), (rows, columns) = node.inputs, node.outputs[0].type.shape[-2:]
+        vectors = (columns if self.is_pairwise(a) else 1) * (rows if self.is_pairwise(b) else 1)
+        return vectors <= self.model.longest_short_axis
 
 
 def depth_of(node: Node) -> int:

@@ -20,11 +20,14 @@ from vktrace.ops.view_family import View
 MAX_TOTALS = 4
 
 
+def has_pairs(graph: Graph, model: DeviceModel) -> bool:
+    """Whether some pairs have a fold over their coordinates, or a function that is costly."""
+    found = PairValues(graph, model).found.values()
+    return any(each.pairs and (each.folds or each.is_inexact) for each in found)
+
+
 def gather_pairs(graph: Graph, model: DeviceModel) -> Graph:
-    values = PairValues(graph, model)
-    if not any(found.pairs for found in values.found.values()):
-        return graph
-    stored = _stored_values(graph, values)
+    stored = _stored_values(graph, PairValues(graph, model))
     values = PairValues(graph, model, stored)
     levels = _levels(graph, values.totals)
     deep = [[node] for node in graph.nodes if stored.intersection(node.outputs) and _is_deep(node, values)]
@@ -53,7 +56,7 @@ def cheaper_than_loading(graph: Graph, model: DeviceModel) -> set[Value]:
     return {
         value
         for value in filter(values.is_pairwise, computed)
-        if values.found[value].cost * model.bytes_per_pair_addition <= value.type.dtype.itemsize
+        if values.cost(value) * model.bytes_per_pair_addition <= value.type.dtype.itemsize
     }
 
 
@@ -83,7 +86,7 @@ def _stored_values(graph: Graph, values: PairValues) -> set[Value]:
         for fold in (fold for value in total.inputs if value in found for fold in found[value].folds):
             passes[fold].add(levels[total])
     for fold, own in passes.items():
-        repeated = 2 * depth_of(fold) * (len(own) - 1) * model.bytes_per_pair_addition
+        repeated = values.cost(fold.outputs[0]) * (len(own) - 1) * model.bytes_per_pair_addition
         if repeated > fold.outputs[0].type.dtype.itemsize * (len(own) + 1):
             stored.add(fold.outputs[0])
     return stored | _inexact_candidates(graph, values)

@@ -234,6 +234,11 @@ def _multiply(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> 
     return y if _is(x, 1) else x if _is(y, 1) else None
 
 
+def _negative(primitive: Primitive, result: ArrayType, x: Tensor) -> Tensor | None:
+    inner = producer(x, ew.negative)
+    return inner and inner.operand
+
+
 def _add(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
     if x.dtype in dtypes.FLOATS:
         return None  # -0.0 + 0.0 is 0.0.
@@ -366,6 +371,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     ew.stop_gradient: lambda primitive, result, x: x,
     ew.convert_p: _convert,
     ew.multiply: _multiply,
+    ew.negative: _negative,
     ew.add: _add,
     ew.subtract: _subtract,
     ew.divide: _divide,

@@ -1,7 +1,7 @@
 """Writes a map whose invocations own short axes; see fusion/bundles.py.
 
-Where a bundle is contiguous, as in an array of shape `[n, 9]`, neighbouring invocations would touch places
-far apart. Such an array passes through shared memory, between which and the array they move whole lines.
+Where a bundle is contiguous, as in an array of shape `[n, 9]`, neighbouring invocations touch places far
+apart. The cache hides that for loads. Results pass through shared memory, and are stored in whole lines.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from vktrace.compiler import sizes
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
-from vktrace.compiler.fusion.access import Survey, element
+from vktrace.compiler.fusion.access import element
 from vktrace.compiler.fusion.bundles import Bundling, bundle_of
 from vktrace.compiler.fusion.groups import Member, Role
 from vktrace.compiler.index import Index, variable
@@ -76,10 +76,6 @@ class _Writer:
         plain = [x for x in self.members if x.role is Role.ELEMENT and x.node.outputs[0] in stored]
         results = [x.node.outputs[0] for x in plain if x.position == element(x.node.outputs[0].type.size)]
         results = [root for root in results if is_large and self._stage(root)]
-        # The cache serves the loads of bundles that are smaller than a sector well enough.
-        wide = (x for x in self._read_in_bundles() if x.type.nbytes >= model.sector_bytes * self.points)
-        if sources := [root for root in wide if is_large and self._stage(root)]:
-            self._load(sources)
         for root in results:
             block.staged |= self._own_places(root)
         for member in self.members:
@@ -96,22 +92,6 @@ class _Writer:
             body=block.text(),
             **total_slots(self.shader),
         )
-
-    def _read_in_bundles(self) -> list[Value]:
-        """The arrays of which an invocation reads its own bundle, and nothing else."""
-        survey, point = Survey(self.shader.fusion.roots), variable("point", self.points)
-        for member in self.members:
-            for index in bundle_of(member, point, self.points):
-                survey.visit(member.node, index)
-        offsets: dict[Value, set[Index]] = {}
-        for root, offset in survey.reads:
-            offsets.setdefault(root, set()).add(offset)
-        return [
-            root
-            for root, found in offsets.items()
-            if root not in self.shader.computed and root.type.size == len(found) * self.points
-            if found == {point * len(found) + part for part in range(len(found))}
-        ]
 
     def _stage(self, root: Value) -> bool:
         """Give the array room in shared memory, if there is some and a bundle is not simply a vector."""
@@ -131,7 +111,7 @@ class _Writer:
         }
 
     def _lines(self, root: Value) -> Iterator[tuple[Index, str, list[str]]]:
-        """The elements that an invocation moves: index, place, and the conditions for each to exist."""
+        """The elements that an invocation stores: index, place, and the conditions for each to exist."""
         stage, size = self.stages[root], root.type.size
         width = sizes.dividing_width(size, min(8, 16 // root.type.dtype.itemsize))
         vectors = self.threads * stage.bundle // width
@@ -141,17 +121,6 @@ class _Writer:
             vector = self.block.confine(self.workgroup * vectors + own, size // width, conditions)
             for part in range(width):
                 yield vector * width + part, stage.at(own * width + part), conditions
-
-    def _load(self, sources: list[Value]) -> None:
-        block = self.block
-        loaded = [(block.read(x, index), *rest) for x in sources for index, *rest in self._lines(x)]
-        for name, place, conditions in loaded:
-            guard = f"if ({' && '.join(conditions)}) " if conditions else ""
-            block.lines.append(f"{guard}{place} = {name};")
-        block.lines.append("barrier();")
-        for root in sources:
-            kind = scalars.glsl_type(root.type.dtype)
-            block.in_hand |= {key: block.let(kind, place) for key, place in self._own_places(root).items()}
 
     def _store(self, results: list[Value]) -> None:
         block = self.block

@@ -24,6 +24,7 @@ from vktrace.compiler.templates.pairs.plan import (
     map_pairs,
     work_of,
 )
+from vktrace.compiler.templates.pairs.sources import with_columns_last
 from vktrace.compiler.templates.rows.template import fold_rows
 from vktrace.core.graph import Graph, Node, remove_dead_nodes
 from vktrace.core.tensor import Tensor
@@ -190,6 +191,7 @@ def _launch(
     graph: Graph, work: Work, totals: Totals, sources: Sequence[Tensor], target: Target
 ) -> list[Tensor]:
     sheets = graph.output_types[0].shape[0]
+    graph, sources = with_columns_last(graph, sources, target.model)
     if all(total.axis == COLUMNS for total in totals):  # One strip may then span several sheets.
         graph = _then(graph, lambda x: views.reshape(x, (1, sheets * x.shape[1], *x.shape[2:])))
     plan = choose_plan(graph, work, totals, target)
@@ -203,5 +205,6 @@ def _every_pair(body: Graph, sources: Sequence[Tensor], target: Target) -> Tenso
     (type,) = body.output_types
     columns = next(length for length in reversed(type.shape) if length > 1)
     graph = _then(simplify(body, _as_formula), lambda x: views.reshape(x, (1, x.size // columns, columns, 1)))
+    graph, sources = with_columns_last(graph, sources, target.model)
     plan = choose_plan(graph, work_of(graph), (), target)
     return views.reshape(map_pairs(*sources, formulas=PairFormulas.of(graph), plan=plan), type.shape)

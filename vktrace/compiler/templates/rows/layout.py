@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vktrace.compiler.codegen.shader import Shader
 from vktrace.compiler.fusion.groups import Group
-from vktrace.compiler.fusion.strides import run_of_rows
+from vktrace.compiler.fusion.strides import interleaved_rows, run_of_rows
 from vktrace.compiler.sizes import ceil_div, dividing_width, power_of_two_above, workgroup_size
 from vktrace.compiler.target import Target
 
@@ -13,6 +13,8 @@ from vktrace.compiler.target import Target
 LEAST_HELD = 8
 # Up to this many columns, a row is a small window that overlaps its neighbours.
 MAX_WINDOW = 9
+# So many rows that alternate in memory make one band, which then reads one run of it.
+MAX_INTERLEAVED = 8
 
 
 class Layout(NamedTuple):
@@ -22,6 +24,8 @@ class Layout(NamedTuple):
     height: int
     width: int
     threads: int
+    # Whether neighbouring invocations take different rows.
+    is_across: bool = False
 
 
 def shape_of(group: Group) -> tuple[int, int]:
@@ -30,7 +34,11 @@ def shape_of(group: Group) -> tuple[int, int]:
 
 
 def choose_layout(shader: Shader) -> Layout:
-    return (_across_rows if shader.group.is_strided else _along_rows)(shader, *shape_of(shader.group))
+    group, (rows, columns) = shader.group, shape_of(shader.group)
+    height = interleaved_rows(shader.fusion.accesses[group.head], columns, MAX_INTERLEAVED)
+    if height > 1 and columns > MAX_WINDOW:
+        return _along_rows(shader, rows // height, columns)._replace(height=height)
+    return (_across_rows if group.is_strided else _along_rows)(shader, rows, columns)
 
 
 def _enough_invocations(target: Target) -> int:
@@ -45,7 +53,7 @@ def _across_rows(shader: Shader, rows: int, columns: int) -> Layout:
     leaving_neighbours = threads // min(power_of_two_above(rows // height), 8)
     keeping_busy = power_of_two_above(ceil_div(columns, LEAST_HELD))
     filling_device = power_of_two_above(_enough_invocations(target) * height // rows)
-    return Layout(min(leaving_neighbours, keeping_busy, filling_device), height, 1, threads)
+    return Layout(min(leaving_neighbours, keeping_busy, filling_device), height, 1, threads, is_across=True)
 
 
 def _height(shader: Shader, rows: int, columns: int) -> int:

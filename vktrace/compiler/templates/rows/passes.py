@@ -24,7 +24,7 @@ class Passes:
     def __init__(self, shader: Shader, layout: Layout) -> None:
         self.shader, self.block, group = shader, Block(shader), shader.group
         self.rows, self.columns = shape_of(group)
-        self.layout = lanes, height, width, _ = layout
+        self.layout = lanes, height, width, *_ = layout
         self.lane, self.chunks = variable("lane", lanes), self.columns // width
         self.turns = ceil_div(self.chunks, lanes)
         held = self.turns * width * height
@@ -37,7 +37,7 @@ class Passes:
         self.own_rows: list[tuple[Index, dict[Value, str]]] = [(first + n, {}) for n in range(height)]
         self.folds: dict[tuple[str, str], str] = {}
         subgroup = shader.target.subgroup_size
-        self.shuffled = min(lanes, subgroup) if subgroup and not group.is_strided else 1
+        self.shuffled = min(lanes, subgroup) if subgroup and not layout.is_across else 1
 
     def text(self) -> str:
         """rows.glsl, filled in."""
@@ -50,7 +50,7 @@ class Passes:
             "rows/rows.glsl",
             lanes=self.layout.lanes,
             bands=self.rows // self.layout.height,
-            strided=int(self.shader.group.is_strided),
+            strided=int(self.layout.is_across),
             shuffled=self.shuffled,
             folds="\n".join(folds),
             body=body,
@@ -80,7 +80,7 @@ class Passes:
 
     def _sweep(self, visit: Callable[[int, Index, list[str]], None]) -> None:
         """Visit the invocation's elements, each with its row's number and the conditions for it to exist."""
-        block, (lanes, _, width, _) = self.block, self.layout
+        block, (lanes, _, width, *_) = self.block, self.layout
 
         def visit_chunk(chunk: Index, conditions: list[str]) -> None:
             for number, (row, known) in enumerate(self.own_rows):

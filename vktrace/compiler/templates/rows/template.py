@@ -55,7 +55,7 @@ def _parts(rows: int, columns: int, is_strided: bool, target: Target) -> tuple[i
 
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:
-    lanes, height, _, threads = layout = choose_layout(shader)
+    lanes, height, _, threads, _ = layout = choose_layout(shader)
     passes = Passes(shader, layout)
     bands, shuffles = passes.rows // height, passes.shuffled > 1
     threads = min(threads, max(sizes.power_of_two_above(bands) * lanes, shader.target.subgroup_size or 1))
