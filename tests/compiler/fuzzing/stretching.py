@@ -62,7 +62,15 @@ def all_pairs(b, item):
             lambda: (d * d).sum(-1) + b.filled((rows, columns), FLOAT32),
         ]
     )()
-    pair = rng.choice([pair, pair % 5, jnp.where(jnp.eye(rows, columns, dtype=bool), 0, pair)])
+    pair = rng.choice(
+        [
+            pair,
+            pair % 5,
+            jnp.roll(pair, 3, -1),
+            jnp.negative(-pair),
+            jnp.where(jnp.eye(rows, columns, dtype=bool), 0, pair),
+        ]
+    )
     axis = rng.choice([-1, -2])
     ends = [
         lambda: pair,
@@ -70,6 +78,7 @@ def all_pairs(b, item):
         lambda: pair.sum(-1),
         lambda: pair.sum(-2),
         lambda: pair.max(),
+        lambda: jnp.pad(pair, 2)[..., 1::2].sum(axis),
         lambda: pair.astype(F16).min(axis),
         lambda: pair.argmin(axis),
         lambda: pair.argmax(),
@@ -157,7 +166,7 @@ def _costly_elements(x):
 
 def _update_then_read(x):
     y = jnp.tile(x, (3, 1)).at[1 : len(x) + 1].set(x - x.max(-1, keepdims=True))
-    return y[1 : len(x) + 1] * 2, x.sum(-1) + x.sum(-1)[:7].sum()
+    return y[1 : len(x) + 1] * 2, jnp.negative(-x), x.sum(-1) + x.sum(-1)[:7].sum()
 
 
 def _stacked_steps(x):
@@ -189,6 +198,10 @@ PROGRAMS = [
     (lambda x, y: (x @ y.T).max(1), [(70, 12), (45, 12)], [F32] * 2, _model()),
     (lambda x, w: (x * w).sum(1), [(30, 44, 3), (30, 44, 1)], [F32] * 2, _model()),
     (lambda x: jnp.pad(x, ((0, 0), (1, 2), (0, 0))).max(1), [(9, 41, 2)], [F32], _model()),
+    (lambda x, y: jnp.pad(_distances(x, y), 1).sum(1), [(30, 12), (45, 12)], [F32] * 2, _model()),
+    (lambda x: jnp.concatenate([x * n for n in range(8)]), [(5,)], [F32], _model()),
+    (lambda x: lax.reduce_window(x, 0, lax.add, (2, 3), (1, 2), "SAME"), [(9, 11)], [I32], _model()),
+    (lambda x: [x + n for n in range(40)], [(4, 2)], [F32], _model()),
     (_collide, [(10, 13, 9)], [F32], _model()),
     (lambda x: x * x.sum(0) - jnp.roll(x.max(0), 1), [(3, 200)], [I32], _model()),
     (lambda x: jnp.stack([x[n % 2, n:][:40] for n in range(8)], -1), [(2, 50)], [F16], _model()),

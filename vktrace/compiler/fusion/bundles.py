@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from vktrace.compiler.fusion import groups
 from vktrace.compiler.fusion.access import Access, Survey, element, visited_by
 from vktrace.compiler.fusion.groups import Group, Member, Role, first_role
 from vktrace.compiler.fusion.roots import Roots
@@ -63,13 +62,11 @@ def bundle_with(group: Group, node: Node, access: Access, roots: Roots) -> Bundl
     inside = [root for root, _ in access.reads if root in group.makers]
     if not access.size or any(group.makers[root].role is Role.WINDOW for root in inside):
         return None
-    if group.points and (
-        found := _extended(Bundling(group.points, (*group.members,), group.nodes), node, roots)
-    ):
+    if (present := _present(group)) and (found := _extended(present, node, roots)):
         return found
     # Other maps keep their order of elements, in which a reduction may yet join them.
     any_axis = has_short_work(group) or node.primitive is serial_fold
-    if not any_axis and group.nodes + access.nodes > groups.MAX_NODES:
+    if not any_axis and all(at == element(group.size) for root, at in access.reads if root in group.makers):
         return None
     shapes = [value.type.shape for value in (visited_by(node), *inside)]
     counts = (n for n in _point_counts(shapes, any_axis, roots) if n < (group.points or group.size + 1))
@@ -80,7 +77,7 @@ def bundle_with(group: Group, node: Node, access: Access, roots: Roots) -> Bundl
 def best_bundling(group: Group, accesses: Mapping[Node, Access], roots: Roots) -> Bundling | None:
     """A map that need not own its short axes still does, if their elements share enough work."""
     if group.points:
-        return Bundling(group.points, (*group.members,), group.nodes)
+        return _present(group)
     nodes = [member.node for member in group.members]
     any_axis = any(accesses[node].has_short_axis for node in nodes)
     counts = _point_counts([visited_by(node).type.shape for node in nodes], any_axis, roots)
@@ -89,6 +86,10 @@ def best_bundling(group: Group, accesses: Mapping[Node, Access], roots: Roots) -
         if (each := found.nodes * found.points / group.size) <= most:
             best, most = found, each - LEAST_SAVING
     return best
+
+
+def _present(group: Group) -> Bundling | None:
+    return Bundling(group.points, tuple(group.members), group.nodes) if group.points else None
 
 
 def _short_runs(shape: Shape, most: int) -> Iterator[tuple[int, int]]:

@@ -26,6 +26,8 @@ MAX_HEIGHT = 96
 MAX_SOURCES = 16
 # So many cheap steps on a whole array are repeated by its readers.
 MAX_SCALINGS = 2
+# A deeper fold is a loop.
+MAX_UNROLLED_DEPTH = 8
 
 
 class Stretched(NamedTuple):
@@ -107,9 +109,12 @@ class PairValues:
             return _joined(parts)
         if not is_plain_view(primitive) and primitive not in (views.concatenate_p, views.pad_p):
             return None
-        if primitive is not views.transpose_p and not any(part.pairs for part in parts):
-            return None
         joined = _joined(parts)
+        if primitive is not views.transpose_p and not joined.pairs:
+            return None
+        # Pairs share the loop over their coordinates only where their positions are known beforehand.
+        if not is_plain_view(primitive) and any(depth_of(fold) > MAX_UNROLLED_DEPTH for fold in joined.folds):
+            return None
         return joined._replace(terms=frozenset((term, (*path, node)) for term, path in joined.terms))
 
     def _combined(self, node: Node, parts: Sequence[Stretched]) -> Stretched | None:
@@ -162,7 +167,7 @@ class PairValues:
             return bool(found.folds) or found.is_inexact
         (a, b), (rows, columns) = node.inputs, node.outputs[0].type.shape[-2:]
         vectors = (columns if self.is_pairwise(a) else 1) * (rows if self.is_pairwise(b) else 1)
-        return vectors <= self.model.longest_short_axis
+        return vectors <= self.model.longest_short_axis and len(self.sources_of(node)) <= 2 * MAX_SOURCES
 
 
 def depth_of(node: Node) -> int:

@@ -13,7 +13,8 @@ from vktrace.compiler.primitives import all_pairs, is_formula
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
 from vktrace.ops.elementwise import Elementwise, convert_p
-from vktrace.ops.reductions import reduce_max, reduce_min
+from vktrace.ops.matmul import matmul_p
+from vktrace.ops.reductions import Reduction, reduce_max, reduce_min
 from vktrace.ops.view_family import View
 
 # The most totals that one kernel keeps.
@@ -109,7 +110,8 @@ def _inexact_candidates(graph: Graph, values: PairValues) -> set[Value]:
 
 def _is_deep(node: Node, values: PairValues) -> bool:
     """Whether a stored fold loads so much for each result that neighbouring pairs should share it."""
-    if isinstance(node.primitive, Elementwise) or not any(map(values.is_pairwise, node.inputs)):
+    is_fold = isinstance(node.primitive, Reduction) or node.primitive is matmul_p
+    if not is_fold or not any(map(values.is_pairwise, node.inputs)):
         return False
     model, shape = values.model, node.outputs[0].type.shape
     is_wide = shape[-1] > model.largest_bundle

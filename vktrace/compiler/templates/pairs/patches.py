@@ -8,7 +8,8 @@ from vktrace.compiler.codegen.shader import Shader
 from vktrace.compiler.fusion.access import Survey
 from vktrace.compiler.fusion.roots import RootSet
 from vktrace.compiler.index import Digit, Index, variable
-from vktrace.compiler.templates.pairs.plan import DEPTH_PER_ROUND, MAX_UNROLLED_DEPTH
+from vktrace.compiler.passes.pair_values import MAX_UNROLLED_DEPTH
+from vktrace.compiler.templates.pairs.plan import DEPTH_PER_ROUND
 from vktrace.core.graph import Graph, Node, Value
 from vktrace.ops import views
 

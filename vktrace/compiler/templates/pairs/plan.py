@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vktrace.compiler.passes.pair_values import MAX_UNROLLED_DEPTH
 from vktrace.compiler.primitives import serial_fold
 from vktrace.compiler.sizes import ceil_div, power_of_two_above, split_length
 from vktrace.compiler.target import Target
@@ -17,8 +18,7 @@ from vktrace.ops.views import pad_p
 THREADS = 128
 # Eight neighbours that each store four float32 fill a cache line.
 USUAL_ACROSS = 8
-# A deeper fold is a loop, which takes a few elements in each round.
-MAX_UNROLLED_DEPTH = 8
+# The elements that the loop of a deep fold takes in each round.
 DEPTH_PER_ROUND = 4
 # A bound on the steps for one patch, all of which are written out.
 MAX_PATCH_NODES = 640
