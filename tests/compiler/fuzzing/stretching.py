@@ -174,7 +174,9 @@ def _stacked_steps(x):
 
 
 def _model(**changes):
-    return lambda target: replace(target, model=replace(H100, fewest_pairs=256, small_size=64, **changes))
+    return lambda target: replace(
+        target, model=replace(H100, fewest_pairs=256, small_size=64, smallest_vector_map=8, **changes)
+    )
 
 
 _SETS = [(70, 3), (45, 3)]
@@ -202,6 +204,8 @@ PROGRAMS = [
     (lambda x: jnp.concatenate([x * n for n in range(8)]), [(5,)], [F32], _model()),
     (lambda x: lax.reduce_window(x, 0, lax.add, (2, 3), (1, 2), "SAME"), [(9, 11)], [I32], _model()),
     (lambda x: [x + n for n in range(40)], [(4, 2)], [F32], _model()),
+    (lambda x: (x - x.max(1, keepdims=True), x.min(1)), [(5, 3, 24)], [F16], _model()),
+    (lambda x: x - x.min(-1, keepdims=True), [(132, 3)], [np.int8], _model()),
     (_collide, [(10, 13, 9)], [F32], _model()),
     (lambda x: x * x.sum(0) - jnp.roll(x.max(0), 1), [(3, 200)], [I32], _model()),
     (lambda x: jnp.stack([x[n % 2, n:][:40] for n in range(8)], -1), [(2, 50)], [F16], _model()),

@@ -62,7 +62,7 @@ def test_what_the_elements_share_is_computed_once():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.bool_])
 def test_bundles_that_pass_through_shared_memory_keep_their_order(rng, dtype):
-    x = rng.integers(-3, 4, (7001, 6)).astype(dtype)
+    x = rng.integers(-3, 4, (70004, 6)).astype(dtype)
     assert_matches_numpy(lambda x: jnp.where(x == x.max(-1, keepdims=True), x[:, ::-1], x), x)
 
 

@@ -31,7 +31,7 @@ class Access(NamedTuple):
     # The steps for one element, reads among them, and how many additions its arithmetic is worth.
     nodes: int = 0
     cost: int = 0
-    # Whether it folds a short axis, or joins pieces along one.
+    # Whether it folds a short axis, or joins more than two pieces along one.
     has_short_axis: bool = False
 
     @property
@@ -77,7 +77,7 @@ class Survey(Walk):
 
     def _concatenate(self, node: Node, positions: Sequence[Index]) -> str:
         length = node.outputs[0].type.shape[node.params["axis"]]
-        self.has_short_axis |= length <= MAX_SHORT_PIECES
+        self.has_short_axis |= len(node.inputs) > 2 and length <= MAX_SHORT_PIECES
         return super()._concatenate(node, positions)
 
     def wait_for(self, root: Value) -> None:

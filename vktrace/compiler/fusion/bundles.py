@@ -81,11 +81,20 @@ def best_bundling(group: Group, accesses: Mapping[Node, Access], roots: Roots) -
     nodes = [member.node for member in group.members]
     any_axis = any(accesses[node].has_short_axis for node in nodes)
     counts = _point_counts([visited_by(node).type.shape for node in nodes], any_axis, roots)
-    best, most = None, float(group.nodes - LEAST_SAVING)
-    for found in filter(None, (_arranged(nodes, points, roots) for points in counts if points < group.size)):
+    ways = list(filter(None, (_arranged(nodes, points, roots) for points in counts if points < group.size)))
+    best, most = None, _steps_in_vectors(nodes, group.size, roots) - LEAST_SAVING if ways else 0
+    for found in ways:
         if (each := found.nodes * found.points / group.size) <= most:
             best, most = found, each - LEAST_SAVING
     return best
+
+
+def _steps_in_vectors(nodes: Sequence[Node], size: int, roots: Roots) -> float:
+    """For each element of a plain map, whose neighbouring elements share some steps too."""
+    survey, width = Survey(roots), math.gcd(size, 4)
+    for node, part in itertools.product(nodes, range(width)):
+        survey.visit(node, variable("vector", size // width) * width + part)
+    return (len(survey.steps) + len(survey.reads)) / width
 
 
 def _present(group: Group) -> Bundling | None:

@@ -4,6 +4,8 @@ Where a bundle is contiguous, as in an array of shape `[n, 9]`, neighbouring inv
 apart. The cache hides that for loads. Results pass through shared memory, and are stored in whole lines.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from vktrace.compiler import sizes
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
-from vktrace.compiler.fusion.access import element
+from vktrace.compiler.fusion.access import element, visited_by
 from vktrace.compiler.fusion.bundles import Bundling, bundle_of
 from vktrace.compiler.fusion.groups import Member, Role
 from vktrace.compiler.index import Index, variable
@@ -22,6 +24,9 @@ from vktrace.core.graph import Value
 THREADS = 128
 # More would leave a core too few workgroups.
 MAX_STAGED_BYTES = 16 * 1024
+# Bounds on the points of one invocation, and on the steps that several may take.
+MAX_POINTS = 4
+MAX_WIDENED_NODES = 1200
 
 
 class _Stage(NamedTuple):
@@ -45,10 +50,10 @@ class _BundleBlock(Block):
         self.staged: dict[tuple[Value, Index], str] = {}
 
     def read(self, root: Value, index: Index) -> str:
-        if (root, index) in self.in_hand:
-            return self.in_hand[root, index]
-        assert root not in self.shader.computed
-        return super().read(root, index)
+        if root not in self.shader.computed:
+            return super().read(root, index)
+        # With several points, an index may be spelled in a new way. A member is a formula all the same.
+        return self.in_hand.get((root, index)) or self.evaluate(self.roots.producers[root], index)
 
     def define(self, root: Value, index: Index, name: str, store: bool = True) -> None:
         place = self.staged.get((root, index))
@@ -58,10 +63,23 @@ class _BundleBlock(Block):
             self.lines.append(f"{place} = {self.current[root]};")
 
 
+def _points_in_hand(shader: Shader, bundling: Bundling) -> int:
+    """Neighbouring points let narrow dtypes be loaded a word or more at a time."""
+    model, points = shader.target.model, bundling.points
+    if shader.vector_width(shader.group) <= 4 or points < model.smallest_vector_map * MAX_POINTS:
+        return 1
+    largest = max(visited_by(member.node).type.size for member in bundling.members) // points
+    most = min(MAX_POINTS, MAX_WIDENED_NODES // max(bundling.nodes, 1), model.largest_bundle // largest)
+    strides = (weight for member in bundling.members for _, weight in member.position.terms if weight > 1)
+    return math.gcd(points, *strides, sizes.power_of_two_above(most + 1) // 2 or 1)
+
+
 class _Writer:
     def __init__(self, shader: Shader, bundling: Bundling) -> None:
         self.shader, self.block = shader, _BundleBlock(shader)
-        self.points, self.members, _ = bundling
+        self.members, self.width = bundling.members, _points_in_hand(shader, bundling)
+        # From here on, the points that one invocation takes count as one.
+        self.points = bundling.points // self.width
         self.threads = min(THREADS, sizes.round_up(self.points, shader.target.model.lanes))
         self.items = sizes.round_up(self.points, self.threads)
         item = variable("item", self.items)
@@ -72,14 +90,14 @@ class _Writer:
 
     def write(self) -> Launch:
         block, stored, model = self.block, self.shader.fusion.stored, self.shader.target.model
-        is_large = self.points * self.shader.group.nodes >= model.small_size
+        is_large = self.points * self.width * self.shader.group.nodes >= model.small_size
         plain = [x for x in self.members if x.role is Role.ELEMENT and x.node.outputs[0] in stored]
         results = [x.node.outputs[0] for x in plain if x.position == element(x.node.outputs[0].type.size)]
         results = [root for root in results if is_large and self._stage(root)]
         for root in results:
             block.staged |= self._own_places(root)
-        for member in self.members:
-            for index in bundle_of(member, self.point, self.points):
+        for member, part in itertools.product(self.members, range(self.width)):
+            for index in bundle_of(member, self.point * self.width + part, self.points * self.width):
                 block.run([Member(member.node, member.role, element(member.position.high + 1))], index)
         block.flush(self.is_real)
         if results:
