@@ -158,6 +158,9 @@ class DeviceModel:
     scattered_run: int
     # The places of a large table for which a workgroup collects updates in shared memory.
     collected_places: int
+    # From this length of a row, and this many elements in all, sorting saves more atomics than it costs.
+    shortest_sorted_row: int
+    smallest_sorted_scatter: int
 
     # --- Loops: estimated from the time of a dispatch and the speed of memory
     # The bytes that a step may stack, so that a product, or a sum, is done for all steps at once.
@@ -302,6 +305,8 @@ H100 = DeviceModel(
     scanned_run=8,
     scattered_run=8,
     collected_places=2048,
+    shortest_sorted_row=64,
+    smallest_sorted_scatter=1 << 25,
     operations_per_microsecond=2.2e5,
     busy_invocations=128,
     operation_latency=0.001,

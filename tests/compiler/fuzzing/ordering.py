@@ -215,6 +215,12 @@ PROGRAMS = [
     (_unrolled_recurrence, [(18, 3), (18, 4, 3)], [F32] * 2, _with()),
     (_unrolled_folds, [(17, 2)], [F32], _with()),
     (_other_interleavings, [(20, 3)], [F32], _with()),
+    (
+        lambda x, at: jnp.zeros((9, 1500)).at[at].add(x),
+        [(80, 1500), (80,)],
+        [F32, I32],
+        _with(smallest_sorted_scatter=0),
+    ),
     (_scatters, [(3001,)] * 2, [F32, I32], _with(small_size=64)),
     (lambda x, at: jnp.zeros((3, 64), I32).at[at].add(x), [(300, 64), (300,)], [I32] * 2, _with()),
 ]

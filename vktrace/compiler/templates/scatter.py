@@ -12,7 +12,7 @@ from vktrace.compiler.target import Target
 from vktrace.compiler.template import Operands, Template
 from vktrace.compiler.templates.map import launch_items
 from vktrace.compiler.templates.scan import running_totals
-from vktrace.compiler.templates.sorting.whole import sorted_order
+from vktrace.compiler.templates.sorting.whole import order_and_keys
 from vktrace.core import dtypes
 from vktrace.core.graph import Node
 from vktrace.core.tensor import Tensor
@@ -56,20 +56,34 @@ def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode:
             ew.convert(combine(widened_if_half(indexing.gather(matrix, place)), totals), x.dtype),
             "set",
         )
-    elif x.itemsize < 4:
-        wide = dtypes.widened(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.INT32
-        matrix, updates = ew.convert(matrix, wide), ew.convert(updates, wide)
+    else:
+        if _repays_sorting(matrix, updates, target):
+            place, updates = _in_order(place, updates, places, target)
+        if x.itemsize < 4:
+            wide = dtypes.widened(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.INT32
+            matrix, updates = ew.convert(matrix, wide), ew.convert(updates, wide)
     return views.reshape(
         ew.convert(indexing.scatter(copy(matrix), updates, place, mode=mode), x.dtype), x.shape
     )
+
+
+def _repays_sorting(matrix: Tensor, updates: Tensor, target: Target) -> bool:
+    """In order, most rows are added to their neighbours in registers. Layers of a network share the sort."""
+    model, (places, columns) = target.model, matrix.shape
+    repeats = len(updates) >= model.scattered_run * places and 4 * matrix.size > target.shared_bytes
+    return repeats and columns >= model.shortest_sorted_row and updates.size >= model.smallest_sorted_scatter
+
+
+def _in_order(place: Tensor, updates: Tensor, places: int, target: Target) -> tuple[Tensor, Tensor]:
+    order, keys = order_and_keys(ew.convert(place + 1, dtypes.UINT32), places.bit_length(), target)
+    return ew.convert(keys, dtypes.INT32) - 1, indexing.gather(updates, order)
 
 
 def _fold_duplicates(
     combine: ew.Elementwise, place: Tensor, updates: Tensor, places: int, target: Target
 ) -> tuple[Tensor, Tensor]:
     """Sort the updates by place and fold each run in a fixed order. All but a run's last get the place -1."""
-    order = sorted_order(ew.convert(place + 1, dtypes.UINT32), places.bit_length(), target)
-    place, totals = indexing.gather(place, order), indexing.gather(updates, order)
+    place, totals = _in_order(place, updates, places, target)
 
     def restarting(total: Tensor, at: Tensor, update: Tensor, later_at: Tensor) -> list[Tensor]:
         return [ew.select(at == later_at, combine(total, update), update), later_at]

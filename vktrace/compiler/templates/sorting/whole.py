@@ -34,7 +34,7 @@ def _with_payload(target: Target, node: Node, keys: Tensor, x: Tensor) -> Tensor
     if 8 in (x.itemsize, keys.itemsize) or not _takes_passes(keys, target):
         return indexing.take_along_last(x, _legal_form(target, node, keys))
     key_of = as_function_of(keys, x)
-    return _by_digits(as_unsigned(keys), x, bit_count(keys), target, key_of)
+    return _by_digits(as_unsigned(keys), x, bit_count(keys), target, key_of)[0]
 
 
 def _takes_passes(keys: Tensor, target: Target) -> bool:
@@ -45,10 +45,14 @@ def _takes_passes(keys: Tensor, target: Target) -> bool:
 
 
 def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
-    """The stable order of the last axis, for unsigned keys of which only the lowest `bits` are used."""
+    return order_and_keys(keys, bits, target)[0]
+
+
+def order_and_keys(keys: Tensor, bits: int, target: Target) -> tuple[Tensor, Tensor]:
+    """Sorts the last axis stably, for unsigned keys of which only the lowest `bits` are used."""
     length, model, longest = keys.shape[-1], target.model, radix.longest_tile(target)
     if length < 2:
-        return views.iota(keys.shape, -1)
+        return views.iota(keys.shape, -1), keys
     if not longest or length <= (network.LONGEST_RUN if bits > 32 else model.longest_network_sort):
         run = min(sizes.power_of_two_above(length), network.LONGEST_RUN)
         keys, order = sort_runs.bind([keys], {"run": run})
@@ -57,9 +61,10 @@ def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
         words = keys, ew.shift_right(keys, views.full(keys.type, 32))
         low, high = (ew.convert(word, dtypes.UINT32) for word in words)
         order = sorted_order(low, 32, target)
-        return indexing.take_along_last(
+        order = indexing.take_along_last(
             order, sorted_order(indexing.take_along_last(high, order), 32, target)
         )
+        return order, indexing.take_along_last(keys, order)
     if _takes_passes(keys, target):
         return _by_digits(keys, views.iota(keys.shape, -1), bits, target)
     # Tiles of one length leave the least padding.
@@ -68,17 +73,17 @@ def sorted_order(keys: Tensor, bits: int, target: Target) -> Tensor:
     return _merged(keys, order, tile)
 
 
-def _merged(keys: Tensor, order: Tensor, run: int) -> Tensor:
+def _merged(keys: Tensor, order: Tensor, run: int) -> tuple[Tensor, Tensor]:
     while run < keys.shape[-1]:
         ways = min(MERGE_WAYS, sizes.ceil_div(keys.shape[-1], run))
         keys, order = merge_runs.bind([keys, order], {"run": run, "ways": ways})
         run *= ways
-    return order
+    return order, keys
 
 
 def _by_digits(
     keys: Tensor, payload: Tensor, bits: int, target: Target, key_of: Function | None = None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """A pass for each byte, from the lowest. Workgroups cannot wait for each other, so they count first.
 
     If `key_of` computes the keys from the payload, they are never stored, which halves the traffic.
@@ -92,4 +97,4 @@ def _by_digits(
         )
         totals = running_totals([count_digits(keys, **params)], add, 1, False, target)
         payload, keys = move_by_digit.bind([payload, keys, *totals], params)
-    return payload
+    return payload, keys
