@@ -51,7 +51,7 @@ class _Numbers(NamedTuple):
         if x is None:
             return np.cumprod(a, self.axis)  # type: ignore[arg-type]
         if a is None:
-            flipped = [self.axis] * reverse
+            flipped = (self.axis,) * reverse
             return np.flip(np.flip(x, flipped).cumsum(self.axis), flipped)
         reach = -1 if reverse else 1
         while abs(reach) < x.shape[self.axis]:
