@@ -89,11 +89,13 @@ def _by_digits(
     If `key_of` computes the keys from the payload, they are never stored, which halves the traffic.
     """
     payload = settled(payload) if key_of else payload
+    # With half the registers, more workgroups hide the scattered stores.
+    tile = radix.longest_tile(target) // 2
     add = scalar_graph(lambda *pair: [ew.add(*pair)], [keys.dtype] * 2)
     for shift in range(0, bits, radix.DIGIT_BITS):
         keys, params = (
             as_unsigned(key_of(payload)) if key_of else settled(keys),
-            {"tile": radix.longest_tile(target), "shift": shift},
+            {"tile": tile, "shift": shift},
         )
         totals = running_totals([count_digits(keys, **params)], add, 1, False, target)
         payload, keys = move_by_digit.bind([payload, keys, *totals], params)
