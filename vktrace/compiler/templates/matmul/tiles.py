@@ -71,7 +71,7 @@ def estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1, lengt
     model = target.model
     (rate, resident), slices = model.tiles[tile], ceil_div(length or problem.k, tile.k)
     multiplying = 2 * tile.m * tile.n * tile.k / (rate * 1e6 / model.cores)
-    if problem.k % 8 and tile.k > 32:
+    if problem.k % 8 and tile.k > 32 and problem.dtype in dtypes.HALVES:
         multiplying *= 2  # Unaligned elements arrive one to a register, and a deep slice crowds out others.
 
     def wave(count: int) -> float:
