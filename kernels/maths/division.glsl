@@ -30,7 +30,7 @@ uint np_multiply_modulo(uint a, uint b, uint m) {
 }
 
 // Exact: the remainder of the integer significands, times two to the exponents' gap.
-float np_fmod(float x, float y) {
+float np_fmod_of_significands(float x, float y) {
     uint x_bits = np_magnitude_bits(x), y_bits = np_magnitude_bits(y);
     uint x_exponent = max(x_bits >> 23, 1u), y_exponent = max(y_bits >> 23, 1u);
     uint dividend = x_bits - ((x_exponent - 1u) << 23);
@@ -49,6 +49,8 @@ float np_fmod(float x, float y) {
     bool is_defined = x_bits < 0x7f800000u && y_bits != 0u && y_bits <= 0x7f800000u;
     return is_defined ? (x_bits < y_bits ? x : result) : NP_NAN;
 }
+
+float np_fmod(float x, float y) { return np_fmod_of_significands(x, y); }
 
 // One Newton step makes the roots of perfect squares exact.
 float np_sqrt(float x) {

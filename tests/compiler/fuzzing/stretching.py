@@ -148,6 +148,11 @@ def _pairs_in_a_loop(x, y):
     return lax.fori_loop(0, 3, lambda _, z: (_distances(x, y) + z[:, None]).min(0).sum() + z, x[:, 0])
 
 
+def _roots_of_rows(x, y):
+    z = x + jnp.sqrt(y * y)[:, None]
+    return z == z.max(0), (z % 3 == (z % 3).min(0))
+
+
 def _collide(f):
     f = f * f.sum(-1, keepdims=True) + (f @ np.arange(18, dtype=F32).reshape(9, 2)).max(-1, keepdims=True)
     return jnp.stack([jnp.roll(f[..., n], n % 3, n % 2) for n in range(9)], -1)
@@ -206,6 +211,7 @@ PROGRAMS = [
     (lambda x: [x + n for n in range(40)], [(4, 2)], [F32], _model()),
     (lambda x: (x - x.max(1, keepdims=True), x.min(1)), [(5, 3, 24)], [F16], _model()),
     (lambda x: x - x.min(-1, keepdims=True), [(132, 3)], [np.int8], _model()),
+    (_roots_of_rows, [(30, 20), (30,)], [F32] * 2, _model()),
     (_collide, [(10, 13, 9)], [F32], _model()),
     (lambda x: x * x.sum(0) - jnp.roll(x.max(0), 1), [(3, 200)], [I32], _model()),
     (lambda x: jnp.stack([x[n % 2, n:][:40] for n in range(8)], -1), [(2, 50)], [F16], _model()),

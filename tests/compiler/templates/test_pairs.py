@@ -101,6 +101,14 @@ def test_more_pairs_than_an_index_can_count_take_several_dispatches():
     assert max(d.flops for d in kernels) < 1.5 * target.model.submission_flops_per_core * target.cores
 
 
+def test_a_log_sum_exp_over_a_stored_cost_stores_no_other_matrix():
+    def step(cost, b):
+        a = -nn.logsumexp((b - cost) / 0.1, 1)
+        return nn.logsumexp((a[:, None] - cost) / 0.1, 0)
+
+    assert compiled(step, f32(4096, 4096), f32(4096)).scratch_bytes < 4096 * 4096
+
+
 def test_a_norms_scales_are_not_pairs():
     def loss(scale, x):
         return jnp.tanh(x * (lax.rsqrt((x * x).mean(1, keepdims=True)) * scale)).sum()

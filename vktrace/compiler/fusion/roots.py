@@ -187,9 +187,27 @@ class Roots(RootSet):
             and self._uses[source] == 1
         ):
             source = self.producers[source].inputs[0]
-        formula = self._formula(source)
-        if self._uses[source] > 1 and formula.cost >= LEAST_INEXACT_COST and not formula.is_repeatable:
-            self._store_under_views(source, "it may be compared with its own extreme")
+        if self._uses[source] > 1 and self._may_differ(source):
+            self._store_stretched_functions(source, set())
+            if self._may_differ(source):
+                self._store_under_views(source, "it may be compared with its own extreme")
+
+    def _may_differ(self, value: Value) -> bool:
+        formula = self._formula(value)
+        return formula.cost >= LEAST_INEXACT_COST and not formula.is_repeatable
+
+    def _store_stretched_functions(self, value: Value, seen: set[Value]) -> None:
+        """The doubtful digits often lie in a far smaller value, such as one logarithm for each row."""
+        if value in seen or not self._may_differ(value):
+            return
+        seen.add(value)
+        node = self.producers[value]
+        for operand in node.inputs:
+            if node.primitive is views.broadcast_p and self._formula(operand).sources:
+                self._store_under_views(operand, "what reads it may be compared with its own extreme")
+            else:
+                self._store_stretched_functions(operand, seen)
+        del self._formulas[value]
 
     def _store_stretched_operands(self, node: Node) -> None:
         if node.primitive is views.concatenate_p:
