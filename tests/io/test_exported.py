@@ -88,6 +88,12 @@ def test_attention_and_its_gradient_survive_the_file(path, rng):
     assert [x.tobytes() for x in got] == [x.tobytes() for x in wanted]
 
 
+def test_positions_and_negative_powers_survive_the_file(path):
+    x = np.float32([2, 4, 1])
+    vktrace.export(lambda x: (x.argmax(), x.argmin(), x**-2), x).save(path)
+    assert [y.tolist() for y in vktrace.load(path)(x)] == [1, 2, [0.25, 0.0625, 1]]
+
+
 def test_a_loaded_function_composes_but_never_drops_a_custom_derivative(path):
     vktrace.export(lambda x: x * x, 1.0).save(path)
     assert vktrace.vmap(vktrace.grad(vktrace.load(path)))(np.arange(2.0)).tolist() == [0, 2]

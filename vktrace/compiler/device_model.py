@@ -178,6 +178,8 @@ class DeviceModel:
     # --- Short axes
     # An invocation folds an axis of this length alone, and one of twice that if there are many to fold.
     longest_short_axis: int = 16
+    # With fewer to fold, it takes only those of half that length.
+    fewest_serial_rows: int = 4096
     # The most elements of one array that an invocation owns.
     largest_bundle: int = 36
     # The additions that one invocation makes in about the time of a dispatch, where few are running.

@@ -27,9 +27,9 @@ _DTYPES = {dtype.name: dtype for dtype in (*dtypes.ALL, KEY)}
 # The kind of each attribute that has but one. Shape rules trust their callers with these.
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(
-        ["axis", "length", "size", "stride", "dilation", "rank", "const_count", "carry_count"], int
+        ["axis", "length", "size", "stride", "dilation", "rank", "count", "const_count", "carry_count"], int
     ),
-    **dict.fromkeys(["reverse", "weak_type"], bool),
+    **dict.fromkeys(["reverse", "weak_type", "is_largest"], bool),
     **dict.fromkeys(["body", "condition", "operator"], Graph),
     **dict.fromkeys(["shape", "order", "axes", "starts", "stops", "strides", "padding", "branches"], tuple),
     **dict.fromkeys(["mode", "precision"], str),
@@ -44,7 +44,7 @@ _KINDS: dict[str, Any] = {
 
 
 _LOCAL = {"copy", "pure_callback", "add_product", "serial_fold", "rotate"}
-_LOCAL |= {"rank_of_large", "rank_of_small", "ranked_position"}
+_LOCAL |= {"rank_of_large", "rank_of_small", "ranked_position", "filter_lines", "line_filter_gradient"}
 
 
 def _is_portable(primitive: Primitive) -> bool:

@@ -139,7 +139,7 @@ def integer_pow(x: ArrayLike, y: int) -> Tensor:
     x, y = as_tensor(x), operator.index(y)
     if y < 0:
         check_dtype("A negative power", x.type, dtypes.FLOATS)
-        return reciprocal(integer_pow(x, -y))
+        return reciprocal(x) if y == -1 else real.inverse_power(x, count=-y)
     if y < 2:
         return x if y else views.full(x.type, 1)
     even = square(integer_pow(x, y // 2))

@@ -104,10 +104,9 @@ def _repeated_product(x: ArrayLike, exponent: int, to_float: bool) -> Tensor:
         raise DTypeError(f"{x.type} cannot be raised to the negative power {exponent}.", "use a float base.")
     if exponent == 0:
         return views.full(x.type, 1)
-    product = x
-    for bit in f"{exponent:b}".lstrip("-")[1:]:
-        product = product * product * x if bit == "1" else product * product
-    return 1 / product if exponent < 0 else product
+    if exponent < -1:
+        return transcendental.inverse_power(x, count=-exponent)
+    return 1 / x if exponent < 0 else transcendental.repeated_product(x, exponent)
 
 
 @fused("x", "y")

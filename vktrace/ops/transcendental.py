@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core.dtypes import FLOATS, NUMBERS
-from vktrace.core.primitive import Rule
+from vktrace.core.primitive import Primitive, Rule
 from vktrace.core.tensor import Tensor
 from vktrace.ops.elementwise import Elementwise, elementwise, round_even, select
 from vktrace.ops.views import full, zeros
@@ -126,4 +126,22 @@ power: Elementwise = elementwise(
         lambda tangent, out, x, y: tangent * (out * log(select(x == 0, full(x.type, 1), x))),
     ),
     cost=24,
+)
+
+
+def repeated_product(x: Tensor, count: int) -> Tensor:
+    """`x ** count` for a positive count, by squaring."""
+    product = x
+    for bit in f"{count:b}"[1:]:
+        product = product * product * x if bit == "1" else product * product
+    return product
+
+
+# `x ** -count` of floats. The slope of the quotient would take `x ** (-2 * count)`, which overflows sooner.
+inverse_power: Primitive = Primitive(
+    "inverse_power",
+    infer=lambda x, count: x,
+    expand=lambda x, count: 1 / repeated_product(x, count),
+    jvp=(lambda tangent, out, x, count: tangent * (-count * inverse_power(x, count=count + 1)),),
+    batch=lambda x, count: inverse_power(x, count=count),
 )

@@ -38,10 +38,10 @@ def test_a_donated_cache_is_updated_in_place(rng):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel"), [((6, 19), "rows"), ((1, 19), "rows"), ((2, 3, 19), "rows"), ((6, 9), "map")]
+    ("shape", "kernel"), [((6, 19), "rows"), ((1, 19), "rows"), ((2, 3, 19), "rows"), ((6, 7), "map")]
 )
 def test_the_gradient_of_a_cross_entropy_needs_no_scatter(rng, shape, kernel):
-    logits, labels = rng.standard_normal(shape, dtype=np.float32), rng.integers(-9, 9, shape[:-1])
+    logits, labels = rng.standard_normal(shape, dtype=np.float32), rng.integers(-7, 7, shape[:-1])
     gradient = vktrace.grad(
         lambda x, labels: jnp.take_along_axis(nn.log_softmax(x), labels[..., None], -1).sum()
     )

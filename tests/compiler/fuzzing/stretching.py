@@ -180,7 +180,10 @@ def _stacked_steps(x):
 
 def _model(**changes):
     return lambda target: replace(
-        target, model=replace(H100, fewest_pairs=256, small_size=64, smallest_vector_map=8, **changes)
+        target,
+        model=replace(
+            H100, fewest_pairs=256, small_size=64, smallest_vector_map=8, fewest_serial_rows=1, **changes
+        ),
     )
 
 
@@ -212,6 +215,7 @@ PROGRAMS = [
     (lambda x: (x - x.max(1, keepdims=True), x.min(1)), [(5, 3, 24)], [F16], _model()),
     (lambda x: x - x.min(-1, keepdims=True), [(132, 3)], [np.int8], _model()),
     (_roots_of_rows, [(30, 20), (30,)], [F32] * 2, _model()),
+    (lambda w, x: (w[..., None] * x[:, None]).sum(0), [(40, 20), (40, 12)], [F32] * 2, _model()),
     (_collide, [(10, 13, 9)], [F32], _model()),
     (lambda x: x * x.sum(0) - jnp.roll(x.max(0), 1), [(3, 200)], [I32], _model()),
     (lambda x: jnp.stack([x[n % 2, n:][:40] for n in range(8)], -1), [(2, 50)], [F16], _model()),

@@ -47,6 +47,7 @@ def _random_model(rng):
         "barrier_time": [0, 10.0],
         "operation_latency": [0, 0.02],
         "longest_short_axis": [1, 4],
+        "fewest_serial_rows": [1],
     }
     # Otherwise a convolution in phases, or all pairs of two sets, would be too large to check.
     usual = replace(H100, least_phased_multiplications=1000, fewest_pairs=256)

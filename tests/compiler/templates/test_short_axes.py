@@ -43,8 +43,8 @@ def collide(f, axis):
         (lambda x, w: (jnp.tanh(x) * w).sum(1), [(70, 50, 3), (70, 50, 1)]),
         (springs, [(19, 20, 3)]),
         (vktrace.grad(lambda x: (length(x) ** 3).sum()), [(77, 4)]),
-        (lambda f: collide(f, 2), [(40, 30, 9)]),
-        (lambda f: collide(f, 0), [(9, 40, 30)]),
+        (lambda f: collide(f, 2), [(70, 60, 9)]),
+        (lambda f: collide(f, 0), [(9, 70, 60)]),
         (lambda x: jnp.stack([jnp.roll(x[:, n], n) for n in range(19)], -1), [(100, 19)]),
     ],
 )
@@ -75,6 +75,11 @@ def test_special_values_survive_unrolling():
 def test_a_sum_of_products_rounds_them_first():
     a = np.float32([[1 / 3, 1 / 3]])
     assert vktrace.jit(lambda a, b: (a * b).sum(1))(a, a * np.float32([1, -1])) == 0
+
+
+def test_the_slope_of_a_negative_power_overflows_no_sooner_than_it_must():
+    x = np.float32([1e-4, 2, -3])
+    np.testing.assert_allclose(vktrace.grad(lambda x: (x**-6).sum())(x), -6 * np.float64(x) ** -7, rtol=1e-5)
 
 
 def test_a_roll_is_one_load():

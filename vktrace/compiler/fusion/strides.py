@@ -74,18 +74,30 @@ def run_of_rows(access: Access, columns: int) -> int | None:
 
 def interleaved_rows(access: Access, columns: int, most: int) -> int:
     """How many rows of a reduction alternate in memory, as the coordinates of `[n, columns, 3]` do, or 1."""
-
-    def digits(offset: Index) -> Iterator[tuple[Digit, int]]:
-        for atom, weight in offset.terms:
-            if not isinstance(atom, Digit):
-                yield from ((x, weight * own) for x, own in digits(atom.origin or Index()))
-            elif str(atom.base) == "element":
-                yield atom, weight
-
-    found = [each for _, offset in access.reads for each in digits(offset)]
+    found = [each for _, offset in access.reads for each in _digits(offset)]
     has_near_columns = any(x.divisor == 1 and x.modulus == columns and abs(step) <= most for x, step in found)
     runs = [x.size for x, step in found if x.divisor == columns and step == 1 and x.size <= most]
     return max(runs) if runs and has_near_columns and access.size // columns % max(runs) == 0 else 1
+
+
+def _digits(offset: Index) -> Iterator[tuple[Digit, int]]:
+    """The digits of `element` in an offset, with their weights."""
+    for atom, weight in offset.terms:
+        if not isinstance(atom, Digit):
+            yield from ((digit, weight * own) for digit, own in _digits(atom.origin or Index()))
+        elif str(atom.base) == "element":
+            yield atom, weight
+
+
+def _is_shared_by_rows(offset: Index, columns: int) -> bool:
+    """Whether more than eight neighbouring rows read the same elements."""
+    digits = [digit for digit, _ in _digits(offset)]
+    return bool(digits) and all(x.divisor * x.size <= columns or x.divisor > 8 * columns for x in digits)
+
+
+def _lies_across(offset: Index, columns: int) -> bool:
+    has_far_columns = any(x.divisor == 1 and abs(weight) > 8 for x, weight in _digits(offset))
+    return has_far_columns and is_contiguous(offset, "element", columns)
 
 
 def is_strided(access: Access, columns: int) -> bool:
@@ -95,6 +107,9 @@ def is_strided(access: Access, columns: int) -> bool:
     if not reads:
         return False
     _, offset = max(reads, key=lambda read: read.root.type.nbytes)
+    # Weights for all coordinates of a pair are read well either way, so the coordinates decide.
+    if _is_shared_by_rows(offset, columns) and any(_lies_across(at, columns) for _, at in reads):
+        return True
     # Sliding windows are contiguous both ways, but too short to share out.
     if is_contiguous(offset, "element", columns):
         return columns <= 64 or not is_contiguous(offset, "element")

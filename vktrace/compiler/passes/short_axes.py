@@ -28,7 +28,10 @@ def unroll(node: Node, operands: Sequence[Tensor], model: DeviceModel) -> Tensor
     """A rewrite for `simplify`."""
     if isinstance(node.primitive, Reduction):
         (x,), count = operands, node.outputs[0].type.size
-        if model.is_short(x.size // count, count) and not _slides(x):
+        length = x.size // count
+        # A few longer rows are done sooner by several lanes each.
+        is_worthwhile = 2 * length <= model.longest_short_axis or count >= model.fewest_serial_rows
+        if model.is_short(length, count) and is_worthwhile and not _slides(x):
             return fold_serially(node.primitive, x, node.params["axes"])
     elif node.primitive is matmul_p and _is_small_product(*operands, model=model):
         return multiply_serially(*operands, dtype=node.outputs[0].type.dtype)

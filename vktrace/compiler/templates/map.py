@@ -8,7 +8,9 @@ from typing import Any
 from vktrace.compiler import sizes
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
+from vktrace.compiler.fusion.access import element
 from vktrace.compiler.fusion.bundles import best_bundling
+from vktrace.compiler.fusion.groups import Group
 from vktrace.compiler.fusion.strides import Crossing, crossing
 from vktrace.compiler.index import Index, unravel, variable
 from vktrace.compiler.primitives import serial_fold
@@ -43,6 +45,19 @@ def group_crossing(shader: Shader) -> Crossing | None:
     return next(filter(None, found), None)
 
 
+def _elements_in_hand(shader: Shader, group: Group) -> int:
+    """As many as make a vector. Where each folds a long run of memory, that has its own vectors."""
+    model, own = shader.target.model, element(group.size).atom
+    if group.size < model.smallest_vector_map:
+        return 1
+    folds = (member.node for member in group.members if member.node.primitive is serial_fold)
+    reads = (read for node in folds for read in shader.fusion.accesses[node].reads)
+    runs = (step * root.type.dtype.itemsize for root, at in reads for atom, step in at.terms if atom == own)
+    run = max(runs, default=0)
+    most = shader.vector_width(group) if run < model.sector_bytes else 2 if run % 16 == 8 else 1
+    return sizes.dividing_width(group.size, most)
+
+
 def _write(shader: Shader, node: Node, plan: None) -> Launch:
     """Sibling groups take consecutive ranges of the items, each of whole workgroups."""
     fusion = shader.fusion
@@ -53,11 +68,7 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
         return _transposing_kernel(shader, across)
     block, start = Block(shader), 0
     for group in shader.groups:
-        width = (
-            sizes.dividing_width(group.size, shader.vector_width(group))
-            if group.size >= shader.target.model.smallest_vector_map
-            else 1
-        )
+        width = _elements_in_hand(shader, group)
         items, is_alone = group.size // width, len(shader.groups) == 1
         start = sizes.round_up(start, sizes.workgroup_size(shader.target))
         with contextlib.nullcontext() if is_alone else block.scope(f"if (item - {start}u < {items}u)"):
