@@ -22,6 +22,9 @@ from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.target import Target
 from vktrace.core import reference
 from vktrace.core.errors import FileFormatError
+from vktrace.core.graph import uses
+from vktrace.transforms.host_calls import HOST_CALLS
+from vktrace.transforms.user_kernel import kernel_p
 
 WEIGHTS = np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4)
 ARGUMENTS = ({"x": np.linspace(-2, 3, 12, dtype=np.float32).reshape(3, 4), "none": None}, [np.int32(2)])
@@ -72,8 +75,8 @@ def test_it_runs_in_another_process_on_another_device(path):
 
 def test_random_graphs_survive_the_file(path):
     cases = (build_case(seed, RICHEST) for seed in itertools.count())
-    # A file does not hold the NumPy reference of a user's kernel.
-    portable = (case for case in cases if all(node.primitive.name != "kernel" for node in case.graph.nodes))
+    # A file does not hold the NumPy reference of a user's kernel, nor any other Python.
+    portable = (case for case in cases if not uses(case.graph, [kernel_p, *HOST_CALLS]))
     for graph, arguments, *_ in itertools.islice(portable, 40):
         vktrace.export(lambda *inputs, graph=graph: graph.apply(inputs), *arguments).save(path)
         got, wanted = (reference.evaluate(each, arguments) for each in (vktrace.load(path).graph, graph))
