@@ -238,6 +238,52 @@ def scans_and_checkpoints(x):
     return _repeated(step)(x)
 
 
+def until_none(x):
+    """Its own test ends in `any`, and views the carry in the shape that it had before."""
+    return lax.while_loop(lambda y: (y.ravel() < 3).any(), lambda y: y + 1, x.reshape(2, -1))
+
+
+def signed_zeros(x):
+    return 1 / _repeated(jnp.cumsum)(abs(x) * -0.0)
+
+
+def pointer_jumps(x):
+    def step(x):
+        for _ in range(20):
+            x = x[(x + 1) % len(x)]
+        return x
+
+    return _repeated(step)(x)
+
+
+def leapfrog(x):
+    """A long chain of sums, with very many paths through it."""
+
+    def step(state):
+        x, v = state
+        for _ in range(25):
+            v = v - 2 * x
+            x = x + 3 * v
+        return [x, v]
+
+    return _repeated(step, wrap=True)(x, x * x)
+
+
+def order_in_a_branch(x, keys):
+    """The sort is the same at every step, and nothing has hoisted it."""
+    return lax.fori_loop(0, 5, lambda i, x: lax.cond(x > -9, lambda: x + jnp.argsort(keys)[i], lambda: -x), x)
+
+
+def constant_sum(x, w):
+    """The same sum is a term of the total, and a factor."""
+
+    def step(state):
+        y, total = state
+        return [_small(y * y + x), total + (w.sum() + w.sum() * y.sum())]
+
+    return _repeated(step, wrap=True)(x, 0)
+
+
 # One example's function, the shape and dtype of its argument, and the targets to try.
 _BOTH = (lone, teams)
 _PER_EXAMPLE = [
@@ -261,6 +307,10 @@ _PER_EXAMPLE = [
     (tallies, (19,), I32, [teams]),
     (scans_and_checkpoints, (5,), F32, [lone]),
     (narrow_carries, (5,), I32, [teams]),
+    (until_none, (80,), I32, [teams]),
+    (signed_zeros, (5,), F32, [teams]),
+    (pointer_jumps, (9,), I32, [teams]),
+    (leapfrog, (), I32, [lone]),
 ]
 # As in rare.py.
 NESTS = {
@@ -271,6 +321,9 @@ NESTS = {
     "common_parameters": (common_parameters, [(600, 2)], [F32], _without_spare_memory),
     "running_extremes": (running_extremes, [(3000,)], [F32], _without_spare_memory),
     "two_vmaps": (vktrace.vmap(vktrace.vmap(collatz)), [(2, 3)], [I32], lone),
+    "two_vmaps_until_none": (vktrace.vmap(vktrace.vmap(until_none)), [(9, 8, 4)], [I32], lone),
+    "order_in_a_branch": (order_in_a_branch, [(), (300,)], [I32] * 2, lone),
+    "constant_sum": (constant_sum, [(600,), (41,)], [I32] * 2, _without_spare_memory),
     "long_sum": (
         lambda x: lax.fori_loop(0, 3, lambda _, y: (x * y + 1).sum() % 5, 1),
         [(1500,)],

@@ -7,6 +7,7 @@ import pytest
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing import loop_nests
 from tests.compiler.fuzzing.targets import RICHEST
 from vktrace import lax, nn
 from vktrace.compiler.pipeline import compile_graph
@@ -110,3 +111,65 @@ def test_a_small_loop_inside_a_branch_and_a_loop(rng):
 def test_a_large_loop_keeps_its_kernels():
     x = vktrace.ShapeDtypeStruct((512, 512), np.float32)
     assert not examples_of(lambda h: lax.fori_loop(0, 10, lambda _, h: jnp.tanh(h @ h), h), x)
+
+
+def _floats(*shape):
+    return vktrace.ShapeDtypeStruct(shape, np.float32)
+
+
+def _compiled(function, *arguments):
+    return compile_graph(vktrace.make_graph(function)(*arguments), RICHEST)
+
+
+def test_an_example_may_test_whether_any_of_its_elements_goes_on():
+    assert examples_of(vktrace.vmap(loop_nests.until_none), _floats(10_000, 4)) == [10_000] * 2
+
+
+def test_a_barrier_follows_the_read_that_chooses_a_branch():
+    """The next step stores the sum's parts again, and only one of the branches runs before that."""
+
+    def run(x, data):
+        def step(_, x):
+            return lax.cond(jnp.sin(data * x).sum() > 0, lambda: (data[:3] * x).max(), lambda: x + 1)
+
+        return lax.fori_loop(0, 9, step, x)
+
+    (loop,) = _compiled(run, _floats(), _floats(4000)).dispatches
+    assert re.search(r"barrier\(\);\s+if \(\w+ == 0\) {", loop.kernel.source)
+
+
+def test_a_sort_that_never_changes_keeps_its_own_kernels():
+    assert examples_of(loop_nests.order_in_a_branch, _floats(), _floats(100_000)) == [1]
+
+
+def test_a_total_over_all_pairs_is_not_kept_for_each_pair():
+    def run(x):
+        return lax.fori_loop(0, 100, lambda i, total: total + jnp.exp(-i * (x[:, None] - x) ** 2).sum(), 0.0)
+
+    assert sum(_compiled(run, _floats(8000)).scratch_segments) < 1 << 24
+
+
+@pytest.mark.parametrize("examples", [1 << 21, 1 << 23])
+def test_a_scatter_is_not_expanded_beyond_what_can_be_stored_and_counted(examples):
+    def run(x, places):
+        return lax.fori_loop(0, 3, lambda _, x: (x * x).at[places].add(x), x)
+
+    shape = examples, 24
+    program = _compiled(vktrace.vmap(run), _floats(*shape), vktrace.ShapeDtypeStruct(shape, np.int32))
+    is_kernel = not any("for each step" in remark for remark in program.remarks)
+    assert is_kernel == (examples * 24 * 24 < 1 << 32)
+    assert not is_kernel or sum(program.scratch_segments) < examples * 24 * 24
+
+
+def test_long_chains_of_views_are_cut_inside_a_loop_and_before_it():
+    def step(y, x):
+        for _ in range(28):
+            x = jnp.concatenate([x[:, 7:], x[:, :7]], 1).T
+        return x + y
+
+    def run(x, y):
+        for _ in range(400):
+            y = jnp.pad(y[1:], ((0, 1), (0, 0)))
+        return lax.fori_loop(0, 3, lambda _, x: step(y, x), x)
+
+    assert examples_of(run, _floats(30, 30), _floats(30, 30)) == [1]

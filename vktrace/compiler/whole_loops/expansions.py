@@ -48,9 +48,12 @@ def _in_reading_order(matrix: Tensor) -> Tensor:
 def cumulative(primitive: Cumulative, x: Tensor) -> Tensor:
     """Each round doubles the reach of the totals."""
     totals, distance = widened_if_half(x), 1
+    # Only -0 leaves every float as it is.
+    is_float_sum = primitive.combine is ew.add and x.dtype in dtypes.FLOATS
+    identity = -0.0 if is_float_sum else primitive.identity(totals.dtype)
     while distance < x.shape[-1]:
         padding = [(0, 0, 0)] * (x.ndim - 1) + [(distance, -distance, 0)]
-        earlier = views.pad(totals, padding, primitive.identity(totals.dtype))
+        earlier = views.pad(totals, padding, identity)
         totals, distance = primitive.combine(earlier, totals), 2 * distance
     return ew.convert(totals, x.dtype)
 

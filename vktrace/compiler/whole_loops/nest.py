@@ -110,7 +110,8 @@ class Nest:
     def home(self, value: Value) -> Control | None:
         pending = [value]
         while value not in self._homes:
-            operands = self.producers[pending[-1]].inputs
+            # Simplifying may reach past an operand, as far as the enclosing trace's inputs.
+            operands = node.inputs if (node := self.producers.get(pending[-1])) else ()
             if unknown := [x for x in operands if x not in self._homes]:
                 pending.append(unknown[0])
             else:

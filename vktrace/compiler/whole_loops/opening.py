@@ -34,6 +34,8 @@ from vktrace.ops.promotion import widened_if_half
 from vktrace.ops.reductions import Cumulative, Reduction
 from vktrace.transforms.branches import cond_p
 
+_EXPANDED = (matmul_p, indexing.argsort, indexing.update_slice, indexing.scatter)
+
 
 class _Update(NamedTuple):
     """An `update_slice` or a `scatter`, as it was before its expansion."""
@@ -102,25 +104,24 @@ class _Opener:
             return operands[0]
         if primitive is empty:
             return views.zeros(node.outputs[0].type)
+        if primitive not in _EXPANDED and not isinstance(primitive, Reduction | Cumulative):
+            return None
+        is_fixed = [self._nest.home(_value(x)) is None for x in operands]
+        if all(is_fixed):  # It is computed beforehand, by the operation's own kernel.
+            return node.apply(operands)[0]
         if primitive is matmul_p:
-            is_fixed = [self._nest.home(_value(x)) is None for x in operands]
-            a, b = operands
-            return (
-                node.apply(operands)[0]
-                if all(is_fixed)
-                else expansions.product(a, b, node.params["dtype"], is_fixed)
-            )
+            return expansions.product(operands[0], operands[1], node.params["dtype"], is_fixed)
         if isinstance(primitive, Reduction):
             return ew.convert(node.apply([widened_if_half(operands[0])])[0], operands[0].dtype)
         if isinstance(primitive, Cumulative):
             return expansions.cumulative(primitive, operands[0])
         if primitive is indexing.argsort:
             return expansions.argsort(operands[0])
-        if primitive not in (indexing.update_slice, indexing.scatter):
-            return None
         expand = expansions.scatter if primitive is indexing.scatter else expansions.update_slice
         result = expand(*operands, **node.params)
-        self._updates[_value(result)] = _Update(node, operands)
+        # Otherwise it was simplified to an earlier value, and `_patches` would go round in a circle.
+        if (choice := producer(result, ew.select)) and _value(choice.operands[2]) is _value(operands[0]):
+            self._updates[_value(result)] = _Update(node, operands)
         return result
 
     def _loop(self, node: Node, operands: list[Tensor], where: Control | None) -> list[Tensor]:

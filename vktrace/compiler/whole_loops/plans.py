@@ -120,4 +120,11 @@ def _fits(plan: Plan, target: Target) -> bool:
         if plan.team == 1 and length > 1 and is_computed and length * stages.terms(value) > MAX_OWN_TERMS:
             return False
         held[place] += length * (carry is not None or place is Place.SHARED)
-    return held[Place.REGISTERS] <= 4 * MAX_OWN and 4 * held[Place.SHARED] <= target.shared_bytes
+    has_room = held[Place.REGISTERS] <= 4 * MAX_OWN and 4 * held[Place.SHARED] <= target.shared_bytes
+    return has_room and _is_addressable(stages, target)
+
+
+def _is_addressable(stages: Stages, target: Target) -> bool:
+    """An expansion can be too large to index or to store, where the operation itself is not."""
+    can_count = all(x.type.size < 1 << 32 for node in stages.nodes for x in node.inputs)
+    return can_count and all(x.type.nbytes <= target.max_allocation_bytes for x in stages.operands)

@@ -12,6 +12,7 @@ from vktrace.compiler.fusion.roots import RootSet
 from vktrace.compiler.index import Index, ravel, unravel
 from vktrace.compiler.primitives import is_formula, rearranged
 from vktrace.compiler.whole_loops.nest import Branches, Carry, Loop, Nest
+from vktrace.core import dtypes
 from vktrace.core.graph import Node, Value
 from vktrace.ops import views
 from vktrace.ops.elementwise import Elementwise, convert_p
@@ -25,8 +26,10 @@ MAX_REPEATED_TERMS = 32
 SMALLEST_PATCHED = 17
 # Walks recurse, so a longer chain of formulas is cut: early at a small value, and at last at any.
 LONG_CHAIN, LONGEST_CHAIN = 40, 90
-# A formula from outside is taken in only up to this depth.
-MAX_IMPORTED_DEPTH = 8
+# Each concatenation in a chain may double a walk's paths.
+MAX_CONCATENATIONS = 6
+# A formula from outside is taken in only up to this depth, and a chain of views up to this length.
+MAX_IMPORTED_DEPTH, MAX_IMPORTED_VIEWS = 8, 24
 
 # How often each element of a value is computed, by the way on which it is reached.
 Readings = dict[Hashable, float]
@@ -122,21 +125,24 @@ class Stages(RootSet):
             # An example's only element has one index, so it is computed once whoever asks.
             self._roots.update([value] * (self.each(value.type.size) > 1))
             readings = {None: 1}
-        for operand in node.inputs:
+        for number, operand in enumerate(node.inputs):
             if isinstance(node.primitive, Elementwise) or node.primitive is views.reshape_p:
                 self._readings[operand] |= readings
             else:
                 # A concatenation evaluates every piece for every element, but only one of them counts.
                 ratio = self.each(value.type.size) / self.each(operand.type.size)
                 ratio = 1 if node.primitive is views.concatenate_p else ratio
-                self._readings[operand][node] = ratio * sum(readings.values())
+                # A gather reads its array in other places than its indices, which may come from that array.
+                way = node, isinstance(node.primitive, View) and number > 0
+                self._readings[operand][way] = ratio * sum(readings.values())
 
-    def _import(self, value: Value) -> None:
+    def _import(self, value: Value, depth: int = 0) -> None:
         """Views and light formulas come along. Whatever else does not change is computed beforehand."""
         node = self.producers.get(value)
-        if node and (self._is_light(value, MAX_IMPORTED_DEPTH) or _is_read_through(node)):
+        is_cheap = self._is_light(value, MAX_IMPORTED_DEPTH) or self._is_table(value, MAX_IMPORTED_DEPTH)
+        if node and depth < MAX_IMPORTED_VIEWS and (is_cheap or _is_read_through(node)):
             for operand in node.inputs:
-                self._import(operand)
+                self._import(operand, depth + 1)
         else:
             self._roots.add(value)
             self.operands.add(value)
@@ -152,15 +158,25 @@ class Stages(RootSet):
             (x.type.size == 1 and is_single) or self._is_light(x, depth - 1) for x in node.inputs
         )
 
+    def _is_table(self, value: Value, depth: int) -> bool:
+        """Whether it only compares stretched arrays, as a scatter does its indices with every place."""
+        node = self.producers.get(value)
+        if node is None or not depth or not isinstance(node.primitive, Elementwise):
+            return node is not None and node.primitive is views.broadcast_p
+        return value.type.dtype == dtypes.BOOL and all(self._is_table(x, depth - 1) for x in node.inputs)
+
     def _cut_long_chains(self) -> None:
-        lengths: dict[Value, int] = {}
+        lengths, concatenations = dict[Value, int](), dict[Value, int]()
         for node in self.nodes:
             (value,) = node.outputs
             length = 1 + max(lengths.get(x, 0) for x in node.inputs)
+            joins = (node.primitive is views.concatenate_p) + max(
+                concatenations.get(x, 0) for x in node.inputs
+            )
             is_small = self.each(value.type.size) < SMALLEST_PATCHED and not _is_free(node)
-            if length > (LONG_CHAIN if is_small else LONGEST_CHAIN):
+            if length > (LONG_CHAIN if is_small else LONGEST_CHAIN) or joins > MAX_CONCATENATIONS:
                 self._roots.add(value)
-            lengths[value] = 0 if value in self._roots else length
+            lengths[value], concatenations[value] = (0, 0) if value in self._roots else (length, joins)
 
 
 def _is_free(node: Node) -> bool:

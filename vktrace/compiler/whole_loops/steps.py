@@ -107,6 +107,8 @@ class Steps:
         code, shares = self._code, self._shares
         code.meet()
         selector = code.element(branches.selector, Index())
+        # A barrier in one branch would not stand between this read and a later store in the others.
+        code.meet()
         for number, outputs in enumerate(branches.outputs):
             pairs = [pair for pair in zip(branches.results, outputs, strict=True) if pair[0] in shares]
             with code.scope(f"if ({selector} == {number})"), self._region():

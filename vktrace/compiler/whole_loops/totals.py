@@ -23,6 +23,9 @@ from vktrace.ops.view_family import is_plain_view
 
 # A longer expression is not searched.
 MAX_DEPTH = 32
+# The totals are stored, which a sum's terms need not be. They may have this many elements, or else this
+# many times those of the loop's largest operand.
+SMALL_SIZE, MAX_GROWTH = 1 << 22, 4
 _REDUCTIONS: dict[Primitive, Reduction] = {
     reduction.combine: reduction for reduction in (reduce_sum, reduce_max, reduce_min)
 }
@@ -39,6 +42,9 @@ class WideTotals:
         self._changing = set(olds)
         for node in self._body.nodes:
             self._changing.update(() if self._changing.isdisjoint(node.inputs) else node.outputs)
+        self._largest = max(SMALL_SIZE, *(MAX_GROWTH * x.type.size for x in self._body.inputs))
+        # Many paths may lead to one value.
+        self._terms = functools.cache(self._find_terms)
         found = [self._sums_added(old, new) for old, new in zip(olds, self._body.outputs, strict=True)]
         self._is_total = list(map(bool, found))
         self.sums = list(dict.fromkeys(node for sums in found for node in sums))
@@ -48,7 +54,7 @@ class WideTotals:
         # Narrower floats would be rounded at each step.
         if last is None or last.primitive not in _REDUCTIONS or old.type.dtype in dtypes.HALVES:
             return []
-        terms = functools.partial(self._terms, _REDUCTIONS[last.primitive])
+        terms = functools.partial(self._terms, _REDUCTIONS[last.primitive], depth=MAX_DEPTH)
         while (
             (node := self._producers.get(value))
             and node.primitive is last.primitive
@@ -60,14 +66,17 @@ class WideTotals:
             sums += own
         return sums if value is old and self._uses[old] == 1 else []
 
-    def _terms(self, kind: Reduction, value: Value, depth: int = MAX_DEPTH) -> list[Node] | None:
+    def _find_terms(self, kind: Reduction, value: Value, depth: int) -> list[Node] | None:
         """The reductions in which the value is linear, if nothing else that changes goes into it."""
         if (node := self._producers.get(value)) is None or not depth:
             return None
-        if node.primitive is kind or (kind is reduce_sum and self._is_zero(value)):
-            return [node] * (node.primitive is kind)
+        if node.primitive is kind:
+            # One that never changes may also be a factor of another, and must then keep its value.
+            return [node] if value in self._changing and node.inputs[0].type.size <= self._largest else None
         found = [self._terms(kind, x, depth - 1) for x in self._linear_operands(kind, node)]
-        return None if not found or None in found else [term for terms in found for term in terms or ()]
+        if not found or None in found:
+            return [] if kind is reduce_sum and self._is_zero(value) else None
+        return list(dict.fromkeys(term for terms in found for term in terms or ()))
 
     def _linear_operands(self, kind: Reduction, node: Node) -> Sequence[Value]:
         if kind is not reduce_sum or is_plain_view(node.primitive):

@@ -34,13 +34,17 @@ class Uneven(NamedTuple):
 def uneven_loop(body: Graph) -> Uneven | None:
     """The parts of the body of a `repeat_while`, if it has that form."""
     producers = {value: node for node in body.nodes for value in node.outputs}
-    flag, *outputs = body.outputs
+    flag = body.outputs[0]
     if flag not in producers or producers[flag].primitive is not ew.convert_p:
         return None
-    next_test = _beneath_any(producers[flag].inputs[0], producers)
-    if next_test.type.size == 1 or next_test.type.dtype != dtypes.BOOL:
-        return None
-    tests, steps = set(), []
+    # An example's own test may end in an `any` too.
+    tests = reversed(_beneath_any(producers[flag].inputs[0], producers))
+    found = (_parts(body, x, producers) for x in tests if x.type.size > 1 and x.type.dtype == dtypes.BOOL)
+    return next(filter(None, found), None)
+
+
+def _parts(body: Graph, next_test: Value, producers: Producers) -> Uneven | None:
+    outputs, tests, steps = body.outputs[1:], set(), []
     for old, new in zip(body.inputs[len(body.inputs) - len(outputs) :], outputs, strict=True):
         test, step = _unmasked(old, new, next_test.type.size, producers)
         tests.add(test)
@@ -60,13 +64,13 @@ def _unreshaped(value: Value, producers: Producers) -> Value:
     return node.inputs[0] if node and node.primitive is views.reshape_p else value
 
 
-def _beneath_any(value: Value, producers: Producers) -> Value:
-    """The booleans of which `value` says, for each of its leading positions, whether any holds."""
+def _beneath_any(value: Value, producers: Producers) -> list[Value]:
+    """`value`, and the ever finer booleans of which it says, for each of its positions, whether any holds."""
     node = producers.get(value := _unreshaped(value, producers))
     if node is None or node.primitive not in (reduce_or, reduce_max):
-        return value
+        return [value]
     is_trailing = min(node.params["axes"]) == value.type.ndim
-    return _beneath_any(node.inputs[0], producers) if is_trailing else value
+    return [value, *(_beneath_any(node.inputs[0], producers) if is_trailing else ())]
 
 
 def _mask_source(mask: Value, producers: Producers) -> Value:
@@ -81,12 +85,12 @@ def _mask_source(mask: Value, producers: Producers) -> Value:
 
 def _unmasked(old: Value, new: Value, examples: int, producers: Producers) -> tuple[Value | None, Value]:
     """The test that chooses between `old` and the step, and the step. Each `vmap` adds a coarser choice."""
-    coarser = set[Value]()
+    coarser: list[list[Value]] = []
     while (node := producers.get(new)) and node.primitive is ew.select and node.inputs[2] is old:
         mask, new = _mask_source(node.inputs[0], producers), node.inputs[1]
         if mask.type.size == examples:
-            return mask if coarser <= {mask} else None, new
-        coarser.add(_beneath_any(mask, producers))
+            return mask if all(mask in finer for finer in coarser) else None, new
+        coarser.append(_beneath_any(mask, producers))
     return None, new
 
 
