@@ -37,6 +37,10 @@ def bundle_of(member: Member, point: Index, points: int) -> list[Index]:
     return [member.position.substitute({"element": point * count + part}) for part in range(count)]
 
 
+def is_contiguous_bundle(member: Member) -> bool:
+    return member.position == element(visited_by(member.node).type.size)
+
+
 def has_short_work(group: Group) -> bool:
     is_map = group.anchor is None and group.columns is None
     return is_map and bool(group.points or any(x.node.primitive is serial_fold for x in group.members))
@@ -71,7 +75,8 @@ def bundle_with(group: Group, node: Node, access: Access, roots: Roots) -> Bundl
     shapes = [value.type.shape for value in (visited_by(node), *inside)]
     counts = (n for n in _point_counts(shapes, any_axis, roots) if n < (group.points or group.size + 1))
     nodes = [*(member.node for member in group.members), node]
-    return next(filter(None, (_arranged(nodes, points, roots) for points in counts)), None)
+    ways = filter(None, (_arranged(nodes, points, roots) for points in counts))
+    return next((way for way in ways if any_axis or all(map(is_contiguous_bundle, way.members))), None)
 
 
 def best_bundling(group: Group, accesses: Mapping[Node, Access], roots: Roots) -> Bundling | None:

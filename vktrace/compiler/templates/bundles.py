@@ -14,7 +14,7 @@ from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
 from vktrace.compiler.fusion.access import element, visited_by
-from vktrace.compiler.fusion.bundles import Bundling, bundle_of
+from vktrace.compiler.fusion.bundles import Bundling, bundle_of, is_contiguous_bundle
 from vktrace.compiler.fusion.groups import Member, Role
 from vktrace.compiler.index import Index, variable
 from vktrace.compiler.template import Shared, bytes_of
@@ -92,7 +92,7 @@ class _Writer:
         block, stored, model = self.block, self.shader.fusion.stored, self.shader.target.model
         is_large = self.points * self.width * self.shader.group.nodes >= model.small_size
         plain = [x for x in self.members if x.role is Role.ELEMENT and x.node.outputs[0] in stored]
-        results = [x.node.outputs[0] for x in plain if x.position == element(x.node.outputs[0].type.size)]
+        results = [x.node.outputs[0] for x in plain if is_contiguous_bundle(x)]
         results = [root for root in results if is_large and self._stage(root)]
         for root in results:
             block.staged |= self._own_places(root)
