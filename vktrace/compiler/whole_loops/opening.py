@@ -28,6 +28,7 @@ from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
+from vktrace.ops.attention import attention, attention_backward
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.ordering import after, unstored
 from vktrace.ops.promotion import widened_if_half
@@ -92,7 +93,8 @@ class _Opener:
             return [result]
         if is_formula(node) or primitive is constant:
             return node.apply(operands)
-        if primitive.expand is None:
+        # Attention would have to hold its scores, which its own kernels never do.
+        if primitive.expand is None or primitive in (attention, attention_backward):
             raise Declined(f"its body has {primitive} {node.outputs[0].type}")
         expansion = functools.partial(primitive.expand, **node.params)
         traced = trace(lambda *own: _listed(expansion(*own)), [x.type for x in operands])
