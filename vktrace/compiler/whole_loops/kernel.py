@@ -83,13 +83,9 @@ class _Writer:
         costs = [self.fuel(self.steps.efforts.get(loop, Effort())) for loop in self.interruptible]
         if 2 * sum(costs) > FULL_TANK:
             raise Declined("one step could meet the watchdog")
-        dispatches = (
-            1
-            if not costs
-            else ceil_div(top.count, FULL_TANK // costs[0])
-            if top.count and len(costs) == 1
-            else None
-        )
+        dispatches = None if costs else 1
+        if top.count and len(costs) == 1:  # Every step burns the same fuel.
+            dispatches = ceil_div(top.count, FULL_TANK // costs[0])
         effort = self.invocations * 2 * code.effort.operations
         slots: dict[str, Any] = {"body": code.text(), "saved": "", "load": "", "save": ""}
         saved = None

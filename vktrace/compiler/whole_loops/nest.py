@@ -42,7 +42,7 @@ class Carry(NamedTuple):
     old: Value
     new: Value
     last: Value
-    # The same change as `new`, if it comes to a few updates.
+    # The same change as `new`, if it comes to a few updates. A later one overwrites an earlier.
     patches: tuple[Patch, ...]
 
     @property

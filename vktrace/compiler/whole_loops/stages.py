@@ -153,9 +153,9 @@ class Stages(RootSet):
         if node is None or not depth or not is_formula(node) or node.primitive is rearranged:
             return False
         is_cheap = not isinstance(node.primitive, Elementwise) or node.primitive.cost <= 1
-        is_single = value.type.size > 1
+        is_array = value.type.size > 1
         return is_cheap and all(
-            (x.type.size == 1 and is_single) or self._is_light(x, depth - 1) for x in node.inputs
+            (is_array and x.type.size == 1) or self._is_light(x, depth - 1) for x in node.inputs
         )
 
     def _is_table(self, value: Value, depth: int) -> bool:
