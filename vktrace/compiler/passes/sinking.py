@@ -11,7 +11,7 @@ from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
 from vktrace.core.primitive import constant
 from vktrace.ops import views
-from vktrace.ops.elementwise import Elementwise
+from vktrace.ops.elementwise import Elementwise, convert_p, divide, multiply
 from vktrace.transforms.branches import cond_p
 from vktrace.transforms.loops import scan_p, while_p
 from vktrace.transforms.subgraphs import subgraph
@@ -28,8 +28,11 @@ class Recipes:
         self._graph = graph
         # For each value that is a formula of smaller arrays, the elementwise operations in it.
         self._formulas: dict[Value, frozenset[Node]] = {}
+        # Booleans that have become numbers, as in dropout. Attention is recognised by the booleans.
+        self._scaled_masks: set[Value] = set()
         for node in graph.nodes:
             primitive = node.primitive
+            self._scaled_masks.update(node.outputs if self._scales_a_mask(node) else ())
             is_cheap = isinstance(primitive, Elementwise) and primitive.cost <= 1
             is_scalar = primitive is constant and not node.outputs[0].type.ndim
             if is_scalar or primitive in (views.broadcast_p, views.iota_p):
@@ -39,6 +42,13 @@ class Recipes:
                 if len(own) <= MAX_MASK_OPERATIONS:
                     self._formulas[node.outputs[0]] = own
 
+    def _scales_a_mask(self, node: Node) -> bool:
+        if node.primitive is convert_p and node.inputs[0].type.dtype == dtypes.BOOL:
+            return node.outputs[0].type.dtype in dtypes.FLOATS
+        keeps_it = node.primitive in (convert_p, multiply, divide, views.broadcast_p, *_LAYOUTS)
+        others = (self._formulas.get(x) == frozenset() for x in node.inputs[1:])
+        return keeps_it and node.inputs[0] in self._scaled_masks and all(others)
+
     def for_values(self, wanted: Sequence[Value], repeated: Collection[Node] = ()) -> Graph:
         """A graph that computes `wanted` by such formulas and any `repeated` nodes, from what they read."""
         needed, in_masks, nodes = dict.fromkeys(wanted), set[Value](), []
@@ -47,7 +57,8 @@ class Recipes:
                 continue
             # Other arithmetic is left out, because a product that read it would have it stored every time.
             is_mask = value.type.dtype == dtypes.BOOL or value in in_masks
-            if node in repeated or (value in self._formulas and (is_mask or not self._formulas[value])):
+            is_formula = value in self._formulas and (is_mask or not self._formulas[value])
+            if node in repeated or is_formula or value in self._scaled_masks:
                 del needed[value]
                 needed.update(dict.fromkeys(node.inputs))
                 in_masks.update(node.inputs if is_mask else ())
