@@ -63,7 +63,6 @@ def test_a_while_loop_ends_after_any_number_of_runs(is_nested):
             return lax.scan(lambda pair, n: (fibonacci(n, pair), None), pair, counts)[0]
         return fibonacci(counts.sum(), pair)
 
-    # A long call comes before short ones, which then start with too long a guess.
     for counts in [(0, 0), (1, 0), (1, 1), (40, 51), (0, 3), (2, 2)]:
         a, b = pair = (np.arange(5, dtype=np.int32),) * 2
         for _ in range(sum(counts)):

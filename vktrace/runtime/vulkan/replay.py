@@ -1,16 +1,12 @@
 """The plan in which a recording's command buffers run, and its submission."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from vktrace.compiler.program import HostCall
 from vktrace.runtime.vulkan.api import Handle
 from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, Place
 from vktrace.runtime.vulkan.stream import MAX_COMMAND_BUFFERS, Stream
-
-# A wrong guess at a loop's length wastes no more runs than this.
-MAX_EXPECTED_RUNS = 64
 
 
 class Run(NamedTuple):
@@ -31,8 +27,7 @@ class Skippable(NamedTuple):
     body: "Plan"
 
 
-@dataclass(eq=False)
-class Until:
+class Until(NamedTuple):
     """Runs `body` until the word at `flag` is zero. Runs past the end are wasted, but looks take time."""
 
     flag: Place
@@ -40,8 +35,6 @@ class Until:
     max_chunks: int
     # One more run comes between looks for every so many that the loop has lasted.
     patience: int
-    # How many runs it is thought to outlast, from the last time. A solver tends to take as long again.
-    expected: int = 0
 
     def runs_between_looks(self) -> Iterator[int]:
         done = 0
@@ -87,15 +80,11 @@ class Replay:
         self._load += run.load
 
     def _run_until(self, loop: Until) -> None:
-        outlasted, ahead = 0, min(loop.expected, MAX_EXPECTED_RUNS)
         for runs in loop.runs_between_looks():
-            for _ in range(ahead + runs):
+            for _ in range(runs):
                 self.run(loop.body)
             if not any(self.read([(loop.flag, 4)])):
-                # If the first look found it finished, it may have been much shorter.
-                loop.expected = outlasted or ahead * 3 // 4
                 return
-            outlasted, ahead = outlasted + ahead + runs, 0
 
     def read(self, spans: Sequence[tuple[Place, int]]) -> bytes:
         """Submit what is pending, wait, and return these bytes in a row. They must fit into an outbox."""
