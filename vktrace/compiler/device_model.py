@@ -172,6 +172,8 @@ class DeviceModel:
     # The work that a `while_loop` may do once too often, to save a barrier in each run.
     most_wasted_bytes: int = 1 << 27
     most_wasted_flops: int = 1 << 30
+    # Up to this many workgroups, a kernel that tests its gate beats an indirect dispatch, open or shut.
+    most_idle_groups_per_core: int = 32
     # Passing a shut gate's barriers takes longer than the host does to look at it, if there are this many.
     least_barriers_to_skip: int = 128
 

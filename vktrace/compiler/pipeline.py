@@ -23,6 +23,7 @@ from vktrace.compiler.program import Program, Region, Space
 from vktrace.compiler.schedule import memory
 from vktrace.compiler.schedule.allocations import check_size, relocate
 from vktrace.compiler.schedule.barriers import place_barriers
+from vktrace.compiler.schedule.gates import with_gates_tested
 from vktrace.compiler.schedule.hazards import check_hazards
 from vktrace.compiler.schedule.steps import Scheduler
 from vktrace.compiler.schedule.stopping import gate_what_follows_calls
@@ -92,6 +93,7 @@ def _compile(graph: Graph, target: Target, donated: frozenset[int], allowance: A
             extra, outputs[number] = scheduler.control.copy(output, graph.output_types[number], gate=None)
             steps += extra
     steps = gate_what_follows_calls(steps, scheduler.allocations, scheduler.control)
+    steps = list(with_gates_tested(steps, target))
 
     # The allocations that hold outputs become the caller's, and the rest share the scratch segments.
     fresh = dict.fromkeys(output for output in outputs if output.space is Space.SCRATCH)

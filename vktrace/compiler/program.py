@@ -59,7 +59,7 @@ class Dispatch:
     kernel: Kernel
     groups: tuple[int, int, int]
     bindings: tuple[Binding, ...]
-    # If set, the dispatch is indirect: these 12 bytes hold either `groups` or zeros.
+    # If set, these 12 bytes hold either `groups` or zeros. It is then indirect, unless it `tests_gate`.
     gate: Region | None = None
     flops: int = 0
     bytes_moved: int = 0
@@ -68,6 +68,8 @@ class Dispatch:
     choice: tuple[Any, Any] | None = None
     # The names of the operations that are fused into it.
     operations: tuple[str, ...] = ()
+    # Its last binding is the flag of its gate, and every workgroup ends at once if that is zero.
+    tests_gate: bool = False
     # The flops in whose time it is sure to end, if its own say too little. Submissions are cut by this.
     effort: int = 0
 

@@ -88,7 +88,7 @@ WEIGHTS = {solver: 1}
 
 def _program(step, count, size=80_000):
     """It is too large to run in one kernel."""
-    model = replace(H100, least_barriers_to_skip=2)
+    model = replace(H100, least_barriers_to_skip=2, most_idle_groups_per_core=count % 2 * 32)
     return (
         lambda x, r, n: iterate(step, x, r, count + 0 * n),
         [(size,), (size,), ()],

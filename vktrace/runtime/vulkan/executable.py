@@ -87,7 +87,7 @@ class VulkanExecutable(Executable):
 
     def _emit(self, commands: Commands, dispatch: Dispatch) -> None:
         pipeline, constants = self._pipelines[dispatch.kernel], self._table.push_constants(dispatch)
-        if dispatch.gate is None:
+        if dispatch.gate is None or dispatch.tests_gate:
             commands.dispatch(pipeline, constants, dispatch.groups)
         else:
             assert self._control is not None

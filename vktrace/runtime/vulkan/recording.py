@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vktrace.compiler.program import Barrier, Dispatch, HostCall, Region, Repeat, Step, While, walk
+from vktrace.compiler.program import Barrier, Dispatch, HostCall, Region, Repeat, Space, Step, While, walk
 from vktrace.runtime.vulkan.blocks import align
 from vktrace.runtime.vulkan.commands import (
     EVERYTHING,
@@ -80,8 +80,10 @@ class _Recorder:
     ) -> None:
         self._memory, self._control, self._emit, self._owned = memory, control, emit, owned
         self._target = memory.device.target
-        gated = any(isinstance(step, Dispatch) and step.gate for step in walk(steps))
-        self._scope = GATED_KERNELS if gated else KERNELS
+        is_indirect = any(isinstance(x, Dispatch) and x.gate and not x.tests_gate for x in walk(steps))
+        self._after_switch = GATED_KERNELS if is_indirect else KERNELS
+        # Whether a gate has been switched since the last barrier, which must then cover indirect dispatches.
+        self._has_switched = False
         self._open: Commands | None = None
         self._load = 0.0
         self.plan: Plan = []
@@ -115,8 +117,10 @@ class _Recorder:
                     self._close()
                 self._emit(self._commands(), step)
                 self._load += load
+                self._has_switched |= any(x.writes and x.region.space is Space.CONTROL for x in step.bindings)
             elif isinstance(step, Barrier):
-                self._commands().barrier(self._scope)
+                self._commands().barrier(self._after_switch if self._has_switched else KERNELS)
+                self._has_switched = False
             elif isinstance(step, HostCall):
                 self._add_call(step)
             elif isinstance(step, Repeat):
@@ -131,6 +135,7 @@ class _Recorder:
         """A command buffer ends here, so that the host can go on from this point."""
         if call.gate:
             self._emit(self._commands(), call)
+            self._has_switched = True
         self._close()
         self.plan.append(call)
 
