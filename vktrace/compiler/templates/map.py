@@ -46,7 +46,7 @@ def group_crossing(shader: Shader) -> Crossing | None:
 
 
 def _elements_in_hand(shader: Shader, group: Group) -> int:
-    """As many as make a vector. Where each folds a long run of memory, that has its own vectors."""
+    """As many as make a vector. Longer runs than a sector are better read one for each invocation."""
     model, own = shader.target.model, element(group.size).atom
     if group.size < model.smallest_vector_map:
         return 1
@@ -54,7 +54,7 @@ def _elements_in_hand(shader: Shader, group: Group) -> int:
     reads = (read for node in folds for read in shader.fusion.accesses[node].reads)
     runs = (step * root.type.dtype.itemsize for root, at in reads for atom, step in at.terms if atom == own)
     run = max(runs, default=0)
-    most = shader.vector_width(group) if run < model.sector_bytes else 2 if run % 16 == 8 else 1
+    most = shader.vector_width(group) if run < model.sector_bytes else 1
     return sizes.dividing_width(group.size, most)
 
 
