@@ -105,7 +105,8 @@ def test_a_linen_transformer_with_batch_statistics(on_both, rng):
         return value, stats, jnp.concatenate([x.ravel() for x in jax.tree.leaves(gradients)])
 
     tokens = rng.integers(20, size=(3, 40))
-    assert_trees_close(*on_both(lambda: step(tokens)), 1e-4)
+    with jax.default_matmul_precision("highest"):  # By default attention may round as TF32 does.
+        assert_trees_close(*on_both(lambda: step(tokens)), 1e-4)
 
 
 def test_an_equinox_recurrent_network(on_both, rng):

@@ -1,5 +1,6 @@
 """The memory plan, barriers, updates in place, and the checker that watches over them."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -139,7 +140,8 @@ def test_deterministic_scatters_use_no_float_atomics_and_repeat(device, rng):
     strict = device.sibling(deterministic=True)
     f = vktrace.jit(lambda i, x: jnp.zeros(3).at[i].add(x), device=strict)
     i, x = rng.integers(0, 3, 500), rng.standard_normal(500) * 10.0 ** rng.integers(-3, 4, 500)
-    assert not any("atomic" in source for source in f.lower(i, x).kernels)
+    # The sort counts with integer atomics, whose order changes nothing.
+    assert not any(re.search("atomic_float|atomicCompSwap", source) for source in f.lower(i, x).kernels)
     assert len({np.asarray(f(i, x)).tobytes() for _ in range(10)}) == 1
     np.testing.assert_allclose(f(i, x), np.bincount(i, x), rtol=1e-4)
     strict.close()

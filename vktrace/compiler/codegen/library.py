@@ -51,16 +51,14 @@ def _overloads_by_name(fuses: bool = False) -> dict[str, list[_Definition]]:
     files = sorted(
         f"maths/{file.name}" for file in (_kernel_folder() / "maths").iterdir() if file.name.endswith(".glsl")
     )
-    return _defined_in(files) | _defined_in(["common/fused_multiply_add.glsl"] * fuses)
-
-
-def _defined_in(files: list[str]) -> dict[str, list[_Definition]]:
-    overloads = defaultdict(list)
-    for file in files:
+    # A later definition replaces the one with its signature, and leaves the other overloads.
+    overloads: dict[str, dict[str, _Definition]] = defaultdict(dict)
+    for file in files + ["common/fused_multiply_add.glsl"] * fuses:
         for text in _BETWEEN_DEFINITIONS.split(read_kernel_file(file).strip()):
-            if defined := _DEFINED_NAME.search(_COMMENT.sub("", text)):
-                overloads[defined[1] or defined[2]].append(_Definition(text, _mentions(text)))
-    return dict(overloads)
+            if defined := _DEFINED_NAME.search(code := _COMMENT.sub("", text)):
+                signature = code.partition("{")[0].strip()
+                overloads[defined[1] or defined[2]][signature] = _Definition(text, _mentions(text))
+    return {name: list(found.values()) for name, found in overloads.items()}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -150,9 +150,9 @@ class Roots(RootSet):
 
     @staticmethod
     def _is_repeatable(node: Node) -> bool:
-        """Even a quotient is, unless a kernel that unrolls its positions may know the divisor."""
+        """Even a quotient is, unless a kernel that unrolls its positions may know an operand."""
         if not isinstance(node.primitive, Elementwise):
-            return node.primitive is not views.iota_p
+            return node.primitive not in (views.iota_p, views.concatenate_p, views.pad_p)
         is_single = node.outputs[0].type.dtype not in dtypes.HALVES
         return is_single and (node.primitive.cost < LEAST_INEXACT_COST or node.primitive is divide)
 
