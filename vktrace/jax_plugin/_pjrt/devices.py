@@ -1,6 +1,8 @@
 """The devices that JAX sees, and the threads that tell it when their work has finished."""
 
+import atexit
 import threading
+import time
 
 from vktrace.jax_plugin import _jax_internals
 from vktrace.jax_plugin._pjrt import native
@@ -9,6 +11,8 @@ from vktrace.runtime.device import Device, Timeline
 
 # How long a download waits in the caller's thread, before the watching thread takes it over.
 _POLL_SECONDS = 200e-6
+# How long exit waits for the watching thread, which a daemon could keep busy for ever.
+_EXIT_SECONDS = 10.0
 
 
 class JaxDevice:
@@ -31,7 +35,7 @@ class JaxDevice:
         native.prepare(self.address)
         self._timeline: Timeline | None = None
         self._watcher = threading.Thread(target=self._watch, name=f"vktrace vulkan:{number}", daemon=True)
-        self._opening = threading.Lock()
+        self._opening, self._is_notifying = threading.Lock(), False
 
     def open(self) -> Timeline:
         """Call this before a buffer with a serial exists."""
@@ -43,6 +47,7 @@ class JaxDevice:
                 record.vulkan_device = ffi.cast("void *", handle)
                 if self._watcher.ident is None:
                     self._watcher.start()
+                    atexit.register(self._let_callbacks_end)
                 self._timeline = timeline
         return self._timeline
 
@@ -58,7 +63,17 @@ class JaxDevice:
                 timeline.wait(min(earliest, timeline.completed + 1))
             except Exception as error:
                 failure = error
+            self._is_notifying = True
             native.notify(self.address, timeline.completed, failure)
+            self._is_notifying = False
+
+    def _let_callbacks_end(self) -> None:
+        """Python ends a daemon thread where it stands, which inside a callback of jaxlib aborts it all."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while (self.record.watches or self._is_notifying) and self._watcher.is_alive():
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.001)
 
     def report_memory(self, answer: Record) -> None:
         stats = self.device.memory_stats()
