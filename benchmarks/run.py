@@ -57,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--processes", type=positive, default=min(os.cpu_count() or 1, 16), help="how many compile at once")
     add("--memory", type=positive, default=64, metavar="GIB", help="how much of the device they may fill")
-    add("--timeout", type=positive, default=120, metavar="SECONDS", help="when to give a row up")
+    add("--timeout", type=positive, default=600, metavar="SECONDS", help="when to give a row up")
     add("--profile", action="store_true", help="print each row's kernels to stderr")
     add("--json", type=Path, help="also write the figures to this file, as they come")
     add(
