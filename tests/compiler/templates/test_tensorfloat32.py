@@ -39,6 +39,11 @@ def cores(request):
         yield device
 
 
+def kernel_for(template, device):
+    """Matrices need subgroups, even emulated ones."""
+    return f"matmul_{template if device.target.subgroup_size else 'registers'}"
+
+
 def product(a, b):
     return a @ b
 
@@ -131,7 +136,7 @@ def test_every_element_keeps_the_bound(cores, rng, case):
 def test_short_integers_and_selections_are_exact(cores, rng):
     multiply = vktrace.jit(product, device=cores)
     assert multiply.lower(np.ones((M, K), F32), np.ones((K, N), F32)).dispatches[-1].kernel.name == (
-        f"matmul_{cores.target.preferred_matmul}"
+        kernel_for(cores.target.preferred_matmul, cores)
     )
     for a, b in [
         (rng.integers(-60, 60, (M, K)), rng.integers(-60, 60, (K, N))),
@@ -169,7 +174,7 @@ def test_a_padded_convolution(rng):
     exact = vktrace.jit(convolve, device=vktrace.devices()[-1])
     with forced("scaled") as device:
         ours = vktrace.jit(convolve, device=device)
-        assert [each.kernel.name for each in ours.lower(x, w).dispatches] == ["matmul_pieces"]
+        assert [each.kernel.name for each in ours.lower(x, w).dispatches] == [kernel_for("pieces", device)]
         error = abs(np.asarray(ours(x, w)) - np.asarray(exact(x, w)))
     assert (error <= BOUND * np.asarray(exact(abs(x), abs(w)))).all()
 
@@ -186,7 +191,8 @@ def test_no_pair_of_numbers_exceeds_the_bound(rng):
 
 def attention_and_gradients(q, k, v):
     out, pull_back = vktrace.vjp(functools.partial(nn.dot_product_attention, is_causal=True), q, k, v)
-    return out, *pull_back(q * v)
+    # With q's or k's size in the cotangent, a gradient would be subnormal, which a device may flush.
+    return out, *pull_back(q * k * v)
 
 
 @pytest.mark.parametrize("size", [1, 1e-15])
