@@ -42,7 +42,8 @@ def test_random_nests_reach_every_rewrite_of_a_loops_gradient():
     unreached = Unreached(
         [f"vktrace.transforms.{name}" for name in ("trails", "undoing", "sparse_sums", "pruning")]
     )
-    for seed in [94, 119, *range(500)]:  # The first two reach rare statements, and end the search sooner.
+    # The first eight are enough, until the generator changes.
+    for seed in [35, 48, 7, 94, 74, 119, 56, 0, *range(300)]:
         (function, arguments, _), before = build_nest(seed), len(unreached)
         with unreached.watching():
             vktrace.make_graph(functools.partial(function, vktrace))({**arguments, "kink": 0.0})

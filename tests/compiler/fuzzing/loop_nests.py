@@ -368,6 +368,7 @@ _OWN_SHADER = vktrace.kernel(
     out_shape=vktrace.ShapeDtypeStruct((1,), I32),
     grid=1,
     workgroup=1,
+    reference=lambda x: x + 1,
 )
 # Each keeps its dispatches, for the reason that it is listed under.
 DECLINED = {
