@@ -1,5 +1,7 @@
 """Attention as JAX and its libraries spell it, with the backward pass that JAX has written out."""
 
+import functools
+
 import equinox
 import jax
 import jax.numpy as jnp
@@ -30,12 +32,15 @@ def with_gradients(function):
     return run
 
 
+def kernels_and_remarks(function, *args):
+    """How many of attention's kernels a large GPU would get, and the remarks on attention."""
+    program = from_jax(function, *args)
+    count = sum(n for name, n in templates(program).items() if name.startswith("attention"))
+    return count, [remark for remark in program.remarks if remark.startswith("Attention")]
+
+
 def attention_kernels(function, *args):
-    return sum(n for name, n in templates(from_jax(function, *args)).items() if name.startswith("attention"))
-
-
-def attention_remarks(function, *args):
-    return [remark for remark in from_jax(function, *args).remarks if remark.startswith("Attention")]
+    return kernels_and_remarks(function, *args)[0]
 
 
 def spelled(weigh):
@@ -78,8 +83,16 @@ def rows(x):
     return x.sum(-1, keepdims=True)
 
 
+@functools.cache
+def equinox_layer():
+    """Traced, its initialisation would take longer to compile than attention does."""
+    with jax.ensure_compile_time_eval(), jax.default_device(jax.devices("cpu")[0]):
+        layer = equinox.nn.MultiheadAttention(2, 16, key=jax.random.key(0))
+        return jax.tree.map(lambda x: np.asarray(x) if equinox.is_array(x) else x, layer)
+
+
 def by_equinox(q, k, v):
-    layer = equinox.nn.MultiheadAttention(2, 16, key=jax.random.key(0))
+    layer = equinox_layer()
     return jax.vmap(lambda *xs: layer(*(x.reshape(LENGTH, 16) for x in xs), mask=STRICTLY_CAUSAL))(q, k, v)
 
 
@@ -129,8 +142,7 @@ SPELLINGS = {
 def test_both_passes_reach_the_attention_kernels(rng, attend):
     args = operands(rng)
     assert attention_kernels(attend, *args) == 1
-    assert attention_kernels(with_gradients(attend), *args) == 3
-    assert not attention_remarks(with_gradients(attend), *args)
+    assert kernels_and_remarks(with_gradients(attend), *args) == (3, [])
     assert_agrees(with_gradients(attend), *args)
 
 
@@ -220,8 +232,8 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("attend", NEAR_MISSES.values(), ids=list(NEAR_MISSES))
 def test_near_misses_keep_their_meaning(rng, attend):
     args = operands(rng)
-    assert attention_kernels(with_gradients(attend), *args) == 0
-    (remark,) = attention_remarks(with_gradients(attend), *args)
+    count, (remark,) = kernels_and_remarks(with_gradients(attend), *args)
+    assert count == 0
     assert "test_attention.py:" in remark
     assert_agrees(with_gradients(attend), *args)
 
@@ -253,9 +265,10 @@ def layers_of(attend, lib=jax, **options):
 )
 def test_inside_scan(rng, attend, options, kernels):
     step, args = with_gradients(layers_of(attend, **options)), [operands(rng)[0], *operands(rng, layers=[2])]
+    count, remarks = kernels_and_remarks(step, *args)
     # A loop's body is written out twice.
-    assert attention_kernels(step, *args) == 2 * kernels
-    assert bool(attention_remarks(step, *args)) == (not kernels)
+    assert count == 2 * kernels
+    assert bool(remarks) == (not kernels)
     assert_agrees(step, *args, tolerance=3e-5)
 
 
