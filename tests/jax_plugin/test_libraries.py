@@ -62,6 +62,7 @@ def test_the_flax_example_takes_the_steps_that_the_cpu_does(on_both):
     assert_allclose(actual, expected, rtol=1e-3)
 
 
+@pytest.mark.training
 def test_the_flax_example_learns_as_a_script(device):
     environment = {**os.environ, "JAX_PLATFORMS": "vulkan", "PYTHONPATH": PYTHON_PATH, "MNIST_DIR": ""}
     command = [sys.executable, ROOT / "examples" / "flax_mnist.py", "--steps", "60"]
