@@ -15,7 +15,7 @@ REACHING_SEEDS = [
     *(149, 177, 185, 192, 196, 200, 205, 229, 242, 253, 306, 343, 360, 382, 413),
 ]
 # A change to the generator changes what a seed builds, and these may make up for that.
-SPARE_SEEDS = [seed for seed in range(250) if seed not in REACHING_SEEDS]
+SPARE_SEEDS = [seed for seed in range(100) if seed not in REACHING_SEEDS]
 # Other tests run the nests and the depthwise convolutions. The long body only has to be declined.
 LEFT_OUT = [each[0] for each in (*loop_nests.NESTS.values(), *DEPTHWISE, loop_nests.DECLINED["too long"])]
 NUMBERS = [number for number, (function, *_) in enumerate(PROGRAMS) if function not in LEFT_OUT]

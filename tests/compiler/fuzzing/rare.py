@@ -114,6 +114,11 @@ def _softmax_without_values(q, k):
     return nn.softmax((q * 0) @ k.T).T @ q
 
 
+def _powers_without_a_total(q, k):
+    scores = (q * 0) @ k.T
+    return jnp.exp(scores - scores.max(-1, keepdims=True)).T @ q
+
+
 def _last_tile(target):
     problem = Problem(1, *SQUARE, SQUARE[0], np.dtype(F32), "highest")
     return replace(target, tuned=((problem, tiles.ranked(problem, target)[-1]),))
@@ -159,6 +164,7 @@ PROGRAMS = [
     (_long_formula_transposed, [(256, 256)], [F32], _with()),
     (lambda x, at, y: x.at[at].set(y), [(30,), (5,), (5,)], [F32, np.int32, F32], _with()),
     (_softmax_without_values, [(32, 8)] * 2, [F32] * 2, _with()),
+    (_powers_without_a_total, [(32, 8)] * 2, [F32] * 2, _with()),
     *recurrences.PROGRAMS,
     *loop_nests.PROGRAMS,
     *training.PROGRAMS,
