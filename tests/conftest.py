@@ -1,16 +1,25 @@
 """Tests run on Vulkan and never fall back: without a device, they fail."""
 
+import importlib.metadata
 import os
 import signal
 
-import numpy as np
 import pytest
 
+# The tests already fill the cores, and idle BLAS threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 # JAX on a CPU is the oracle, and so the default. The plugin's tests ask for its device by name.
 os.environ["JAX_PLATFORMS"] = "cpu,vulkan"
 # Every program that a test compiles goes through the independent hazard checker.
 os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
+# The oracle runs each program about once, so optimising it costs more than it saves.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# XLA ends the process at a flag that it does not know, and its flags come and go.
+if any(each.version.startswith("0.10.") for each in importlib.metadata.distributions(name="jaxlib")):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+import numpy as np
 
 from vktrace.runtime.devices import current_device
 
