@@ -1,6 +1,5 @@
 """Tests run on Vulkan and never fall back: without a device, they fail."""
 
-import importlib.metadata
 import os
 import signal
 
@@ -15,9 +14,6 @@ os.environ["JAX_PLATFORMS"] = "cpu,vulkan"
 os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
 # The oracle runs each program about once, so optimising it costs more than it saves.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-# XLA ends the process at a flag that it does not know, and its flags come and go.
-if any(each.version.startswith("0.10.") for each in importlib.metadata.distributions(name="jaxlib")):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import numpy as np
 
