@@ -41,7 +41,7 @@ from vktrace.config import default_matmul_precision
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
-from vktrace.core.types import ArrayType as ShapeDtypeStruct
+from vktrace.core.types import ShapeDtypeStruct
 from vktrace.io._exported import Exported, export, load
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit

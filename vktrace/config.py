@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from vktrace.core import options
+from vktrace.core.errors import ArgumentError
 
 __all__ = ["read", "update"]
+
+
+def _check_name(name: Any) -> None:
+    if name not in options.Options._fields:
+        known = ", ".join(map(repr, options.Options._fields))
+        raise ArgumentError(f"vktrace has no option {name!r}.", f"the options are {known}.")
 
 
 def update(name: str, val: Any) -> None:
@@ -16,12 +23,13 @@ def update(name: str, val: Any) -> None:
 
     >>> vktrace.config.update("jax_default_matmul_precision", None)
     """
+    _check_name(name)
     options.set_everywhere(name, val)
 
 
 def read(name: str) -> Any:
     """The value of an option in this thread."""
-    options.check_name(name)
+    _check_name(name)
     return getattr(options.in_force(), name)
 
 

@@ -19,6 +19,10 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #endif
 
+#ifdef FLOAT64
+#extension GL_EXT_shader_explicit_arithmetic_types_float64 : require
+#endif
+
 #ifdef FLOAT_ATOMICS
 #extension GL_EXT_shader_atomic_float : require
 #endif

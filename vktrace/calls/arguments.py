@@ -126,7 +126,7 @@ def _exact_key(value: Any) -> Any:
     """Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but traces do not."""
     if type(value) is tuple:
         return tuple(map(_exact_key, value))
-    return type(value), value.hex() if isinstance(value, float) else value
+    return type(value), repr(value) if isinstance(value, float | complex) else value
 
 
 def check_hashable(call: Call) -> None:

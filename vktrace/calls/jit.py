@@ -70,7 +70,8 @@ _all_jitted: weakref.WeakSet[Jitted] = weakref.WeakSet()
 
 
 @functools.lru_cache(maxsize=1024)
-def _host_placement(shape: tuple[int, ...], dtype: np.dtype) -> Placed:
+def _host_placement(shape: tuple[int, ...], dtype: np.dtype, has_x64: bool) -> Placed:
+    """`type_of` reads `has_x64` for itself, so that serves only as a part of the key."""
     return Placed(type_of(np.broadcast_to(np.zeros((), dtype), shape)))
 
 
@@ -181,8 +182,10 @@ class Jitted:
                 placed.append(leaf.placed)
                 data.append(leaf.storage)
             else:
-                place = _host_placement(leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else None
-                place = place or self._place_other(leaf, call)
+                if type(leaf) is np.ndarray:
+                    place = _host_placement(leaf.shape, leaf.dtype, options.has_x64())
+                else:
+                    place = self._place_other(leaf, call)
                 placed.append(place)
                 data.append(host_data(leaf, place.type))
 

@@ -24,7 +24,7 @@ from vktrace.core.tensor import host_data, type_of
 # From the arguments to their leaves and the data of each, or None if the signature is another.
 Matcher = Callable[[Any], tuple[list[Any], list[Any]] | None]
 
-_SCALARS = (bool, int, float)
+_SCALARS = (bool, int, float, complex)
 
 
 class _Writer:

@@ -202,6 +202,16 @@ class DeviceModel:
     # Like `bytes_per_addition`, for a kernel that hardly touches memory.
     bytes_per_pair_addition: float = 0.1
 
+    # --- Fourier transforms and small matrices: reasoned from the limits above, and not yet fitted
+    # The points that a workgroup transforms where lines are short, and its most invocations.
+    fourier_points: int = 4096
+    largest_fourier_workgroup: int = 512
+    # One invocation factors a matrix of this order, and finds the eigenvalues of one of this order.
+    largest_tiny_matrix: int = 6
+    largest_rotated_matrix: int = 4
+    # The most columns that are eliminated one at a time, between matrix products.
+    widest_panel: int = 64
+
     # --- What one submission may hold: about half a second on a slow GPU, whose watchdog allows two
     submission_flops_per_core: float = 6e9
     submission_bytes_per_core: float = 5e8

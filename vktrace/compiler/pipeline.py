@@ -9,6 +9,8 @@ import numpy as np
 
 from vktrace.compiler.fusion.roots import Roots
 from vktrace.compiler.passes import loops
+from vktrace.compiler.passes.algorithms import with_algorithms
+from vktrace.compiler.passes.complex import complex_as_pairs
 from vktrace.compiler.passes.keys import keys_as_words
 from vktrace.compiler.passes.layout import choose_layout
 from vktrace.compiler.passes.legalize import legalize
@@ -32,6 +34,7 @@ from vktrace.compiler.target import Target
 from vktrace.compiler.whole_loops import loops_as_kernels
 from vktrace.core.environment import is_set
 from vktrace.core.graph import Graph
+from vktrace.core.options import exact_dtypes
 from vktrace.transforms.attention_pattern import recognise_attention
 
 
@@ -67,7 +70,7 @@ def _without_collections() -> Iterator[None]:
 
 def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozenset()) -> Program:
     """`donated` numbers the inputs whose memory the program may overwrite."""
-    with _without_collections():
+    with _without_collections(), exact_dtypes():
         program = _compile(graph, target, donated, allowance := Allowance(target.memory_bytes, target))
         if allowance.is_overdrawn_by(program):
             return _compile(graph, target, donated, Allowance(0, target))
@@ -76,7 +79,8 @@ def compile_graph(graph: Graph, target: Target, donated: frozenset[int] = frozen
 
 def _compile(graph: Graph, target: Target, donated: frozenset[int], allowance: Allowance) -> Program:
     remarks: list[str] = []
-    graph = _simplify_deeply(keys_as_words(graph), remarks, allowance)
+    graph = complex_as_pairs(with_algorithms(keys_as_words(graph), target))
+    graph = _simplify_deeply(graph, remarks, allowance)
     graph = loops_as_kernels(choose_layout(graph, target), target, remarks)
     hoist = functools.partial(without_invariants, allowance=allowance, find_stored=lambda x: Roots(x, target))
     graph = legalize(graph, target, hoist)

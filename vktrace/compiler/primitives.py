@@ -1,18 +1,23 @@
 """Primitives that exist only inside the compiler, where nothing is differentiated any more."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from vktrace.core import dtypes
-from vktrace.core.graph import Node
+from vktrace.core.graph import Graph, Node
 from vktrace.core.primitive import Primitive, constant
+from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.ops.checks import replaced
 from vktrace.ops.elementwise import Elementwise, elementwise
 from vktrace.ops.indexing import scatter, update_slice
 from vktrace.ops.view_family import View, view
-from vktrace.ops.views import concatenate_p, iota_p
+from vktrace.ops.views import concatenate, concatenate_p, cut_axis, iota_p, reshape, with_batch_axis
+from vktrace.transforms.scalar_graphs import apply_to_arrays
+from vktrace.transforms.subgraphs import split
 
 # A cheaper formula holds no function whose last digits could differ between two kernels.
 LEAST_INEXACT_COST = 4
@@ -120,6 +125,52 @@ fold_spans = Primitive(
     ],
 )
 scan_spans = Primitive("scan_spans", infer=lambda *xs, operator, reverse, span: xs[: len(operator.outputs)])
+
+
+def _lines_type(real: ArrayType, imag: ArrayType, roots: ArrayType, count: int) -> list[ArrayType]:
+    return [real.with_shape((real.shape[0], count, real.shape[2]))] * 2
+
+
+def _merged_batch(
+    primitive: Primitive, operands: Sequence[Tensor], size: int, *shared: Tensor, **params: Any
+) -> Any:
+    """The rule for `vmap` of a primitive whose first axis is a batch already."""
+    merged = [reshape(x, (size * x.shape[1], *x.shape[2:])) for x in operands]
+    results = primitive.bind([*merged, *shared], params)
+    return [reshape(x, (size, len(x) // size, *x.shape[1:])) for x in results], [True] * len(results)
+
+
+# `fourier` along the middle axis of [sheet, point, column], by parts. `roots` holds the roots of unity.
+fourier_lines: Primitive = Primitive(
+    "fourier_lines",
+    infer=_lines_type,
+    joint_batch=lambda operands, batched, size, count: _merged_batch(
+        fourier_lines, with_batch_axis(operands[:2], batched[:2], size), size, operands[2], count=count
+    ),
+)
+
+
+def _in_registers_types(*operands: ArrayType, body: Graph, counts: tuple[int, ...]) -> list[ArrayType]:
+    groups = zip(split(body.output_types, *counts), counts, strict=False)
+    return [ArrayType((operands[0].shape[0], count), group[0].dtype) for group, count in groups]
+
+
+def _column_by_column(*operands: Tensor, body: Graph, counts: tuple[int, ...]) -> list[Tensor]:
+    columns = apply_to_arrays(body, [cut_axis(x, 1, n, n + 1) for x in operands for n in range(x.shape[1])])
+    return [concatenate(group, 1) for group in split(columns, *counts)[:-1]]
+
+
+# `body`, a graph of scalars, for each row of the operands. Its inputs are those rows one after the other, and
+# its outputs make rows of the lengths `counts`. One invocation does it all.
+in_registers: Primitive = Primitive(
+    "in_registers",
+    infer=_in_registers_types,
+    expand=_column_by_column,
+    has_kernel=True,
+    joint_batch=lambda operands, batched, size, **params: _merged_batch(
+        in_registers, with_batch_axis(operands, batched, size), size, **params
+    ),
+)
 
 
 def _partial_type(x: ArrayType, length: int) -> ArrayType:

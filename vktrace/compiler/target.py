@@ -34,6 +34,7 @@ class Target:
     # Set only where kernels can require full subgroups of this size, with arithmetic, ballots and shuffles.
     subgroup_size: int | None = None
     int64: bool = False
+    float64: bool = False
     float_atomics: bool = False
     # Whether the SignedZeroInfNanPreserve execution mode may be requested for float32.
     preserves_nan: bool = False

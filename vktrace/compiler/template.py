@@ -86,6 +86,8 @@ class Template:
     # (roots, node) -> None. It makes roots of any further operands that it would read badly.
     store_operands: Rule | None = None
     epilogues: Epilogues = Epilogues.NONE
+    # An epilogue may read so many of its first results, which then have one shape.
+    results_in_hand: int = 1
     # (node, member) -> the reason why it cannot take this particular epilogue, or None.
     why_not_epilogue: Rule | None = None
     # (node) -> the results after the first that it stores only if something reads them.

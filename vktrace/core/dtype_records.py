@@ -1,7 +1,8 @@
 """One record for each dtype: what kind of number it is, and how kernels hold, spell and convert it.
 
 Kernels compute in 32 bits or more: 16-bit floats as `float`, and narrow integers extended to `int` or `uint`.
-They move elements in words: a `uint`, or for 64 bits a `uvec2`. Functions named np_* are in kernels/maths.
+They move elements in words: a `uint`, or for wider ones a vector of those. They only load and store complex
+numbers, which are otherwise pairs of real ones. Functions named np_* are in kernels/maths.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,8 +31,8 @@ class DTypeRecord:
     # How memory holds an element, on the host and on the device alike.
     dtype: np.dtype
     # NumPy's letter, except that bfloat16 is a float too.
-    kind: Literal["b", "i", "u", "f"]
-    # The dtypes that promote to this one in one step. "int" and "float" are Python's weakly typed scalars.
+    kind: Literal["b", "i", "u", "f", "c"]
+    # The dtypes that promote to this one in one step. Python's weakly typed scalars go by their types' names.
     promoted_from: tuple[str, ...]
     feature: Feature | None = None
 
@@ -59,6 +60,13 @@ INT64_FEATURE = Feature(
     sign=r"int64_t|np_to_u?int64",
     description="64-bit integers",
     remedy="use int32 or uint32.",
+)
+FLOAT64_FEATURE = Feature(
+    name="float64",
+    extension="GL_EXT_shader_explicit_arithmetic_types_float64",
+    sign=r"float64_t|f64vec|Double2x32",
+    description="float64 (Vulkan's shaderFloat64)",
+    remedy="use float32 or complex64, or turn `jax_enable_x64` off.",
 )
 
 
@@ -176,6 +184,52 @@ def _half(dtype: np.dtype, suffix: str, user_element: str) -> DTypeRecord:
     )
 
 
+def _double_literal(x: np.ndarray) -> str:
+    bits = int(x.view(np.uint64))
+    if np.isfinite(x) and (abs(x) > 1e-300 or bits == 0):
+        return f"{float(x)!r}lf" if x >= 0 else f"({float(x)!r}lf)"
+    return f"packDouble2x32(uvec2({bits % 2**32:#x}u, {bits >> 32:#x}u))"
+
+
+_FLOAT64 = DTypeRecord(
+    dtype=np.dtype(np.float64),
+    kind="f",
+    promoted_from=("float32",),
+    feature=FLOAT64_FEATURE,
+    arithmetic=np.dtype(np.float64),
+    glsl="float64_t",
+    vector="f64vec4",
+    user_element="float64_t",
+    literal=_double_literal,
+    from_bits=lambda word, part: f"packDouble2x32({word})",
+    to_bits=lambda elements: f"unpackDouble2x32({elements[0]})",
+    is_nonzero="!np_is_zero({x})",
+)
+
+
+def _complex(part: DTypeRecord, glsl: str, *promoted_from: str) -> DTypeRecord:
+    dtype = np.dtype(f"c{2 * part.dtype.itemsize}")
+    words, halves = ("uvec2", ("x", "y")) if dtype.itemsize == 8 else ("uvec4", ("xy", "zw"))
+
+    def pair(kind: str, spell: Callable[[str], str], fields: Sequence[str], whole: str) -> str:
+        return f"{kind}({', '.join(spell(f'{whole}.{field}') for field in fields)})"
+
+    return DTypeRecord(
+        dtype=dtype,
+        kind="c",
+        promoted_from=(part.dtype.name, *promoted_from),
+        feature=part.feature,
+        arithmetic=dtype,
+        glsl=glsl,
+        vector="",
+        user_element=glsl,
+        literal=lambda x: f"{glsl}({part.literal(x.real)}, {part.literal(x.imag)})",
+        from_bits=lambda word, _: pair(glsl, lambda half: part.from_bits(half, 0), halves, word),
+        to_bits=lambda elements: pair(words, lambda half: part.to_bits([half]), "xy", elements[0]),
+        is_nonzero=" || ".join(part.is_nonzero.format(x=f"{{x}}.{field}") for field in "xy"),
+    )
+
+
 RECORDS: dict[np.dtype, DTypeRecord] = {
     record.dtype: record
     for record in (
@@ -192,5 +246,8 @@ RECORDS: dict[np.dtype, DTypeRecord] = {
         # Most devices have no type for it, so a user's kernel sees its bits.
         _half(np.dtype(ml_dtypes.bfloat16), "bf16", user_element="uint16_t"),
         _FLOAT32,
+        _FLOAT64,
+        _complex(_FLOAT32, "vec2", "complex"),
+        _complex(_FLOAT64, "f64vec2", "complex64"),
     )
 }

@@ -73,8 +73,17 @@ class Graph:
 
     @functools.cached_property
     def _primitives(self) -> frozenset[Primitive]:
-        inner = (graph._primitives for node in self.nodes for graph in _subgraphs(node.params))
+        inner = (graph._primitives for node in self.nodes for graph in subgraphs(node.params))
         return frozenset(node.primitive for node in self.nodes).union(*inner)
+
+    @functools.cached_property
+    def _dtypes(self) -> frozenset[Any]:
+        own = (
+            x.type.dtype for values in (self.inputs, *(node.outputs for node in self.nodes)) for x in values
+        )
+        return frozenset(own).union(
+            *(graph._dtypes for node in self.nodes for graph in subgraphs(node.params))
+        )
 
     def interpret(self, arguments: Sequence[T], visit: Callable[[Node, list[T]], Sequence[T]]) -> list[T]:
         """Pass anything along the edges: `visit` maps a node and its operands to its results.
@@ -169,7 +178,7 @@ def holds_graph(param: Any) -> bool:
     return any(map(holds_graph, param)) if type(param) is tuple else isinstance(param, Graph)
 
 
-def _subgraphs(params: Mapping[str, Any]) -> Iterator[Graph]:
+def subgraphs(params: Mapping[str, Any]) -> Iterator[Graph]:
     for param in params.values():
         for item in param if isinstance(param, tuple) else (param,):
             if isinstance(item, Graph):
@@ -177,12 +186,28 @@ def _subgraphs(params: Mapping[str, Any]) -> Iterator[Graph]:
 
 
 def has_effects(primitive: Primitive, params: Mapping[str, Any]) -> bool:
-    return primitive.has_effect or any(graph.has_effects for graph in _subgraphs(params))
+    return primitive.has_effect or any(graph.has_effects for graph in subgraphs(params))
 
 
 def uses(graph: Graph, primitives: Collection[Primitive]) -> bool:
     """Whether any of the primitives is in the graph, or in a graph inside it."""
     return not graph._primitives.isdisjoint(primitives)
+
+
+def has_dtypes(graph: Graph, dtypes: Collection[Any]) -> bool:
+    """Whether a value has any of the dtypes, in the graph or in a graph inside it."""
+    return not graph._dtypes.isdisjoint(dtypes)
+
+
+def with_subgraphs(params: Mapping[str, Any], rewrite: Callable[[Graph], Graph]) -> dict[str, Any]:
+    """A node's attributes, with each graph among them rewritten."""
+
+    def rewritten(param: Any) -> Any:
+        if not holds_graph(param):
+            return param
+        return rewrite(param) if isinstance(param, Graph) else tuple(map(rewritten, param))
+
+    return {name: rewritten(param) for name, param in params.items()}
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:

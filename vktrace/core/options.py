@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from vktrace.core.environment import is_true
 from vktrace.core.errors import ArgumentError
 
 # JAX's names, and for each the fastest of our three ways to multiply float32 that is at least as accurate.
@@ -23,15 +24,22 @@ DEFAULT_PRECISIONS = (None, "default", "fastest")
 
 class Options(NamedTuple):
     jax_default_matmul_precision: str | None = None
+    jax_enable_x64: bool = False
+    # What `dtype=float64` means while the option above is off.
+    jax_explicit_x64_dtypes: str = "warn"
 
 
 # The values that each option takes.
-_ALLOWED: dict[str, tuple[Any, ...]] = {"jax_default_matmul_precision": (*DEFAULT_PRECISIONS, *PRECISIONS)}
+_ALLOWED: dict[str, tuple[Any, ...]] = {
+    "jax_default_matmul_precision": (*DEFAULT_PRECISIONS, *PRECISIONS),
+    "jax_enable_x64": (False, True),
+    "jax_explicit_x64_dtypes": ("warn", "allow", "error"),
+}
 
 
 class _State(threading.local):
     # One value for all threads, since it is only ever assigned to the class.
-    shared = Options()
+    shared = Options(jax_enable_x64=is_true("JAX_ENABLE_X64"))
     overrides: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -43,15 +51,12 @@ def in_force() -> Options:
     return _state.shared._replace(**_state.overrides) if _state.overrides else _state.shared
 
 
-def check_name(name: Any) -> None:
-    if name not in Options._fields:
-        raise ArgumentError(
-            f"vktrace has no option {name!r}.", f"the options are {', '.join(map(repr, Options._fields))}."
-        )
+def has_x64() -> bool:
+    """`in_force().jax_enable_x64`, quickly enough to ask for each Python scalar."""
+    return _state.overrides.get("jax_enable_x64", _state.shared.jax_enable_x64)
 
 
 def _check(name: str, value: Any) -> None:
-    check_name(name)
     allowed = _ALLOWED[name]
     if not any(type(value) is type(each) and value == each for each in allowed):
         raise ArgumentError(f"{name} cannot be {value!r}.", f"use one of {', '.join(map(repr, allowed))}.")
@@ -71,3 +76,10 @@ def overridden(name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         _state.overrides = outer
+
+
+@contextlib.contextmanager
+def exact_dtypes() -> Iterator[None]:
+    """For code that rewrites a graph. Every dtype means itself, and none widens unless it is asked to."""
+    with overridden("jax_enable_x64", False), overridden("jax_explicit_x64_dtypes", "allow"):
+        yield

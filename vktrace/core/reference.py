@@ -11,6 +11,7 @@ from vktrace.core.tracing import trace
 
 # Set while float32 values are carried as float64, for an answer with next to no rounding error.
 double_precision: ContextVar[bool] = ContextVar("double_precision", default=False)
+_DOUBLED = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
 
 
 def evaluate(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -40,7 +41,7 @@ def expansion(node: Node) -> Graph:
 
 
 def _held_as(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return np.asarray(x, np.float64 if dtype == dtypes.FLOAT32 and double_precision.get() else dtype)
+    return np.asarray(x, _DOUBLED.get(dtype, dtype) if double_precision.get() else dtype)
 
 
 def widened(x: np.ndarray) -> np.ndarray:

@@ -13,12 +13,13 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.key_dtype import KEY, not_numbers
+from vktrace.core.options import has_x64
 from vktrace.core.types import ArrayType, Shape
 
+# For each of Python's types: without `jax_enable_x64`, and with it.
 _WEAK_SCALARS = {
-    bool: ArrayType((), dtypes.BOOL),
-    int: ArrayType((), dtypes.INT32, True),
-    float: ArrayType((), dtypes.FLOAT32, True),
+    python_type: tuple(ArrayType((), dtype, weak_type=True) for dtype in both)
+    for python_type, both in dtypes.PYTHON_TYPES.items()
 }
 
 
@@ -104,6 +105,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self._scalar("`float()`", self.to_host))
 
+    def __complex__(self) -> complex:
+        return complex(self._scalar("`complex()`", self.to_host))
+
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS or self.ndim:
             raise DTypeError(f"Only an integer scalar can serve as a Python integer, not {self.type}.")
@@ -141,17 +145,17 @@ def type_of(x: Any) -> ArrayType:
     if isinstance(x, Tensor):
         return x.type
     if type(x) in _WEAK_SCALARS:
-        return _WEAK_SCALARS[type(x)]
+        return _WEAK_SCALARS[type(x)][has_x64()]
     if isinstance(x, np.ndarray | np.generic):
         if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
             raise ArgumentError("A masked array would lose its mask.", "call `.filled(value)` on it first.")
         return ArrayType(x.shape, dtypes.of_host(x.dtype))
     for python_type, weak in _WEAK_SCALARS.items():
         if isinstance(x, python_type):
-            return weak
+            return weak[has_x64()]
     if isinstance(x, ArrayType):
         return x
-    if isinstance(x, complex) or (hasattr(x, "__array__") and not isinstance(x, type)):
+    if hasattr(x, "__array__") and not isinstance(x, type):
         return type_of(np.asarray(x))
     hint = "convert it with `jnp.array(...)`." if isinstance(x, list | tuple) else None
     raise ArgumentError(f"Expected an array or a number, but got {type(x).__name__}: {x!r:.60}.", hint)
@@ -159,7 +163,7 @@ def type_of(x: Any) -> ArrayType:
 
 def host_data(x: Any, declared: ArrayType) -> np.ndarray:
     """The data of a NumPy array or a Python scalar, in the dtype that `type_of` gave it."""
-    if declared is _WEAK_SCALARS.get(type(x)) and -(2**31) <= x < 2**31:
+    if declared in _WEAK_SCALARS.get(type(x), ()) and abs(x) < 2**31:
         return np.asarray(x, declared.dtype)  # It fits, and NumPy's range check outlasts an eager call.
     if isinstance(x, ArrayType):
         raise ArgumentError(f"{x!r} has no data.", "it suits `eval_shape`, `make_graph` and `lower` only.")

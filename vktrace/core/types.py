@@ -40,7 +40,7 @@ class ArrayType:
         found = _interned.get((shape, dtype, weak_type))
         if found is not None:
             return found
-        shape, dtype = tuple(map(operator.index, shape)), dtypes.canonical(dtype)
+        shape, dtype = tuple(map(operator.index, shape)), dtypes.exact(dtype)
         if any(length < 0 for length in shape):
             raise ShapeError(f"The shape {shape} has a negative length.")
         made, size = super().__new__(cls), math.prod(shape)
@@ -79,3 +79,17 @@ class ArrayType:
     def __repr__(self) -> str:
         weak = ", weak_type=True" if self.weak_type else ""
         return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype}{weak})"
+
+
+class _AnyArrayType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, ArrayType)
+
+
+class ShapeDtypeStruct(ArrayType, metaclass=_AnyArrayType):
+    """A shape and a dtype with no data. As for an array, float64 needs `jax_enable_x64`."""
+
+    __slots__ = ()
+
+    def __new__(cls, shape: Iterable[int], dtype: Any, weak_type: bool = False) -> Any:
+        return ArrayType(shape, dtypes.canonical(dtype), weak_type)

@@ -29,11 +29,13 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(
         ["axis", "length", "size", "stride", "dilation", "rank", "count", "const_count", "carry_count"], int
     ),
-    **dict.fromkeys(["reverse", "weak_type", "is_largest"], bool),
-    **dict.fromkeys(["body", "condition", "operator"], Graph),
+    **dict.fromkeys(
+        ["reverse", "weak_type", "is_largest", "is_unit", "is_transposed", "is_full", "has_vectors"], bool
+    ),
+    **dict.fromkeys(["body", "condition", "operator", "matvec", "solve", "transpose_solve"], Graph),
     **dict.fromkeys(["shape", "order", "axes", "starts", "stops", "strides", "padding", "branches"], tuple),
     **dict.fromkeys(["mode", "precision"], str),
-    "fill": int | float,
+    "fill": int | float | complex,
     "dtype": np.dtype,
     "value": Literal,
     "rule": Derivative,
@@ -45,6 +47,7 @@ _KINDS: dict[str, Any] = {
 
 _LOCAL = {"copy", "pure_callback", "add_product", "serial_fold", "rotate"}
 _LOCAL |= {"rank_of_large", "rank_of_small", "ranked_position", "filter_lines", "line_filter_gradient"}
+_LOCAL |= {"in_registers"}
 
 
 def _is_portable(primitive: Primitive) -> bool:
@@ -87,6 +90,8 @@ class Encoder:
             return param
         if isinstance(param, float):
             return {"float": param.hex()}
+        if isinstance(param, complex):
+            return {"complex": [param.real.hex(), param.imag.hex()]}
         if isinstance(param, Geometry):
             return {"geometry": self._param(tuple(param))}
         if type(param) is tuple:
@@ -190,6 +195,7 @@ class Decoder:
             return Geometry(*self._param(content, depth))
         readers: dict[str, Any] = {
             "float": float.fromhex,
+            "complex": lambda parts: complex(*map(float.fromhex, parts)),
             "dtype": _DTYPES.__getitem__,
             "constant": self._constant,
             "rule": lambda name: _missing_rule(str(name)),

@@ -12,8 +12,8 @@ from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._logic import isnan, signbit, where
 from vktrace.numpy._options import refuse_out
+from vktrace.ops import complex, transcendental, views
 from vktrace.ops import elementwise as ew
-from vktrace.ops import transcendental, views
 from vktrace.ops.checks import check_dtype
 from vktrace.ops.promotion import ArrayLike, align, broadcast, floating, like, numeric, widened
 
@@ -154,22 +154,29 @@ def positive(x: ArrayLike, /) -> Tensor:
     return as_tensor(x)
 
 
+@fused("val")
 def real(val: ArrayLike, /) -> Tensor:
-    """`val` itself, since there are no complex arrays."""
-    return as_tensor(val)
+    """The real part."""
+    return complex.real(as_tensor(val))
+
+
+@fused("x")
+def conjugate(x: ArrayLike, /) -> Tensor:
+    """The complex conjugate."""
+    return complex.conj(as_tensor(x))
 
 
 @fused("val")
 def imag(val: ArrayLike, /) -> Tensor:
-    """Zeros, since there are no complex arrays."""
-    return views.zeros(type_of(val))
+    """The imaginary part."""
+    return complex.imag(as_tensor(val))
 
 
 @fused("x")
 def absolute(x: ArrayLike, /) -> Tensor:
     """The absolute value."""
     x = as_tensor(x)
-    return x if x.dtype.kind in "bu" else ew.absolute(x)
+    return x if x.dtype.kind in "bu" else complex.magnitude(x)
 
 
 @fused("x")
@@ -324,4 +331,4 @@ def lcm(x1: ArrayLike, x2: ArrayLike) -> Tensor:
 
 
 abs, around, mod, pow, true_divide = absolute, round, remainder, power, divide
-conj = conjugate = real
+conj = conjugate

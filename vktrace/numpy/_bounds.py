@@ -16,6 +16,8 @@ from vktrace.ops.promotion import as_index
 from vktrace.ops.reductions import reduce_max, reduce_min
 from vktrace.transforms.effects import report_p
 
+_OWN_PACKAGES = ("numpy", "lax", "nn", "random", "scipy", "ops", "compiler")
+
 
 @dataclass(frozen=True)
 class _OutOfRange:
@@ -41,7 +43,7 @@ def _is_our_own_indexing() -> bool:
     while frame is not None and frame.f_globals.get("__name__") in (__name__, "vktrace.numpy._at"):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""
-    return module.startswith(("vktrace.numpy.", "vktrace.lax.", "vktrace.nn.", "vktrace.random."))
+    return module.startswith(tuple(f"vktrace.{name}." for name in _OWN_PACKAGES))
 
 
 def check_bounds(indexed: ArrayType, plan: Plan, data: Sequence[Any], wrap: bool) -> None:

@@ -12,6 +12,9 @@ _FAMILIES: dict[Collection[np.dtype], str] = {
     dtypes.FLOATS: "floating-point",
     dtypes.INTEGERS: "integer",
     dtypes.NUMBERS: "numeric",
+    dtypes.REAL_NUMBERS: "real",
+    dtypes.COMPLEX: "complex",
+    dtypes.INEXACT: "floating-point or complex",
     dtypes.BITS: "integer or boolean",
 }
 

@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.core.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, SIGNED
+from vktrace.core.dtypes import (
+    ALL,
+    BITS,
+    BOOL,
+    COMPLEX,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    REAL_NUMBERS,
+    SIGNED,
+)
 from vktrace.core.errors import ArgumentError, DTypeError
 from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import Primitive, Rule
@@ -22,6 +33,7 @@ from vktrace.ops.views import cut_axis, full, reshape, restore_axes, zeros
 class Elementwise(Primitive):
     # A GLSL expression for each dtype of the last operand. Operands are {x}, {y}, {z} and {w}, their GLSL
     # type is {T} and their dtype's width is {bits}. Functions named np_* come from kernels/maths.
+    # Complex operands need none, because compiler/passes/complex/ takes them apart.
     glsl: Mapping[np.dtype, str] = field(default_factory=dict)
     # Roughly how many additions it is worth, for deciding between computing a value twice and storing it.
     cost: int = 1
@@ -92,7 +104,7 @@ multiply: Elementwise = elementwise(
 
 
 def _divide_numpy(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+    return x / y if x.dtype.kind in "fc" else (x - np.fmod(x, y)) // y
 
 
 # Integers divide towards zero, and the remainder takes the dividend's sign, as in C. Both are 0 for y = 0.
@@ -106,7 +118,7 @@ divide: Elementwise = elementwise(
 )
 remainder = elementwise(
     "remainder",
-    dtypes=NUMBERS,
+    dtypes=REAL_NUMBERS,
     numpy=np.fmod,
     glsl="np_fmod({x}, {y})",
     jvp=(lambda tangent, out, x, y: tangent, lambda tangent, out, x, y: -tangent * round_even((x - out) / y)),
@@ -181,8 +193,8 @@ not_equal: Elementwise = _comparison(
 )
 less = _comparison("less", "<", operator.lt)
 less_equal = _comparison("less_equal", "<=", operator.le)
-is_nan = elementwise("is_nan", dtypes=FLOATS, numpy=np.isnan, glsl="np_isnan({x})", result=BOOL)
-is_finite = elementwise("is_finite", dtypes=FLOATS, numpy=np.isfinite, glsl="np_isfinite({x})", result=BOOL)
+is_nan = elementwise("is_nan", dtypes=INEXACT, numpy=np.isnan, glsl="np_isnan({x})", result=BOOL)
+is_finite = elementwise("is_finite", dtypes=INEXACT, numpy=np.isfinite, glsl="np_isfinite({x})", result=BOOL)
 
 bitwise_and: Elementwise = elementwise(
     "bitwise_and", dtypes=BITS, numpy=np.bitwise_and, glsl={INTEGERS: "{x} & {y}", BOOLS: "{x} && {y}"}
@@ -235,7 +247,7 @@ select: Elementwise = Elementwise(
 
 
 def _convert_numpy(x: np.ndarray, dtype: np.dtype, weak_type: bool) -> np.ndarray:
-    x = widened(x)
+    x = widened(x if dtype in COMPLEX or dtype == BOOL else x.real)
     if x.dtype.kind != "f" or dtype not in INTEGERS:
         return x  # The evaluator gives every result its declared dtype.
     limits, exact = np.iinfo(dtype), np.nan_to_num(x.astype(np.float64))
@@ -252,7 +264,8 @@ def _convert_type(x: ArrayType, dtype: np.dtype, weak_type: bool) -> ArrayType:
     return ArrayType(x.shape, dtype, weak_type)
 
 
-# Floats saturate when they become integers, and NaN becomes 0. The compiler writes this one's GLSL.
+# Floats saturate when they become integers, and NaN becomes 0. A complex number loses its imaginary part.
+# The compiler writes this one's GLSL.
 convert_p: Elementwise = Elementwise(
     "convert",
     infer=_convert_type,
@@ -271,14 +284,15 @@ def convert(x: Tensor, dtype: np.dtype, weak_type: bool = False) -> Tensor:
 
 
 def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
-    if x.dtype.itemsize != dtype.itemsize or not NUMBERS.issuperset((x.dtype, dtype)):
-        raise DTypeError(f"bitcast needs numeric dtypes of one width, but got {x} and {dtype}.")
+    if x.dtype.itemsize != dtype.itemsize or not REAL_NUMBERS.issuperset((x.dtype, dtype)):
+        raise DTypeError(f"bitcast needs real dtypes of one width, but got {x} and {dtype}.")
     return x.with_dtype(dtype)
 
 
 bitcast: Elementwise = Elementwise(
     "bitcast",
     infer=_bitcast_type,
-    numpy=lambda x, dtype: (x.astype(np.float32) if x.dtype == np.float64 else x).view(dtype),
+    # The reference may hold float32 as float64.
+    numpy=lambda x, dtype: (x if x.itemsize == dtype.itemsize else x.astype(np.float32)).view(dtype),
     batch=lambda x, dtype: bitcast(x, dtype=dtype),
 )

@@ -14,7 +14,7 @@ from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import views
 from vktrace.ops.checks import listed
-from vktrace.ops.elementwise import convert, maximum, minimum
+from vktrace.ops.elementwise import convert, maximum, minimum, select
 
 # A tensor, a NumPy array or a Python scalar.
 ArrayLike = Any
@@ -28,20 +28,26 @@ def common_dtype(*operands: ArrayLike) -> tuple[np.dtype, bool]:
 
 
 def inexact(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype in dtypes.FLOATS else dtypes.FLOAT32
+    if dtype in dtypes.INEXACT:
+        return dtype
+    return dtypes.default(float) if dtype.itemsize == 8 else dtypes.FLOAT32
 
 
 def wide_float(dtype: np.dtype) -> np.dtype:
-    """The float of at least 32 bits in which values of this dtype are worked on."""
+    """The inexact dtype of at least 32 bits in which values of this dtype are worked on."""
     return dtypes.widened(inexact(dtype))
 
 
 def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
-    """`x` as a tensor of this dtype. Host integers go there directly, so they need not fit in 32 bits."""
+    """`x` as a tensor of this dtype. Host numbers go there directly, so they need not fit in 32 bits."""
     if isinstance(x, Tensor):
         return convert(x, dtype, weak_type)
     declared = type_of(x)
-    if declared.dtype in dtypes.INTEGERS and dtype in dtypes.FLOATS:
+    if dtypes.real_of(dtype) == dtypes.FLOAT64 and (
+        declared.dtype not in dtypes.COMPLEX or dtype.kind == "c"
+    ):
+        return user_literal(np.asarray(x, dtype), weak_type)  # With all of its digits.
+    if declared.dtype in dtypes.INTEGERS and dtype in dtypes.INEXACT:
         return user_literal(
             dtypes.narrow(np.asarray(float(x) if isinstance(x, int) else x), dtype), weak_type
         )
@@ -50,7 +56,8 @@ def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
         if host.dtype.itemsize > 4 and (dtype.itemsize > 4 or np.any(host >= 2**31)):
             return user_literal(dtypes.narrow(host, dtype), weak_type)
     host = host_data(x, declared)
-    if not declared.ndim and (dtype in dtypes.FLOATS or dtype == declared.dtype):
+    holds_it = dtype in (dtypes.COMPLEX if declared.dtype in dtypes.COMPLEX else dtypes.INEXACT)
+    if not declared.ndim and (holds_it or dtype == declared.dtype):
         return user_literal(dtypes.narrow(host, dtype), weak_type)  # It saves an eager call a submission.
     return convert(user_literal(host, declared.weak_type), dtype, weak_type)
 
@@ -101,6 +108,11 @@ def align(operation: str, *operands: ArrayLike, to_float: bool = False) -> list[
     return broadcast(operation, *promote(*operands, to_float=to_float))
 
 
+def choose(condition: Tensor, x: ArrayLike, y: ArrayLike) -> Tensor:
+    """`where`, for the layers beneath `vktrace.numpy`."""
+    return select(*broadcast("select", condition, *promote(x, y)))
+
+
 def one_axis(axis: Any, ndim: int) -> int:
     """`axis` counted from the front."""
     try:
@@ -136,7 +148,7 @@ def _sequence(items: Any) -> tuple[Any, ...]:
 
 
 def floating(x: ArrayLike) -> Tensor:
-    """`x` itself if it holds floats, and otherwise as float32."""
+    """`x` itself if it is inexact, and otherwise as floats."""
     return promote(x, to_float=True)[0]
 
 
@@ -171,6 +183,11 @@ def narrowed_if_half(result: Tensor, dtype: np.dtype) -> Tensor:
 
 def like(x: Tensor, model: Tensor) -> Tensor:
     return convert(x, model.dtype, model.weak_type)
+
+
+def as_position(x: Tensor) -> Tensor:
+    """int32 positions or counts, as the user gets them."""
+    return convert(x, dtypes.default(int))
 
 
 def as_index(operation: str, x: ArrayLike) -> Tensor:

@@ -39,7 +39,7 @@ class Cumulative(Fold):
 def _exact(x: np.ndarray) -> np.ndarray:
     """NumPy sums pairwise along one axis only, so the reference folds floats in float64."""
     x = widened(x)
-    return x.astype(np.float64) if x.dtype.kind == "f" else x
+    return x.astype(np.result_type(x, np.float64)) if x.dtype.kind in "fc" else x
 
 
 def _reduction(
@@ -133,7 +133,7 @@ def position_of(extreme: Reduction, x: Tensor, axis: int) -> Tensor:
 def position_in_two_passes(x: Tensor, axis: int, is_largest: bool) -> Tensor:
     extreme = reduce_max if is_largest else reduce_min
     found = ew.equal(x, views.restore_axes(extreme.over(x, [axis]), [axis], x.shape))
-    if x.dtype in dtypes.FLOATS:
+    if x.dtype in dtypes.INEXACT:
         found = ew.bitwise_or(found, ew.is_nan(x))
     positions = views.iota(x.shape, axis)
     return reduce_min.over(ew.select(found, positions, views.full(positions.type, x.shape[axis] - 1)), [axis])

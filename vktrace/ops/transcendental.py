@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.core.dtypes import FLOATS, NUMBERS
+from vktrace.core.dtypes import FLOAT64, FLOATS, INEXACT, NUMBERS
 from vktrace.core.primitive import Primitive, Rule
 from vktrace.core.tensor import Tensor
 from vktrace.ops.elementwise import Elementwise, elementwise, round_even, select
 from vktrace.ops.views import full, zeros
 
+_ONLY_REAL = ("cbrt", "erf", "erfc", "erf_inv", "lgamma")
+# Each Bernoulli number B(2k) over 2k.
+_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
+
 
 def _function(name: str, numpy: Callable[..., Any], *jvp: Rule, cost: int = 8) -> Elementwise:
     operands = ", ".join(["{x}", "{y}"][: len(jvp)])
-    return elementwise(name, dtypes=FLOATS, numpy=numpy, glsl=f"np_{name}({operands})", jvp=jvp, cost=cost)
+    dtypes = FLOATS if name in _ONLY_REAL else INEXACT
+    return elementwise(name, dtypes=dtypes, numpy=numpy, glsl=f"np_{name}({operands})", jvp=jvp, cost=cost)
 
 
 def _each(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -39,6 +44,21 @@ def _lgamma(x: float) -> float:
         return math.inf
 
 
+def _logistic(x: np.ndarray) -> np.ndarray:
+    x = x.astype(np.result_type(x, np.float64))
+    decay = np.exp(np.where(x.real < 0, x, -x))
+    return np.where(x.real < 0, decay, 1) / (1 + decay)
+
+
+def _arctan2(y: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)) if x.dtype.kind == "c" else np.arctan2(y, x)
+
+
+def _arccosh_slope(x: Tensor) -> Tensor:
+    # Left of the imaginary axis, the root of the product has the other sign.
+    return rsqrt((x - 1) * (x + 1)) if x.dtype in FLOATS else rsqrt(x - 1) * rsqrt(x + 1)
+
+
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 exp = _function("exp", np.exp, lambda tangent, out, x: tangent * out)
@@ -53,7 +73,7 @@ rsqrt = _function("rsqrt", lambda x: 1 / np.sqrt(x), lambda tangent, out, x: tan
 cbrt = _function("cbrt", np.cbrt, lambda tangent, out, x: tangent / (3 * (out * out)))
 logistic = _function(
     "logistic",
-    lambda x: np.exp(-np.logaddexp(0, -np.float64(x))),
+    _logistic,
     lambda tangent, out, x: tangent * (out * (1 - out)),
 )
 
@@ -66,7 +86,7 @@ arccos = _function("arccos", np.arccos, lambda tangent, out, x: -tangent * rsqrt
 arctan = _function("arctan", np.arctan, lambda tangent, out, x: tangent / (1 + x * x))
 arctan2 = _function(
     "arctan2",
-    np.arctan2,
+    _arctan2,
     lambda tangent, out, y, x: tangent * (x / (x * x + y * y)),
     lambda tangent, out, y, x: -tangent * (y / (x * x + y * y)),
 )
@@ -75,7 +95,7 @@ sinh = _function("sinh", np.sinh, lambda tangent, out, x: tangent * cosh(x))
 cosh: Elementwise = _function("cosh", np.cosh, lambda tangent, out, x: tangent * sinh(x))
 tanh = _function("tanh", np.tanh, lambda tangent, out, x: tangent * ((1 - out) * (1 + out)))
 arcsinh = _function("arcsinh", np.arcsinh, lambda tangent, out, x: tangent * rsqrt(x * x + 1))
-arccosh = _function("arccosh", np.arccosh, lambda tangent, out, x: tangent * rsqrt((x - 1) * (x + 1)))
+arccosh = _function("arccosh", np.arccosh, lambda tangent, out, x: tangent * _arccosh_slope(x))
 arctanh = _function("arctanh", np.arctanh, lambda tangent, out, x: tangent / ((1 - x) * (1 + x)))
 
 erf = _function("erf", _each(math.erf), lambda tangent, out, x: tangent * (_ERF_SLOPE * exp(-(x * x))))
@@ -89,12 +109,12 @@ def digamma(x: Tensor) -> Tensor:
     """The slope of lgamma: reflect to the right, step up to where the asymptotic series holds, and sum it."""
     is_left = x < 0.5
     right = select(is_left, 1 - x, x)
-    far = right + 6
-    inverse_square = 1 / (far * far)
-    series = (
-        log(far) - 0.5 / far - inverse_square * (1 / 12 - inverse_square * (1 / 120 - inverse_square / 252))
-    )
-    value = series - sum(1 / (right + step) for step in range(6))
+    steps, terms = (12, 7) if x.dtype == FLOAT64 else (6, 3)
+    far = right + steps
+    inverse_square, series = 1 / (far * far), zeros(x.type)
+    for coefficient in reversed(_DIGAMMA_SERIES[:terms]):
+        series = inverse_square * (coefficient + series)
+    value = log(far) - 0.5 / far - series - sum(1 / (right + step) for step in range(steps))
     # The cotangent has the period 1, and taking that out first keeps its poles on the integers.
     angle = math.pi * select(is_left, x - round_even(x), full(x.type, 0.25))
     left = select(angle == 0, full(x.type, math.nan), value - math.pi * cos(angle) / sin(angle))
@@ -105,7 +125,7 @@ lgamma = _function("lgamma", _each(_lgamma), lambda tangent, out, x: tangent * d
 
 
 def _power_numpy(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    if x.dtype.kind == "f":
+    if x.dtype.kind in "fc":
         return np.power(x, y)
     # NumPy refuses negative integer exponents. Rounding towards zero leaves only the bases 1 and -1.
     return np.where(y < 0, np.where(np.abs(x) == 1, np.power(x, y & 1), 0), np.power(x, np.maximum(y, 0)))

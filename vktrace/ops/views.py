@@ -270,7 +270,7 @@ pad_p: View = view(
 )
 
 
-def pad(x: Tensor, padding: Sequence[tuple[int, int, int]], fill: bool | int | float = 0) -> Tensor:
+def pad(x: Tensor, padding: Sequence[tuple[int, int, int]], fill: complex = 0) -> Tensor:
     """Surround and interleave `x` with the Python scalar `fill`."""
     if len(padding) == x.ndim and not any(map(any, padding)):
         return x

@@ -47,7 +47,7 @@ class NumpyExecutable(Executable):
 class NumpyDevice(Device):
     platform = "numpy"
     name = "NumPy"
-    target = Target(int64=True)
+    target = Target(int64=True, float64=True)
 
     def upload(self, host: np.ndarray) -> Buffer:
         return NumpyBuffer(self, np.array(host, order="C"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
-from vktrace.core.graph import Graph
+from vktrace.core.graph import Graph, has_dtypes
 from vktrace.core.primitive import Primitive, constant
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace
@@ -19,7 +19,7 @@ from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.checks import check_axes, check_same_shape, listed, replaced
-from vktrace.ops.promotion import promote
+from vktrace.ops.promotion import common_dtype, promote, wide_float
 from vktrace.transforms.forward import Tangent, jvp_graph
 from vktrace.transforms.reverse import vjp_graph
 from vktrace.transforms.scalar_graphs import apply_to_arrays, scalar_graph
@@ -130,7 +130,7 @@ class _Steps:
 
 
 def _recurrence(matrix: Matrix, terms: Sequence[Tangent], axis: int, reverse: bool) -> list[Tangent]:
-    """Solves `z[t] = matrix[t] @ z[t - 1] + terms[t]` in float32, leaving out all that is plainly zero."""
+    """Solves `z[t] = matrix[t] @ z[t - 1] + terms[t]` in 32 bits or more, leaving out all that is plainly zero."""
     # The product of many steps has an entry wherever a path leads from the column to the row.
     entries = set(matrix)
     for middle in range(len(terms)):
@@ -157,16 +157,16 @@ def _recurrence(matrix: Matrix, terms: Sequence[Tangent], axis: int, reverse: bo
         return results
 
     known = {**matrix, **{(row, -1): term for row, term in given.items()}}
-    zeros = views.zeros(known[min(given), -1].type.with_dtype(dtypes.FLOAT32))
-    state = [ew.convert(known.get(field, zeros), dtypes.FLOAT32) for field in fields]
+    dtype = wide_float(common_dtype(*known.values())[0])
+    zeros = views.zeros(known[min(given), -1].type.with_dtype(dtype))
+    state = [ew.convert(known.get(field, zeros), dtype) for field in fields]
     params: dict[str, Any] = {
-        "operator": scalar_graph(compose, [dtypes.FLOAT32] * 2 * len(fields)),
+        "operator": scalar_graph(compose, [dtype] * 2 * len(fields)),
         "axis": axis,
         "reverse": reverse,
     }
-    solved = (
-        associative_scan_p.bind(state, params) if len(state) <= MAX_STATE_WORDS else _expand(*state, **params)
-    )
+    fits = len(state) * words_each([zeros.type]) <= MAX_STATE_WORDS
+    solved = associative_scan_p.bind(state, params) if fits else _expand(*state, **params)
     return [dict(zip(live, solved, strict=False)).get(n) for n in range(len(terms))]
 
 
@@ -182,7 +182,16 @@ def _where_first(steps: _Steps, firsts: Sequence[Tangent], others: Sequence[Tang
     return list(itertools.starmap(choose, zip(firsts, others, steps.totals, strict=True)))
 
 
+def _rounds_if_complex(xs: Sequence[Tensor], operator: Graph, **params: Any) -> Graph | None:
+    """A step that takes conjugates has no single slope, so complex scans are differentiated as they expand."""
+    if not has_dtypes(operator, dtypes.COMPLEX):
+        return None
+    return trace(lambda *own: _expand(*own, operator=operator, **params), [x.type for x in xs]).graph
+
+
 def _jvp(xs: Sequence[Tensor], tangents: Sequence[Tangent], operator: Graph, axis: int, reverse: bool) -> Any:
+    if rounds := _rounds_if_complex(xs, operator, axis=axis, reverse=reverse):
+        return jvp_graph(rounds, xs, tangents)
     steps = _Steps(xs, operator, axis, reverse)
     direct = jvp_graph(steps.graph, steps.operands, [*[None] * len(xs), *tangents])[1]
     terms = _where_first(steps, tangents, direct)
@@ -190,6 +199,8 @@ def _jvp(xs: Sequence[Tensor], tangents: Sequence[Tangent], operator: Graph, axi
 
 
 def _vjp(xs: Sequence[Tensor], active: Sequence[bool], operator: Graph, axis: int, reverse: bool) -> Any:
+    if rounds := _rounds_if_complex(xs, operator, axis=axis, reverse=reverse):
+        return vjp_graph(rounds, xs, active)
     steps = _Steps(xs, operator, axis, reverse)
 
     def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:

@@ -9,7 +9,9 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from vktrace.core.graph import Graph, uses
+from vktrace.core.options import has_x64
 from vktrace.core.primitive import Primitive
+from vktrace.core.reference import double_precision
 from vktrace.core.source import SourceLine, attributed_to
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import ArrayType
@@ -66,7 +68,10 @@ def _call_numpy(
     *operands: np.ndarray, function: HostFunction, results: tuple[ArrayType, ...], **params: Any
 ) -> list[np.ndarray]:
     # The reference may hold float32 as float64. The copy also keeps the function from changing an array.
-    own = [np.array(x, np.float32 if x.dtype == np.float64 else None) for x in operands]
+    narrows = double_precision.get() and not has_x64()
+    own = [
+        np.array(x, dtypes.of_host(x.dtype) if narrows and x.dtype.kind in "fc" else None) for x in operands
+    ]
     return function(own, results) or [np.zeros(TOKEN.shape, TOKEN.dtype)]
 
 

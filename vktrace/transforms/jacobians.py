@@ -19,7 +19,7 @@ from vktrace.transforms.batching import vmap
 from vktrace.transforms.forward import jvp, jvp_graph, split_aux
 from vktrace.transforms.linear_map import LinearMap, Signature
 from vktrace.transforms.pruning import pruned
-from vktrace.transforms.reverse import partially_applied, refuse_complex, vjp
+from vktrace.transforms.reverse import check_holomorphic, partially_applied, vjp
 from vktrace.transforms.subgraphs import chosen, split, spread, types_of
 
 Function = Callable[..., Any]
@@ -68,13 +68,13 @@ def jacfwd(
     >>> vktrace.jacfwd(jnp.sin)(jnp.zeros(3)).shape
     (3, 3)
     """
-    refuse_complex(holomorphic)
 
     @functools.wraps(fun, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         partial, primals = partially_applied(fun, argnums, args, kwargs)
         leaves, structure = tree.flatten_tensors(tuple(primals))
         _check_floats("jacfwd", "arguments", leaves)
+        check_holomorphic("jacfwd", "arguments", leaves, holomorphic)
 
         def column(*tangents: Tensor) -> Any:
             return jvp(partial, primals, structure.unflatten(tangents), has_aux)[1:]  # type: ignore[arg-type]
@@ -82,6 +82,7 @@ def jacfwd(
         size = sum(x.size for x in leaves)
         columns, *aux = vmap(column, out_axes=(-1, None) if has_aux else -1, axis_size=size)(*_basis(leaves))
         stacks, outer = tree.flatten(columns)
+        check_holomorphic("jacfwd", "results", stacks if holomorphic else [], holomorphic)
         result = _nested([_blocks(x, x.ndim - 1, leaves) for x in stacks], outer, structure, argnums)
         return (result, *aux) if has_aux else result
 
@@ -96,7 +97,6 @@ def jacrev(
     allow_int: bool = False,
 ) -> Function:
     """The Jacobian, row by row: the better choice for few outputs. Its shape is `(*out, *in)`."""
-    refuse_complex(holomorphic)
 
     @functools.wraps(fun, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:
@@ -106,6 +106,8 @@ def jacrev(
         value, pull_back, *aux = vjp(partial, *primals, has_aux=has_aux)
         outputs, outer = tree.flatten(value)
         _check_floats("jacrev", "results", outputs)
+        check_holomorphic("jacrev", "arguments", leaves if holomorphic else [], holomorphic)
+        check_holomorphic("jacrev", "results", outputs, holomorphic)
         rows = vmap(pull_back, axis_size=sum(y.size for y in outputs))(outer.unflatten(_basis(outputs)))
         columns = [_blocks(x, 0, outputs) for x in tree.flatten(rows)[0]]
         by_output = [[column[number] for column in columns] for number in range(len(outputs))]
@@ -119,7 +121,7 @@ def hessian(
     fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Function:
     """All second derivatives, by forward mode over reverse mode. Its shape is `(*out, *in, *in)`."""
-    return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux)
+    return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 
 def _specialize(graph: Graph, leading: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], list[Tensor]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core import dtypes, tree
-from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_effects
 from vktrace.core.reference import expansion
 from vktrace.core.source import attributed_to
@@ -163,9 +163,14 @@ def partially_applied(
     return partial, [args[number] for number in numbers]
 
 
-def refuse_complex(holomorphic: bool) -> None:
-    if holomorphic:
-        raise UnsupportedError("vktrace has no complex numbers, so nothing is holomorphic.")
+def check_holomorphic(operation: str, role: str, leaves: Sequence[Tensor], holomorphic: bool) -> None:
+    """One pass gives a whole derivative only if these are real, or else the function is holomorphic."""
+    for leaf in leaves:
+        if holomorphic and leaf.dtype not in dtypes.COMPLEX:
+            raise DTypeError(f"{operation} with holomorphic=True needs complex {role}, but got {leaf.type}.")
+        if not holomorphic and leaf.dtype in dtypes.COMPLEX:
+            hint = "pass holomorphic=True if the function is, and otherwise use `jvp` or `vjp`."
+            raise DTypeError(f"{operation} needs real {role}, but got {leaf.type}.", hint)
 
 
 def value_and_grad(
@@ -176,7 +181,6 @@ def value_and_grad(
     allow_int: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that returns both `fun`'s scalar result and its gradient. See `grad`."""
-    refuse_complex(holomorphic)
 
     @functools.wraps(fun, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -197,6 +201,8 @@ def value_and_grad(
                 f"grad needs a function that returns a floating-point scalar, not {value.type}.",
                 "reduce it with `.sum()` or `.mean()`." if value.shape else None,
             )
+        check_holomorphic("grad", "arguments", leaves if holomorphic else [], holomorphic)
+        check_holomorphic("grad", "results", [value], holomorphic)
         gradients = pull_back(full(value.type, 1))
         gradient = gradients[0] if isinstance(argnums, int | np.integer) else tuple(gradients)
         return (value, aux[0]) if has_aux else value, gradient
@@ -214,7 +220,8 @@ def grad(
     """A function that returns the gradient of `fun`'s scalar result for the arguments in `argnums`.
 
     With `has_aux`, `fun` returns `(scalar, aux)` and the result is `(gradient, aux)`. With `allow_int`,
-    integer arguments are accepted and their gradients are zeros.
+    integer arguments are accepted and their gradients are zeros. For `z = x + iy` the gradient is
+    `df/dx - i df/dy`, as in JAX. A complex result needs `holomorphic`.
 
     >>> vktrace.grad(lambda x: x * x)(3.0)
     Array(6., dtype=float32, weak_type=True)

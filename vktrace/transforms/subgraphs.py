@@ -80,7 +80,9 @@ def interned(graph: Graph) -> Graph:
             node.source,
             tuple(map(number.get, node.inputs)),
             # Python holds 0.0 and -0.0 equal, but their text differs.
-            tuple((name, repr(x) if isinstance(x, float) else x) for name, x in node.params.items()),
+            tuple(
+                (name, repr(x) if isinstance(x, float | complex) else x) for name, x in node.params.items()
+            ),
         )
         for node in graph.nodes
     )

@@ -8,12 +8,15 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import NamedTuple
 
+from vktrace.core.dtype_records import FLOAT64_FEATURE
+
 _COMMENT = re.compile(r"//.*")
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 # A blank line inside a function is followed by indentation, so it does not end the definition.
 _BETWEEN_DEFINITIONS = re.compile(r"\n\n+(?=\S)")
 _DEFINED_NAME = re.compile(r"#define (\w+)|(\w+)\s*[(\[={]")
 _WIDE_TYPES = frozenset({"int64_t", "uint64_t"})
+_USES_FLOAT64 = re.compile(FLOAT64_FEATURE.sign)
 
 
 class _Definition(NamedTuple):
@@ -47,9 +50,11 @@ def _mentions(source: str) -> frozenset[str]:
 
 
 @functools.cache
-def _overloads_by_name(fuses: bool = False) -> dict[str, list[_Definition]]:
+def _overloads_by_name(folder: str, fuses: bool) -> dict[str, list[_Definition]]:
     files = sorted(
-        f"maths/{file.name}" for file in (_kernel_folder() / "maths").iterdir() if file.name.endswith(".glsl")
+        f"{folder}/{file.name}"
+        for file in (_kernel_folder() / folder).iterdir()
+        if file.name.endswith(".glsl")
     )
     # A later definition replaces the one with its signature, and leaves the other overloads.
     overloads: dict[str, dict[str, _Definition]] = defaultdict(dict)
@@ -62,8 +67,8 @@ def _overloads_by_name(fuses: bool = False) -> dict[str, list[_Definition]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _definitions_of(names: frozenset[str], has_wide_types: bool, fuses: bool) -> str:
-    library = _overloads_by_name(fuses)
+def _definitions_of(names: frozenset[str], has_wide_types: bool, folder: str, fuses: bool) -> str:
+    library = _overloads_by_name(folder, fuses)
     visited: set[str] = set()
     texts: list[str] = []
 
@@ -88,6 +93,14 @@ def definitions_for(source: str, fuses: bool = False) -> str:
     Overloads for 64-bit integers need an extension, so they come only if `source` names such a type.
     `fuses` says that the device's `fma` rounds only once.
     """
-    mentions = _mentions(source)
-    names = frozenset(mentions & _overloads_by_name(fuses).keys())
-    return _definitions_of(names, bool(mentions & _WIDE_TYPES), fuses)
+    return _picked(_mentions(source), "maths", fuses)
+
+
+def float64_definitions_for(source: str) -> str:
+    """The same from the library for float64, which uses nothing of the other."""
+    return _picked(_mentions(source), "float64", False) if _USES_FLOAT64.search(source) else ""
+
+
+def _picked(mentions: frozenset[str], folder: str, fuses: bool) -> str:
+    names = frozenset(mentions & _overloads_by_name(folder, fuses).keys())
+    return _definitions_of(names, bool(mentions & _WIDE_TYPES), folder, fuses)

@@ -9,7 +9,16 @@ import numpy as np
 from vktrace.compiler.codegen.known_operands import cheaper_glsl
 from vktrace.compiler.target import Target
 from vktrace.core.dtype_records import RECORDS
-from vktrace.core.dtypes import BOOL, COMPUTED_IN_FLOAT32, FLOAT32, FLOATS, HALVES, INTEGERS, short_name
+from vktrace.core.dtypes import (
+    BOOL,
+    COMPUTED_IN_FLOAT32,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    short_name,
+)
 from vktrace.core.errors import UnsupportedError
 from vktrace.ops.elementwise import Elementwise, bitcast, convert_p, maximum, minimum, select
 
@@ -39,12 +48,18 @@ def constant(value: Any, dtype: np.dtype) -> str:
 _HIDDEN_CONSTANTS = {
     constant(value, FLOAT32): f"uintBitsToFloat(gl_WorkGroupID.z | {int(value.view(np.uint32)):#x}u)"
     for value in np.array([0.0, -0.0, np.inf, -np.inf], np.float32)
+} | {
+    constant(
+        value, FLOAT64
+    ): f"packDouble2x32(uvec2(gl_WorkGroupID.z, {int(value.view(np.uint64)) >> 32:#x}u))"
+    for value in np.array([0.0, -0.0, np.inf, -np.inf], np.float64)
 }
 
 
 def with_minus_infinity_hidden(source: str) -> str:
-    literal = constant(-np.inf, FLOAT32)
-    return source.replace(literal, _HIDDEN_CONSTANTS[literal])
+    for literal in (constant(-np.inf, dtype) for dtype in (FLOAT32, FLOAT64)):
+        source = source.replace(literal, _HIDDEN_CONSTANTS[literal])
+    return source
 
 
 def wrapped(text: str, dtype: np.dtype) -> str:
@@ -71,6 +86,8 @@ def _converted(x: str, source: np.dtype, result: np.dtype) -> str:
     kind = glsl_type(result)
     if result == BOOL:
         return RECORDS[source].is_nonzero.format(x=x)
+    if source == FLOAT64 and result in HALVES:
+        return rounded(f"np_narrow_to_odd({x})", result)
     if result in FLOATS:
         return rounded(x if glsl_type(source) == kind else f"{kind}({x})", result)
     if kind == "int64_t" and glsl_type(source) == "int":
@@ -91,7 +108,7 @@ def operation(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype, 
     if primitive is bitcast:
         return from_bits(f"({to_bits(operands, dtype)})", result)
     cheaper = cheaper_glsl(primitive, operands) if result in COMPUTED_IN_FLOAT32 else None
-    if result in COMPUTED_IN_FLOAT32 and primitive not in (select, maximum, minimum):
+    if result in FLOATS and primitive not in (select, maximum, minimum):
         operands = [_HIDDEN_CONSTANTS.get(operand, operand) for operand in operands]
     names = dict(zip("xyzw", operands, strict=False))
     text = (cheaper or primitive.glsl[dtype]).format(T=glsl_type(dtype), bits=dtype.itemsize * 8, **names)

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vktrace.compiler.codegen.library import definitions_for, read_kernel_file, template_text
+from vktrace.compiler.codegen.library import (
+    definitions_for,
+    float64_definitions_for,
+    read_kernel_file,
+    template_text,
+)
 from vktrace.compiler.codegen.scalars import extensions_for, glsl_type, with_minus_infinity_hidden
 from vktrace.compiler.fusion.groups import Group
 from vktrace.compiler.fusion.placement import Fusion
@@ -58,7 +63,7 @@ def assemble(text: str, target: Target, buffer_count: int, **slots: Any) -> str:
     maths = definitions_for(body, target.fuses_multiply_add and target.preserves_nan)
     if not target.preserves_nan and "fma(" in maths:
         maths = f"{read_kernel_file('common/exact_fma.glsl')}\n{maths}#undef fma\n"
-    return body.replace(marker, "\n".join([*parts, "", maths]), 1)
+    return body.replace(marker, "\n".join([*parts, "", maths + float64_definitions_for(body)]), 1)
 
 
 def grid(count: int, target: Target) -> tuple[int, int, int]:

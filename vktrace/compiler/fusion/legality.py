@@ -69,7 +69,7 @@ def _as_epilogue(
         return "that kernel takes no epilogue"
     if role is Role.FOLD:
         return "an epilogue cannot reduce"
-    if any(root in anchor.outputs[1:] for root, _ in access.reads):
+    if any(root in anchor.outputs[template.results_in_hand :] for root, _ in access.reads):
         return "an epilogue has only the first result in hand"
     if template.epilogues is Epilogues.VIEWS and not _only_moves(node, access, anchor):
         return "that kernel computes nothing as it stores"

@@ -240,7 +240,7 @@ def _negative(primitive: Primitive, result: ArrayType, x: Tensor) -> Tensor | No
 
 
 def _add(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
-    if x.dtype in dtypes.FLOATS:
+    if x.dtype in dtypes.INEXACT:
         return None  # -0.0 + 0.0 is 0.0.
     return y if _is(x, 0) else x if _is(y, 0) else None
 

@@ -55,6 +55,7 @@ _MATRICES_2 = (
 ABILITIES: dict[str, tuple[Feature, ...]] = {
     "subgroups": (_FULL_SUBGROUPS,),
     "int64": ((CORE, "shaderInt64"),),
+    "float64": ((CORE, "shaderFloat64"),),
     "float_atomics": ((FLOAT_ATOMICS, "shaderBufferFloat32AtomicAdd"),),
     "preserves_nan": (),
     "rounds_float16": ((VULKAN_12, "shaderFloat16"),),
@@ -93,10 +94,10 @@ def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) 
     target = _target(adapter, usable)
     features = set(BASELINE)
     if settings.minimal:
-        # int64 stays, because without it programs are refused, and do not take another path.
+        # The 64-bit dtypes stay, because without them programs are refused, and do not take another path.
         largest = min(Target.max_allocation_bytes, target.max_allocation_bytes)
-        target = Target(max_allocation_bytes=largest, int64=target.int64)
-        features.update(ABILITIES["int64"] if target.int64 else ())
+        target = Target(max_allocation_bytes=largest, int64=target.int64, float64=target.float64)
+        features.update(feature for name in usable & {"int64", "float64"} for feature in ABILITIES[name])
     else:
         features.update(feature for ability in usable for feature in ABILITIES[ability])
         features.update(feature for feature in _EXTRAS if adapter.has(feature))
@@ -170,6 +171,7 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         cores=adapter.cores or Target.cores,
         subgroup_size=subgroup_size,
         int64="int64" in usable,
+        float64="float64" in usable,
         float_atomics="float_atomics" in usable,
         preserves_nan="preserves_nan" in usable,
         rounds_float16="rounds_float16" in usable,

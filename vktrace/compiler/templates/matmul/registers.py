@@ -46,7 +46,7 @@ def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
         flops=problem.flops,
         shared=_shared(problem, tile, shader.target, (product.a.along_depth, product.b.along_depth)),
         vector=vector,
-        is_float=int(product.type == "float"),
+        is_float=int(RECORDS[problem.dtype].kind == "f"),
         tiles=product.tiles(tile),
         load_a=load(product.a, height),
         load_b=load(product.b, width),

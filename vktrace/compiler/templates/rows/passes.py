@@ -137,6 +137,8 @@ def _neighbour(kind: str) -> str:
     """Another lane's total. Shuffling 64 bits at once is a feature of its own."""
     if "64" not in kind:
         return "subgroupShuffleXor(total, distance)"
+    if kind == "float64_t":
+        return "packDouble2x32(subgroupShuffleXor(unpackDouble2x32(total), distance))"
     return f"{kind}(packUint2x32(subgroupShuffleXor(unpackUint2x32(uint64_t(total)), distance)))"
 
 

@@ -35,9 +35,9 @@ def as_unsigned(keys: Tensor, descending: bool = False) -> Tensor:
     if keys.dtype in dtypes.FLOATS:
         # A float's magnitude orders like its bits, and negating those puts -0 on 0.
         # 16-bit keys are not widened first, which would let extra precision break their ties.
-        signed = dtypes.INT16 if keys.dtype in dtypes.HALVES else dtypes.INT32
+        signed = np.dtype(f"i{keys.itemsize}")
         infinity = int(np.array(np.inf, keys.dtype).view(signed))
-        word = ew.convert(ew.bitcast(keys, dtype=signed), dtypes.INT32)
+        word = ew.convert(ew.bitcast(keys, dtype=signed), np.promote_types(signed, dtypes.INT32))
         magnitude = word & dtypes.extremes(signed)[1]
         keys = ew.select(
             magnitude > infinity,

@@ -1,0 +1,5 @@
+"""Matrix decompositions."""
+
+from vktrace.core.primitive import Primitive, Rule
+
+ALGORITHMS: dict[Primitive, Rule] = {}
