@@ -25,7 +25,7 @@ _NOT_PASSES = {
     "target",
     "user",
 }
-PASSES = [
+_ALL_PASSES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for folder in ("compiler", "transforms/attention_pattern")
     for path in sorted((ROOT / "vktrace" / folder).rglob("*.py"))
@@ -33,9 +33,25 @@ PASSES = [
     and path != ROOT / "vktrace/compiler/template.py"
     and "codegen" not in path.parts
 ]
+
+
+def _passes_in(*places):
+    prefixes = tuple(f"vktrace.compiler.{place}." for place in places)
+    return [name for name in _ALL_PASSES if f"{name}.".startswith(prefixes)]
+
+
+# Random graphs are exact in integers, which these are not. Each list has a test of its own.
+COMPLEX_PASSES = _passes_in("passes.complex")
+LINALG_PASSES = _passes_in("passes.linalg", "passes.algorithms", "templates.in_registers")
+FOURIER_PASSES, FOURIER_TEMPLATES = _passes_in("passes.fourier", "templates.fourier"), ["fft"]
+PASSES = [name for name in _ALL_PASSES if name not in {*COMPLEX_PASSES, *LINALG_PASSES, *FOURIER_PASSES}]
 # These print, tune, or run as their module is imported.
 _NOT_COMPILING = {"__str__", "legal_form", "rivals", "tiled_template"}
-TEMPLATES = [path.stem for path in (ROOT / "kernels").glob("*/*.comp") if path.parent.name != "runtime"]
+TEMPLATES = [
+    path.stem
+    for path in (ROOT / "kernels").glob("*/*.comp")
+    if path.parent.name != "runtime" and path.stem not in FOURIER_TEMPLATES
+]
 
 
 def _statements(source):
