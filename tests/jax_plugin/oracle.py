@@ -14,8 +14,10 @@ def assert_equal_arrays(actual, expected, tolerance=0):
     for number, pair in enumerate(zip(actual, expected, strict=True)):
         found, wanted = map(np.asarray, pair)
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), f"result {number}"
+        if wanted.dtype in dtypes.COMPLEX:
+            found, wanted = (np.stack([z.real, z.imag]) for z in (found, wanted))
         if wanted.dtype in dtypes.FLOATS:
-            found, wanted = found.astype(np.float32), wanted.astype(np.float32)
+            found, wanted = found.astype(np.float64), wanted.astype(np.float64)
             np.testing.assert_allclose(found, wanted, tolerance, tolerance, err_msg=f"result {number}")
             found, wanted = (np.signbit(x) & (x == 0) & (not tolerance) for x in (found, wanted))
         np.testing.assert_array_equal(found, wanted, err_msg=f"result {number}")
@@ -34,15 +36,14 @@ def assert_agrees(function, *arguments, tolerance=0):
 
 
 def tensor_type(x):
-    name = {"bool": "i1", "bfloat16": "bf16"}.get(x.dtype.name) or dtypes.short_name(x.dtype).replace(
-        "u", "ui"
-    )
+    own = {"bool": "i1", "bfloat16": "bf16", "complex64": "complex<f32>", "complex128": "complex<f64>"}
+    name = own.get(x.dtype.name) or dtypes.short_name(x.dtype).replace("u", "ui")
     return f"tensor<{''.join(f'{length}x' for length in x.shape)}{name}>"
 
 
 def run_text(platform, body, *arguments):
     """`body` is that of `main`, with the arguments %a, %b and so on. `[2xf32]` is short for a tensor type."""
-    body = re.sub(r"\[((?:\d+x)*(?:u?i\d+|b?f\d+))\]", r"tensor<\1>", body)
+    body = re.sub(r"\[((?:\d+x)*(?:u?i\d+|b?f\d+|complex<f\d+>))\]", r"tensor<\1>", body)
     parameters = ", ".join(
         f"%{name}: {tensor_type(x)}" for name, x in zip("abcdefgh", arguments, strict=False)
     )

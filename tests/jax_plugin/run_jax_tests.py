@@ -24,6 +24,7 @@ FILES = [
     *("lax", "lax_autodiff", "lax_vmap", "lax_control_flow", "lax_numpy", "lax_numpy_operators"),
     *("lax_numpy_reducers", "lax_numpy_indexing", "lax_numpy_einsum", "batching", "nn", "random"),
     *("random_lax", "image", "ode", "debugging_primitives", "python_callback"),
+    *("linalg", "fft", "lax_scipy", "lax_scipy_special_functions", "scipy_stats", "scipy_signal"),
 ]
 # Of a time limit, the plugin gets this much, and the CPU the rest.
 PLUGINS_SHARE = 0.8

@@ -22,7 +22,6 @@ def names_in(dialect):
 def test_every_operation_of_stablehlo_and_shardy_has_a_rule():
     structure = {"stablehlo.return", "sdy.return", "sdy.mesh"}
     refused_for_their_types = {
-        "stablehlo.complex",
         "stablehlo.uniform_quantize",
         "stablehlo.uniform_dequantize",
     }
@@ -65,9 +64,6 @@ def test_every_operation_of_chlo_arrives_as_stablehlo():
 @pytest.mark.parametrize(
     ("function", "name", "feature"),
     [
-        (lambda x: jax.lax.complex(x, x).real, "complex", "complex numbers"),
-        (lambda x: jnp.fft.rfft(x).real, "fft", "complex numbers"),
-        (lambda x: x.astype(np.float64).sum() > 0, "convert_element_type", "float64"),
         (lambda x: x.astype(jnp.float8_e5m2), "convert_element_type", "floats of 8 bits or fewer"),
         (lambda x: x.astype(jnp.int4), "convert_element_type", "integers of fewer than 8 bits"),
         (lambda x: jnp.linalg.cholesky(x), "cholesky", "matrix decompositions"),
@@ -110,8 +106,10 @@ def test_a_refusal_with_no_operation_to_blame_names_the_calling_line(vulkan):
     def passing_on(z):
         return z
 
-    with pytest.raises(Exception, match=r"passing_on` needs complex.*\n.*test_refusals.py.*jax.jit"):
-        jax.jit(passing_on)(jax.device_put(np.complex64(1j), vulkan))
+    with pytest.raises(
+        Exception, match=r"passing_on` needs integers of fewer.*\n.*test_refusals.py.*jax.jit"
+    ):
+        jax.jit(passing_on)(jax.device_put(np.ones(2, jnp.int4), vulkan))
 
 
 def artifact(text):

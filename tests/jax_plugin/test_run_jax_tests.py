@@ -34,7 +34,7 @@ class Cases(unittest.TestCase):
         pass
 
     def test_is_refused(self):
-        jnp.fft.fft(np.ones(2))
+        jnp.arange(2).astype(jnp.int4)
 
     def test_is_wrong(self):
         np.testing.assert_allclose(1 + on_plugin(), 1)

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 # The only failures that are left out of the count are the plugin's own refusals of these.
 _LATER = re.compile(
-    r"needs (complex numbers|float64|the FFT|matrix decompositions|floats of 8 bits or fewer"
-    r"|integers of fewer than 8 bits|several devices in one program), which the Vulkan back end"
+    r"needs (floats of 8 bits or fewer|integers of fewer than 8 bits|several devices in one program)"
+    r", which the Vulkan back end"
 )
 _WRONG_VALUE = re.compile(
     r"AssertionError: .*(Not equal to tol|Arrays are not|Mismatched elements)", re.DOTALL

@@ -29,12 +29,14 @@ TYPE_CODES: dict[np.dtype, int] = {
         9: np.uint64,
         10: np.float16,
         11: np.float32,
+        12: np.float64,
         13: ml_dtypes.bfloat16,
+        14: np.complex64,
+        15: np.complex128,
     }.items()
 }
-# Arrays of the other dtypes can be held and moved. They are float64, complex64, complex128 and the many that
-# take a byte on the host.
-_ITEM_BYTES = {**{code: dtype.itemsize for dtype, code in TYPE_CODES.items()}, 12: 8, 14: 8, 15: 16, TOKEN: 0}
+# Arrays of the other dtypes can be held and moved. They all take a byte on the host.
+_ITEM_BYTES = {**{code: dtype.itemsize for dtype, code in TYPE_CODES.items()}, TOKEN: 0}
 
 
 class HostBytes(np.ndarray):

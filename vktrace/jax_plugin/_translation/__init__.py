@@ -13,6 +13,7 @@ from vktrace.jax_plugin._translation import (  # noqa: F401
     decompositions,
     dynamic,
     elementwise,
+    fourier,
     indexing,
     loops,
     normalization,

@@ -7,6 +7,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from vktrace.core import dtypes
+from vktrace.core.types import ArrayType
 from vktrace.jax_plugin._translation.types import DTYPES
 
 _SCALARS = (ir.BoolAttr, ir.IntegerAttr, ir.FloatAttr, ir.StringAttr, ir.FlatSymbolRefAttr)
@@ -38,18 +39,29 @@ def _dense(attribute: ir.DenseElementsAttr) -> np.ndarray:
     type = ir.ShapedType(attribute.type)
     if DTYPES.get(str(type.element_type)) != dtypes.BFLOAT16:
         return np.asarray(attribute)
-    # Python's buffers have no format for bfloat16. As text, all but short arrays are their bytes in hex.
-    text = str(attribute)
-    text = text[len("dense<") : text.index(">")]
+    # Python's buffers have no format for bfloat16.
+    return _from_text(str(attribute), ArrayType(type.shape, dtypes.BFLOAT16))
+
+
+def complex_value(constant: ir.Operation, type: ArrayType) -> np.ndarray:
+    """A constant's elements. MLIR's bindings cannot return an attribute that is complex, but can print it."""
+    entries = (constant.attributes[number] for number in range(len(constant.attributes)))
+    return _from_text(next(repr(entry) for entry in entries if entry.name == "value"), type)
+
+
+def _from_text(text: str, type: ArrayType) -> np.ndarray:
+    """All but short arrays are printed as their bytes in hex."""
+    text, dtype = text[text.index("dense<") + len("dense<") : text.index(">")], type.dtype
     if text.startswith('"0x'):
-        bits = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint16)
+        raw = bytes.fromhex(text[3:-1])
     else:
-        bits = np.array([_bfloat16_bits(word) for word in re.findall(r"[^][, ]+", text)], np.uint16)
-    data = bits.view(dtypes.BFLOAT16)
+        raw = b"".join(_float_bytes(word, dtypes.real_of(dtype)) for word in re.findall(r"[^][(), ]+", text))
+    data = np.frombuffer(raw, dtype)
     return np.broadcast_to(data[0], type.shape) if data.size == 1 else data.reshape(type.shape)
 
 
-def _bfloat16_bits(word: str) -> int:
+def _float_bytes(word: str, dtype: np.dtype) -> bytes:
+    is_bits = word.startswith("0x")
     return (
-        int(word, 16) if word.startswith("0x") else np.array(float(word), dtypes.BFLOAT16).view("u2").item()
-    )
+        np.array(int(word, 16), f"u{dtype.itemsize}") if is_bits else np.array(float(word), dtype)
+    ).tobytes()

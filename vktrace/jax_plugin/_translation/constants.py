@@ -4,16 +4,19 @@ import numpy as np
 
 from vktrace.core.primitive import literal
 from vktrace.core.tensor import Tensor
+from vktrace.jax_plugin._translation.attributes import complex_value
 from vktrace.jax_plugin._translation.operation import Operation
 from vktrace.jax_plugin._translation.registry import custom_call, rule
 from vktrace.jax_plugin._translation.types import TOKEN
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
+from vktrace.ops.complex import is_complex
 
 
 @rule("stablehlo.constant", "sdy.constant")
 def _constant(op: Operation) -> Tensor:
-    data, type = op["value"], op.result_type
+    type = op.result_type
+    data = complex_value(op.step.mlir, type) if is_complex(type) else op["value"]
     if data.size and not any(data.strides):
         return views.full(type, data.flat[0])
     return literal(np.asarray(data, type.dtype))

@@ -1,4 +1,4 @@
-"""Matrix decompositions and the FFT, which are refused by name."""
+"""Matrix decompositions, which are refused by name."""
 
 from typing import Any, NoReturn
 
@@ -8,7 +8,7 @@ from jax.interpreters import mlir
 from vktrace.core.tensor import Tensor
 from vktrace.jax_plugin import _jax_internals
 from vktrace.jax_plugin._translation.operation import Operation
-from vktrace.jax_plugin._translation.refusals import DECOMPOSITIONS, FFT
+from vktrace.jax_plugin._translation.refusals import DECOMPOSITIONS
 from vktrace.jax_plugin._translation.registry import custom_call, rule
 
 _TARGET = "vktrace.decomposition"
@@ -30,8 +30,3 @@ def register(platform: str) -> None:
 @custom_call(_TARGET, "Qr", "ProductOfElementaryHouseholderReflectors", "Eigh", "LuDecomposition")
 def _decomposition(op: Operation, *operands: Tensor) -> NoReturn:
     raise op.lacking(DECOMPOSITIONS)
-
-
-@rule("stablehlo.fft")
-def _fft(op: Operation, x: Tensor) -> NoReturn:
-    raise op.lacking(FFT)

@@ -13,6 +13,8 @@ from vktrace.jax_plugin._translation.registry import rule
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental as real
 from vktrace.ops import views
+from vktrace.ops.complex import from_parts, imag, is_complex, magnitude
+from vktrace.ops.complex import real as real_part
 
 
 def like(x: Tensor, number: float) -> Tensor:
@@ -73,7 +75,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "remainder": _remainder,
     "power": real.power,
     "negate": ew.negative,
-    "abs": ew.absolute,
+    "abs": magnitude,
     "sign": _sign,
     "maximum": ew.maximum,
     "minimum": ew.minimum,
@@ -84,8 +86,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "round_nearest_even": ew.round_even,
     "round_nearest_afz": lax.round,
     "is_finite": ew.is_finite,
-    "real": lambda x: x,
-    "imag": lambda x: like(x, 0),
+    "complex": from_parts,
+    "real": real_part,
+    "imag": imag,
     "and": ew.bitwise_and,
     "or": ew.bitwise_or,
     "xor": ew.bitwise_xor,
@@ -121,8 +124,8 @@ def _function(op: Operation, *operands: Tensor) -> Tensor:
 def total_order(x: Tensor) -> Tensor:
     """Integers that are ordered as IEEE 754 orders these floats: -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
     bits = as_bits(x, "i")
-    magnitude = like(bits, np.iinfo(bits.dtype).max)
-    return ew.select(ew.less(bits, like(bits, 0)), ew.bitwise_xor(bits, magnitude), bits)
+    all_but_sign = like(bits, np.iinfo(bits.dtype).max)
+    return ew.select(ew.less(bits, like(bits, 0)), ew.bitwise_xor(bits, all_but_sign), bits)
 
 
 _COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -152,6 +155,14 @@ def _bitcast(op: Operation, x: Tensor) -> Tensor:
     dtype = op.result_type.dtype
     if x.shape == op.result_type.shape:
         return from_bits(x, dtype)
+    if is_complex(x):
+        sides = [views.reshape(part(x), (*x.shape, 1)) for part in (real_part, imag)]
+        words = lax.bitcast_convert_type(views.concatenate(sides, x.ndim), dtypes.UINT32)
+        words = views.reshape(words, (op.result_type.size, 2, dtype.itemsize // 8))
+        parts = views.reshape(
+            lax.bitcast_convert_type(words, dtypes.real_of(dtype)), (*op.result_type.shape, 2)
+        )
+        return from_parts(parts[..., 0], parts[..., 1])
     # A boolean is one bit wide here, and the lowest bit comes first.
     if dtype == dtypes.BOOL:
         shape = op.result_type.shape

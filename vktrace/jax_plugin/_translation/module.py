@@ -10,6 +10,7 @@ from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from vktrace.core import tracer
 from vktrace.core.graph import Graph
+from vktrace.core.options import exact_dtypes
 from vktrace.core.source import attributed_to
 from vktrace.jax_plugin._translation.locations import compiling_line
 from vktrace.jax_plugin._translation.operation import Region
@@ -65,7 +66,7 @@ def translate(code: bytes) -> Translation:
 def translate_module(module: ir.Module) -> Translation:
     parser = Parser(module)
     # Operations that have no line of their own get the one that is compiling them.
-    with attributed_to(compiling_line()), tracer.suspended():
+    with attributed_to(compiling_line()), tracer.suspended(), exact_dtypes():
         graph = Region(parser.function("main")).traced().graph
     main = parser.definitions["main"].attributes
     marks = [ir.DictAttr(each) for each in ir.ArrayAttr(main["arg_attrs"])] if "arg_attrs" in main else []

@@ -20,6 +20,7 @@ from vktrace.jax_plugin._translation.registry import rule
 from vktrace.lax import scan
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
+from vktrace.ops.complex import is_complex
 from vktrace.ops.reductions import Reduction, reduce_max, reduce_min, reduce_sum
 from vktrace.ops.windows import overlap_add, windows
 
@@ -161,7 +162,7 @@ def _select_and_scatter(op: Operation, x: Tensor, source: Tensor, start: Tensor)
 def _chosen_offsets(select: Region, sliding: _Sliding, x: Tensor) -> Tensor:
     """Going through a window, each element takes over unless `select(the choice so far, element)` holds."""
     traced = select.traced()
-    if math.prod(sliding.sizes) > MAX_UNROLLED and select.combiner() is ew.less_equal:
+    if math.prod(sliding.sizes) > MAX_UNROLLED and select.combiner() is ew.less_equal and not is_complex(x):
         keeps_smaller = traced.graph.nodes[0].inputs == traced.graph.inputs
         return _first_extreme(reduce_min if keeps_smaller else reduce_max, sliding, x)
     slid = sliding.flat(x)

@@ -52,7 +52,7 @@ def _counts_along(x: Tensor, axis: int) -> bool:
 def _only_chooses(graph: Graph) -> bool:
     """Whether nothing matters to the graph but the order of its two values, and of its two positions."""
     alike = set(graph.inputs[::2]), set(graph.inputs[1::2])
-    return graph.input_types[0].dtype in dtypes.NUMBERS and all(
+    return graph.input_types[0].dtype in dtypes.REAL_NUMBERS and all(
         node.primitive is ew.select
         or (node.primitive in _LOGIC and node.outputs[0].type.dtype == dtypes.BOOL)
         or (node.primitive in _COMPARISONS and any(both.issuperset(node.inputs) for both in alike))

@@ -41,7 +41,8 @@ def multiplicands(a: Tensor, b: Tensor, result: np.dtype) -> tuple[Tensor, Tenso
     elif result in dtypes.INTEGERS and dtypes.BITS.issuperset((a.dtype, b.dtype)):
         common = result  # Sums and products wrap around, so narrowing first changes nothing.
     else:
-        common = result = wide_float(result)
+        inexact = {wide_float(result)} | dtypes.INEXACT.intersection((a.dtype, b.dtype))
+        common = result = dtypes.promote(frozenset((each, False) for each in inexact))[0]
     return ew.convert(a, common), ew.convert(b, common), result
 
 

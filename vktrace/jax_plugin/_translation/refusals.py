@@ -2,14 +2,13 @@
 
 from vktrace.core.errors import UnsupportedError
 
-FFT, DECOMPOSITIONS, SEVERAL_DEVICES = "the FFT", "matrix decompositions", "several devices in one program"
+DECOMPOSITIONS, SEVERAL_DEVICES = "matrix decompositions", "several devices in one program"
 DYNAMIC_SHAPES = "shapes that are unknown until a program runs"
 
 _ON_THE_CPU = (
     'run that part under `jax.default_device(jax.devices("cpu")[0])`, with JAX_PLATFORMS=vulkan,cpu.'
 )
 _HINTS = {
-    "float64": "ask for float32, or turn `jax_enable_x64` off.",
     SEVERAL_DEVICES: "use a mesh of one device. `vktrace.distributed` trains with a process for each GPU.",
 }
 

@@ -34,9 +34,18 @@ def _exact_sum(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return total, (x - (total - from_y)) + (y - from_y)
 
 
+def _upper_half(x: Tensor) -> Tensor:
+    """Of float64's 53 bits, only a rounded half leaves a rest that is as short."""
+    bits = as_bits(x)
+    if x.dtype == dtypes.FLOAT32:
+        return from_bits(bits >> 12 << 12, x.dtype)
+    cut, rounded = (from_bits(each >> 27 << 27, x.dtype) for each in (bits, bits + (1 << 26)))
+    return ew.select(ew.is_finite(rounded), rounded, cut)
+
+
 def _exact_product(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for a product, from halves of 12 bits whose products are exact (Dekker)."""
-    x_high, y_high = (from_bits(as_bits(z) >> 12 << 12, z.dtype) for z in (x, y))
+    """The same for a product, from halves whose products are exact (Dekker)."""
+    x_high, y_high = _upper_half(x), _upper_half(y)
     x_low, y_low, product = x - x_high, y - y_high, x * y
     return product, x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
 
@@ -54,7 +63,9 @@ def _sum_rounded_to_odd(x: Tensor, y: Tensor) -> Tensor:
 def _fused_multiply_add(op: Operation, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """GLSL's `fma` may round twice. This rounds once, by the method of Boldo and Melquiond (2008)."""
     dtype = a.dtype
-    a, b, c = (ew.convert(x, dtypes.FLOAT32) for x in (a, b, c))
+    if dtype in dtypes.COMPLEX:
+        return a * b + c
+    a, b, c = (ew.convert(x, dtypes.widened(dtype)) for x in (a, b, c))
     # A product just past the largest float may come back into range with the sum.
     scale = ew.select(ew.is_finite(a * b), like(a, 1), like(a, 0.25))
     product, product_lost = _exact_product(a * scale, b)

@@ -77,7 +77,7 @@ def _order_by_keys(comparator: Traced, keys: Sequence[_Key], arrays: Sequence[Te
     graph = remove_dead_nodes(replace(comparator.graph, outputs=tuple(key.value for key in keys)))
     values = apply_to_elements(Traced(graph, comparator.captured), [x for x in arrays for _ in range(2)])
     *earlier, last = (
-        (ew.negative if x.dtype in dtypes.FLOATS else ew.bitwise_not)(x) if key.is_descending else x
+        (ew.negative if x.dtype in dtypes.INEXACT else ew.bitwise_not)(x) if key.is_descending else x
         for x, key in zip(values, keys, strict=True)
     )
     order = argsort(last)

@@ -14,12 +14,12 @@ TOKEN = ArrayType((0,), dtypes.BOOL)
 
 DTYPES = {
     "i1": dtypes.BOOL,
-    **{dtypes.short_name(dtype).replace("u", "ui"): dtype for dtype in dtypes.NUMBERS},
+    **{dtypes.short_name(dtype).replace("u", "ui"): dtype for dtype in dtypes.REAL_NUMBERS},
+    "complex<f32>": dtypes.COMPLEX64,
+    "complex<f64>": dtypes.COMPLEX128,
 }
 
 _MISSING_KINDS = {
-    r"complex<.*>": "complex numbers",
-    r"f64": "float64",
     r"f[468]E.*": "floats of 8 bits or fewer",
     r"u?i[1-7]": "integers of fewer than 8 bits",
     r"!quant\..*": "quantized types",

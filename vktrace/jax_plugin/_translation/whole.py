@@ -7,6 +7,7 @@ from vktrace.jax_plugin._translation.operation import Operation
 from vktrace.jax_plugin._translation.registry import composite
 from vktrace.ops import elementwise as ew
 from vktrace.ops import reductions, transcendental, views
+from vktrace.ops.complex import is_complex
 from vktrace.ops.threefry import threefry_first, threefry_second
 
 _PREFIX = "vktrace."
@@ -29,12 +30,16 @@ def _function(op: Operation, x: Tensor) -> Tensor:
 
 
 @composite(*(_PREFIX + name for name in _RUNNING_TOTALS))
-def _running_total(op: Operation, x: Tensor) -> Tensor:
+def _running_total(op: Operation, x: Tensor) -> Tensor | None:
+    if is_complex(x) and _primitive_name(op) == "cumlogsumexp":
+        return None
     return _RUNNING_TOTALS[_primitive_name(op)](x, op["axis"], op["reverse"]) if x.size else x
 
 
 @composite(*(_PREFIX + name for name in _EXTREMES))
-def _position(op: Operation, x: Tensor) -> Tensor:
+def _position(op: Operation, x: Tensor) -> Tensor | None:
+    if is_complex(x):
+        return None
     (axis,) = op["axes"]
     return ew.convert(reductions.position_of(_EXTREMES[_primitive_name(op)], x, axis), op.result_type.dtype)
 
