@@ -15,6 +15,7 @@ _FAMILIES: dict[Collection[np.dtype], str] = {
     dtypes.REAL_NUMBERS: "real",
     dtypes.COMPLEX: "complex",
     dtypes.INEXACT: "floating-point or complex",
+    dtypes.INEXACT - dtypes.HALVES: "float32, float64 or complex",
     dtypes.BITS: "integer or boolean",
 }
 

@@ -16,6 +16,7 @@ from vktrace.core.source import SourceLine, attributed_to
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import ArrayType
 from vktrace.ops import views
+from vktrace.ops.linalg.spectral import eig_p
 from vktrace.transforms.loops import scan_p
 from vktrace.transforms.subgraphs import Flags, chosen, split, subgraph, types_of
 
@@ -141,4 +142,4 @@ def call_host(
 
 
 def calls_host(graph: Graph) -> bool:
-    return uses(graph, HOST_CALLS)
+    return uses(graph, (*HOST_CALLS, eig_p))

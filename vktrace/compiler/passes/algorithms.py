@@ -31,6 +31,7 @@ def with_algorithms(graph: Graph, target: Target) -> Graph:
             )
         return node.apply(operands)
 
-    # Equal decompositions are merged while they are still one node each.
+    # Equal decompositions are merged while they are still one node each. An algorithm may use others.
     graph, names = simplify(graph), [value.name for value in graph.inputs]
-    return trace(lambda *inputs: graph.interpret(inputs, visit), graph.input_types, names=names).graph
+    expanded = trace(lambda *inputs: graph.interpret(inputs, visit), graph.input_types, names=names).graph
+    return with_algorithms(expanded, target)
