@@ -71,11 +71,12 @@ def assert_trees_close(actual, expected, tolerance=2e-5):
     actual, expected = vktrace.tree.leaves(actual), vktrace.tree.leaves(expected)
     for ours, theirs in zip(map(np.asarray, actual), map(np.asarray, expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        if ours.dtype not in dtypes.FLOATS:
+        if ours.dtype not in dtypes.INEXACT:
             np.testing.assert_array_equal(ours, theirs)
             continue
         allowed = max(tolerance, {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2}.get(ours.dtype, 0))
-        np.testing.assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), allowed, allowed)
+        wide = np.complex128 if ours.dtype in dtypes.COMPLEX else np.float64
+        np.testing.assert_allclose(ours.astype(wide), theirs.astype(wide), allowed, allowed)
 
 
 def check_against_jax(row):

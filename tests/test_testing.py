@@ -6,7 +6,8 @@ import pytest
 import vktrace
 import vktrace.numpy as jnp
 from vktrace import lax
-from vktrace.ops import transcendental
+from vktrace.core import options
+from vktrace.ops import complex, transcendental
 from vktrace.runtime.devices import numpy_device
 from vktrace.testing import MismatchError, assert_matches_numpy, check_grads
 
@@ -98,3 +99,35 @@ def test_a_rule_that_is_wrong_only_at_second_order():
 def test_a_check_that_would_test_nothing_is_refused(f, args, options):
     with pytest.raises(ValueError, match="check_grads"):
         check_grads(f, args, **options)
+
+
+Z = (X + 1j * X[::-1]).astype(np.complex64)
+
+
+def test_a_fault_in_the_imaginary_part_alone_is_seen(faulty_driver):
+    assert_matches_numpy(lambda z: z * z, Z)
+    with pytest.raises(MismatchError, match="differs is tanh"):
+        assert_matches_numpy(lambda x: complex.from_parts(x, jnp.tanh(x)), X)
+
+
+def test_float64_is_held_to_its_own_accuracy(monkeypatch):
+    monkeypatch.setitem(transcendental.sqrt.glsl, np.dtype("f8"), "double(sqrt(float({x})))")
+    with options.overridden("jax_enable_x64", True):
+        assert_matches_numpy(lambda x: x / 3, X.astype(np.float64))
+        with pytest.raises(MismatchError, match="differs is sqrt"):
+            assert_matches_numpy(jnp.sqrt, X.astype(np.float64))
+
+
+@pytest.mark.parametrize("has_x64", [False, True])
+def test_derivatives_of_complex_and_mixed_arguments(has_x64):
+    def mixed(z, x, narrow):
+        return jnp.sin(z).conj() * x, abs(z), lax.scan(lambda c, r: (c * r, c), jnp.float32(1), narrow[0])
+
+    with options.overridden("jax_enable_x64", has_x64):
+        check_grads(mixed, (Z.astype(np.complex128), X.astype(np.float64), X), order=2)
+
+
+@pytest.mark.parametrize("mode", ["fwd", "rev"])
+def test_a_stray_conjugate_fails(mode):
+    with pytest.raises(MismatchError, match="derivative fails"):
+        check_grads(sine_with_slope(lambda z: jnp.cos(z).conj()), (Z,), modes=[mode])

@@ -12,6 +12,7 @@ from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes, without_ef
 from vktrace.core.key_dtype import KEY_RECORD, words_of
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.tracing import trace, trace_tree
+from vktrace.core.types import ArrayType
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import current_device
 from vktrace.transforms.forward import jvp
@@ -19,11 +20,15 @@ from vktrace.transforms.reverse import vjp
 
 __all__ = ["MismatchError", "assert_matches_numpy", "check_grads"]
 
-_TOLERANCES = {dtypes.FLOAT32: 1e-4, dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2}
+_TOLERANCES = {dtypes.FLOAT64: 1e-11, dtypes.FLOAT32: 1e-4, dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2}
 
 
 class MismatchError(VktraceError, AssertionError):
     """Two answers that should agree do not."""
+
+
+def _doubled(x: Any) -> np.ndarray:
+    return np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
 def _difference(got: np.ndarray, wanted: np.ndarray, rtol: float | None, atol: float | None) -> str | None:
@@ -33,21 +38,22 @@ def _difference(got: np.ndarray, wanted: np.ndarray, rtol: float | None, atol: f
     if got.dtype.kind in "biu":
         wrong = got != wanted
     else:
-        known = got.dtype if got.dtype in _TOLERANCES else dtypes.FLOAT32
-        rtol = _TOLERANCES[known] if rtol is None else rtol
-        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        part = dtypes.real_of(got.dtype)
+        rtol = _TOLERANCES[part] if rtol is None else rtol
+        got, wanted = _doubled(got), _doubled(wanted)
         if atol is None:
             # Not the largest, or one masked score of -1e30 would excuse every other element.
             sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
             atol = rtol * float(np.median(sizes)) if sizes.size else 0.0
-        subnormal = float(np.finfo(np.float32).tiny)
+        subnormal = float(np.finfo(dtypes.widened(part)).tiny)
         wrong = ~np.isclose(got, wanted, rtol, atol + subnormal, equal_nan=True)
     if not wrong.any():
         return None
     first = tuple(map(int, np.argwhere(wrong)[0]))
+    digits = 8 if rtol is None or rtol > 1e-7 else 17
     return (
         f"{wrong.sum():,} of {wrong.size:,} elements differ. "
-        f"The first, at {first}, is {got[first]:.8g} but should be {wanted[first]:.8g}."
+        f"The first, at {first}, is {got[first]:.{digits}g} but should be {wanted[first]:.{digits}g}."
     )
 
 
@@ -97,8 +103,9 @@ def assert_matches_numpy(
 ) -> None:
     """Run `f(*args)` on Vulkan and with NumPy. If they differ, name the first operation that does.
 
-    Integers and booleans must be equal. For floats, `rtol` defaults to 1e-4 for float32, 4e-3 for float16
-    and 3e-2 for bfloat16, and `atol` to `rtol` times the median size of an array's elements.
+    Integers and booleans must be equal. For floats, `rtol` defaults to 1e-11 for float64, 1e-4 for float32,
+    4e-3 for float16 and 3e-2 for bfloat16, and `atol` to `rtol` times the median size of an array's elements.
+    A complex number has the tolerance of its parts, which applies to the magnitude of the difference.
 
     >>> assert_matches_numpy(lambda x: jnp.tanh(x) @ x.T, np.ones((3, 5), np.float32))
     """
@@ -155,22 +162,26 @@ def check_grads(
     if order < 1 or not modes or not set(modes) <= {"fwd", "rev"}:
         raise ArgumentError(f'check_grads needs order >= 1 and modes "fwd" or "rev", not {order}, {modes!r}.')
     leaves, structure = tree.flatten(tuple(args))
-    varied = [number for number, leaf in enumerate(leaves) if type_of(leaf).dtype in dtypes.FLOATS]
-    if not varied or any(type_of(leaves[number]).dtype != dtypes.FLOAT32 for number in varied):
-        raise ArgumentError("check_grads needs float32 arguments: a step is lost in 16 bits or an integer.")
+    varied = [number for number, leaf in enumerate(leaves) if type_of(leaf).dtype in dtypes.INEXACT]
+    if not varied or any(type_of(leaves[number]).dtype in dtypes.HALVES for number in varied):
+        raise ArgumentError(
+            "check_grads needs float32, float64 or complex arguments: 16 bits and integers lose a step."
+        )
 
     def flat(*floats: Tensor) -> list[Tensor]:
         given = dict(zip(varied, floats, strict=True))
         results = f(*structure.unflatten(given.get(number, leaf) for number, leaf in enumerate(leaves)))
-        return [result for result in tree.flatten_tensors(results)[0] if result.dtype in dtypes.FLOATS]
+        return [result for result in tree.flatten_tensors(results)[0] if result.dtype in dtypes.INEXACT]
 
-    point = [np.asarray(leaves[number], np.float64) for number in varied]
-    _check_derivatives(flat, point, order, modes, (atol, rtol, eps), "")
+    point = [_doubled(leaves[number]) for number in varied]
+    types = [ArrayType(x.shape, x.dtype) for x in (type_of(leaves[number]) for number in varied)]
+    _check_derivatives(flat, point, types, order, modes, (atol, rtol, eps), "")
 
 
 def _check_derivatives(
     f: Callable[..., list[Tensor]],
     point: list[np.ndarray],
+    types: list[ArrayType],
     order: int,
     modes: Sequence[str],
     tolerances: tuple[float, float, float],
@@ -178,8 +189,13 @@ def _check_derivatives(
 ) -> None:
     (atol, rtol, eps), rng, count = tolerances, np.random.default_rng(order), len(point)
 
-    def at(function: Callable[..., Any], data: list[np.ndarray]) -> list[np.ndarray]:
-        return _in_double_precision(function, [type_of(x) for x in data], data)
+    results = [ArrayType(y.shape, y.dtype) for y in trace_tree(f, types)[0].graph.output_types]
+    if not results or any(y.dtype in dtypes.HALVES for y in results):
+        raise ArgumentError("check_grads needs a function with float32, float64 or complex results.")
+
+    def noise(x: ArrayType) -> np.ndarray:
+        real = rng.standard_normal(x.shape)
+        return np.asarray(real + 1j * rng.standard_normal(x.shape) if x.dtype in dtypes.COMPLEX else real)
 
     def forward(*both: Tensor) -> list[Tensor]:
         return jvp(f, both[:count], both[count:])[1]
@@ -188,28 +204,31 @@ def _check_derivatives(
         return list(vjp(f, *both[:count])[1](list(both[count:])))
 
     def dot(xs: Sequence[np.ndarray], ys: Sequence[np.ndarray]) -> np.ndarray:
-        return np.asarray(sum(np.vdot(x, y) for x, y in zip(xs, ys, strict=True)))
+        # A cotangent pairs with a tangent without a conjugate, as in JAX.
+        return np.asarray(sum(np.sum(x * y).real for x, y in zip(xs, ys, strict=True)))
 
-    direction = [np.asarray(rng.standard_normal(x.shape)) for x in point]
+    direction = list(map(noise, types))
     after, before = (
-        at(f, [np.asarray(x + step * v) for x, v in zip(point, direction, strict=True)])
+        _in_double_precision(
+            f, types, [np.asarray(x + step * v) for x, v in zip(point, direction, strict=True)]
+        )
         for step in (eps, -eps)
     )
-    if not after or any(y.dtype != np.float64 for y in after):
-        raise ArgumentError("check_grads needs a function with float32 results.")
     slopes = [np.asarray((a - b) / (2 * eps)) for a, b in zip(after, before, strict=True)]
-    weights = [np.asarray(rng.standard_normal(y.shape)) for y in slopes]
+    weights = list(map(noise, results))
     for mode in modes:
         if mode == "fwd":
-            name, derivative, extended = "forward", forward, point + direction
-            pairs = list(zip(at(forward, extended), slopes, strict=True))
+            name, derivative, extended, declared = "forward", forward, point + direction, types + types
+            pairs = list(zip(_in_double_precision(forward, declared, extended), slopes, strict=True))
         else:
-            name, derivative, extended = "reverse", reverse, point + weights
-            pairs = [(dot(at(reverse, extended), direction), dot(weights, slopes))]
+            name, derivative, extended, declared = "reverse", reverse, point + weights, types + results
+            pairs = [
+                (dot(_in_double_precision(reverse, declared, extended), direction), dot(weights, slopes))
+            ]
         for got, wanted in pairs:
             problem = _difference(got, wanted, rtol, atol) if np.isfinite(got).all() else "It is not finite."
             if problem:
                 raise MismatchError(f"The {name} derivative{of} fails against finite differences. {problem}")
         if order > 1:
             inner = f" of the {name} derivative{of}"
-            _check_derivatives(derivative, extended, order - 1, modes, tolerances, inner)
+            _check_derivatives(derivative, extended, declared, order - 1, modes, tolerances, inner)
