@@ -36,6 +36,20 @@ double np_negative(double x) { return np_flip_sign(x, -1.0lf); }
 
 double np_sign(double x) { return np_isnan(x) ? x : (np_is_zero(x) ? 0.0lf : np_flip_sign(1.0lf, x)); }
 
+// Drivers that emulate these lose the sign of a zero, and may lose NaN.
+double np_whole_like(double whole, double x) { return np_isfinite(x) ? np_flip_sign(np_absolute(whole), x) : x; }
+
+double np_floor(double x) { return np_whole_like(floor(x), x); }
+
+double np_ceil(double x) { return np_whole_like(ceil(x), x); }
+
+// lavapipe's roundEven is off beside the ties, which only a reduction to some range can bear.
+double np_round_even(double x) {
+    precise double below = floor(abs(x)), rest = abs(x) - below;
+    bool is_odd = floor(0.5lf * below) != 0.5lf * below;
+    return np_whole_like(rest > 0.5lf || (rest == 0.5lf && is_odd) ? below + 1.0lf : below, x);
+}
+
 // For n from -1022 to 1023.
 double np_power_of_two(int n) { return packDouble2x32(uvec2(0u, uint(n + 1023) << 20)); }
 

@@ -5,14 +5,18 @@
 double np_divide(double x, double y) {
     // Halving the divisor's exponent moves the dividend towards the quotient, so neither leaves the range.
     double scale = packDouble2x32(uvec2(0u, (0x5fefffffu - (np_class_bits(y) >> 1)) & 0x7ff00000u));
-    precise double dividend = x * scale, divisor = y * scale;
+    // A quotient near either end of the range is found further in, where its residual is exact.
+    precise double size = abs(x * scale);
+    int shift = size < 1e-130lf ? 400 : (size > 1e130lf ? -400 : 0);
+    precise double dividend = x * np_power_of_two(shift) * scale, divisor = y * scale;
     precise double estimate = 1.0lf / divisor;
     precise double correction = estimate * (1.0lf - estimate * divisor);
     precise double reciprocal = np_isfinite(correction) ? estimate + correction : estimate;
     precise double rough = dividend * reciprocal;
     precise double refined = rough + np_residual(dividend, rough, divisor) * reciprocal;
-    // The residual is NaN if an infinity took part, and underflows for a tiny dividend or quotient.
-    return np_isfinite(refined) && min(abs(dividend), abs(refined)) > 1e-290lf ? refined : rough;
+    // The residual is NaN if an infinity took part, and a sum of zeros loses their sign.
+    precise double quotient = (np_is_regular(refined) ? refined : rough) * np_power_of_two(-shift);
+    return quotient;
 }
 
 // The significand as an integer of two words, and the exponent, which is 1 for a subnormal number.

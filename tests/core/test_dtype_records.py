@@ -11,16 +11,25 @@ from vktrace.compiler.codegen import scalars
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
 from vktrace.core.dtype_records import RECORDS
+from vktrace.core.options import exact_dtypes
 from vktrace.ops.promotion import narrowed_if_half, widened, widened_if_half
 
 each_dtype = pytest.mark.parametrize("dtype", RECORDS, ids=str)
 
 
+@pytest.fixture(autouse=True)
+def every_dtype_means_itself():
+    with exact_dtypes():
+        yield
+
+
 def corners(dtype):
     values = [0, 1, *dtypes.extremes(dtype)]
-    if dtype in dtypes.FLOATS:
+    if dtype in dtypes.INEXACT:
         limits = ml_dtypes.finfo(dtype)
         values += [-0.0, 0.5, -1 / 3, limits.max, limits.smallest_normal]
+    if dtype in dtypes.COMPLEX:
+        values += [complex(0, -0.0), 1j / 3]
     return np.array(values, dtype)
 
 
@@ -31,8 +40,10 @@ def test_the_families():
     assert names(dtypes.SIGNED) == "i16 i32 i64 i8"
     assert names(dtypes.UNSIGNED) == "u16 u32 u64 u8"
     assert names(dtypes.HALVES) == "bf16 f16"
-    for family in dtypes.FLOATS, dtypes.DIFFERENTIABLE, dtypes.COMPUTED_IN_FLOAT32:
-        assert names(family) == "bf16 f16 f32"
+    assert names(dtypes.COMPUTED_IN_FLOAT32) == "bf16 f16 f32"
+    assert names(dtypes.FLOATS) == "bf16 f16 f32 f64"
+    assert names(dtypes.COMPLEX) == names(dtypes.NUMBERS - dtypes.REAL_NUMBERS) == "c128 c64"
+    assert dtypes.INEXACT == dtypes.DIFFERENTIABLE == dtypes.FLOATS | dtypes.COMPLEX
     assert {dtypes.BOOL} == dtypes.ALL - dtypes.NUMBERS == dtypes.BITS - dtypes.INTEGERS
 
 
@@ -71,6 +82,11 @@ def test_a_dtype_asks_for_its_feature_and_no_other(dtype):
         assert line == "#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require"
         with pytest.raises(vktrace.errors.UnsupportedError, match="has no 64-bit integers"):
             scalars.extensions_for(source, Target())
+    elif dtype in (dtypes.FLOAT64, dtypes.COMPLEX128):
+        (line,) = scalars.extensions_for(source, Target(float64=True))
+        assert line == "#extension GL_EXT_shader_explicit_arithmetic_types_float64 : require"
+        with pytest.raises(vktrace.errors.UnsupportedError, match="has no float64"):
+            scalars.extensions_for(source, Target(int64=True))
     else:
         assert scalars.extensions_for(source, Target()) == []
 
@@ -82,4 +98,5 @@ def test_only_16_bit_floats_are_widened_and_narrowed_again(dtype):
 
     results = vktrace.eval_shape(steps, vktrace.ShapeDtypeStruct((2,), dtype))
     is_half = dtype.name in ("float16", "bfloat16")
-    assert [x.dtype for x in results] == [np.float32, np.float32 if is_half else dtype, dtype]
+    wide = dtype if dtype in dtypes.INEXACT and not is_half else np.float32
+    assert [x.dtype for x in results] == [wide, np.float32 if is_half else dtype, dtype]

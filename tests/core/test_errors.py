@@ -70,7 +70,6 @@ MISTAKES = {
     "deleted": (lambda: deleted() + 1, RuntimeError, "donated or deleted|donate_argnums"),
     "deleted read": (lambda: np.asarray(deleted()), RuntimeError, "donated or deleted"),
     "overflow": (lambda: jit(lambda x: x)(np.array([2**40])), OverflowError, "1099511627776|int32|int64"),
-    "complex": (lambda: jit(lambda x: x)(1j), NotImplementedError, "complex|separate arrays"),
     "dates": (lambda: jit(lambda x: x)(np.zeros(2, "M8[s]")), TypeError, "datetime64"),
     "masked": (lambda: jit(lambda x: x)(np.ma.masked_array([1.0])), TypeError, "mask|.filled"),
     "no data": (lambda: jit(lambda x: x)(Type((2,), "f4")), TypeError, "no data|eval_shape"),
@@ -109,7 +108,7 @@ def test_arrays_committed_to_two_devices_do_not_mix(device):
 
 
 def test_float64_warns_and_gives_float32():
-    with pytest.warns(UserWarning, match="no float64"):
+    with pytest.warns(UserWarning, match="64-bit types are off"):
         assert Type((), np.float64).dtype == np.float32
 
 
@@ -122,7 +121,7 @@ def test_float64_warns_and_gives_float32():
     ],
 )
 def test_a_warning_points_at_the_users_line(ask):
-    with pytest.warns(UserWarning, match="no float64") as caught:
+    with pytest.warns(UserWarning, match="64-bit types are off") as caught:
         ask()
     assert {(w.filename, w.lineno) for w in caught} == {(__file__, ask.__code__.co_firstlineno)}
 

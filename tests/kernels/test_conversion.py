@@ -5,8 +5,31 @@ import math
 import numpy as np
 import pytest
 
-from tests.kernels.sweeps import SPECIAL, any_floats, around, assert_same, on_device, without_subnormals
-from vktrace.core.dtypes import ALL, BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INTEGERS, NUMBERS
+from tests.kernels.sweeps import (
+    SPECIAL,
+    any_floats,
+    around,
+    assert_same,
+    on_device,
+    special_values,
+    without_subnormals,
+)
+from vktrace.core.dtypes import (
+    ALL,
+    BFLOAT16,
+    BOOL,
+    COMPLEX,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    REAL_NUMBERS,
+    real_of,
+)
 from vktrace.ops.elementwise import bitcast, convert, select
 from vktrace.ops.views import full
 
@@ -17,6 +40,14 @@ each_half = pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def samples(dtype, rng):
     if dtype == BOOL:
         return np.array([False, True, True, False, True])
+    if dtype in COMPLEX:
+        parts = samples(real_of(dtype), rng)
+        return np.stack([parts, np.roll(parts, 1)], -1).view(dtype)[:, 0]
+    if dtype == FLOAT64:
+        ties = [1 + 2.0**-bits for bits in (8, 11, 24)]
+        edges = around([*ties, 65520, 2**31, 2**32, 2**53, 2**63, 2**64, 2**128 - 2**103], 2, FLOAT64)
+        wide = np.concatenate([edges, rng.normal(0, 200, 500), rng.normal(0, 2**62, 100), [1e300, -1e-300]])
+        return np.concatenate([samples(FLOAT32, rng), wide])
     if dtype in FLOATS:
         edges = around([0.5, 1, 127, 128, 255, 256, 2**15, 65520, 2**16, 2**31, 2**32, 2**63, 2**64], steps=2)
         parts = [SPECIAL, edges, rng.normal(0, 200, 500), any_floats(rng, 500)]
@@ -26,7 +57,23 @@ def samples(dtype, rng):
     return np.concatenate([np.array(edges, np.uint64), scattered]).astype(dtype)
 
 
+def rounded_once(x, dtype):
+    """Some casts from float64 to 16 bits go by way of float32, and so round twice."""
+    bits, least = (11, -13) if dtype == FLOAT16 else (8, -125)
+    spacing = np.ldexp(1.0, np.maximum(np.frexp(x)[1], least) - bits)
+    return (np.rint(x / spacing) * spacing).astype(dtype)
+
+
 def converted(x, dtype):
+    if dtype in COMPLEX:
+        parts = (x.real, x.imag) if x.dtype in COMPLEX else (x, np.zeros_like(x))
+        parts = [converted(part, real_of(dtype)) for part in parts]
+        return np.stack(parts, -1).view(dtype)[:, 0]
+    x = x.real if x.dtype in COMPLEX and dtype != BOOL else x
+    if x.dtype == FLOAT64 and dtype in HALVES:
+        return rounded_once(x, dtype)
+    if FLOAT64 in (x.dtype, dtype) and dtype not in INTEGERS:
+        return x.astype(dtype)
     if x.dtype in FLOATS and dtype in INTEGERS:
         limits = np.iinfo(dtype)
         values = [0 if math.isnan(value) else value for value in x.astype(np.float64).tolist()]
@@ -62,11 +109,13 @@ def test_narrowing_rounds_ties_to_even_even_inside_a_kernel(dtype, leftover):
     assert_same(and_back, x.astype(dtype).astype(np.float32), x)
 
 
-@pytest.mark.parametrize("source", sorted(NUMBERS, key=str), ids=str)
+@pytest.mark.parametrize("source", sorted(REAL_NUMBERS, key=str), ids=str)
 def test_bitcast_to_every_dtype_of_the_same_width(rng, source):
     x = samples(source, rng)
     x = x[~np.isnan(x)]  # A NaN's payload need not survive.
-    targets = [dtype for dtype in DTYPES if dtype.itemsize == source.itemsize and dtype not in (source, BOOL)]
+    targets = [
+        dtype for dtype in DTYPES if dtype.itemsize == source.itemsize and dtype in REAL_NUMBERS - {source}
+    ]
     results = on_device(lambda x: [bitcast(x, dtype=dtype) for dtype in targets], x)
     for actual, dtype in zip(results, targets, strict=True):
         assert_same(actual, x.view(dtype), x)
@@ -74,8 +123,12 @@ def test_bitcast_to_every_dtype_of_the_same_width(rng, source):
 
 @pytest.mark.parametrize("dtype", sorted(NUMBERS, key=str), ids=str)
 def test_literals_keep_every_bit(dtype):
-    if dtype in FLOATS:
-        values = without_subnormals([*SPECIAL, 0.1, 1 / 3, 6e-8, 1.0000001, 16777215]).astype(dtype)
+    if dtype in INEXACT:
+        values = without_subnormals([*SPECIAL, 0.1, 1 / 3, 6e-8, 1.0000001, 16777215, 3]).astype(
+            real_of(dtype)
+        )
+        wide = [*special_values(FLOAT64), 0.1, 1 / 3, 1e-301, 1 + 2**-52, 1e22, 1e23]
+        values = (np.array(wide) if values.dtype == FLOAT64 else values).view(dtype)
     else:
         limits = np.iinfo(dtype)
         values = np.array([limits.min, limits.min + 1, 0, limits.max // 2 + 1, limits.max], dtype)

@@ -2,12 +2,15 @@
 
 import re
 
-from vktrace.compiler.codegen.library import definitions_for
+import pytest
+
+from vktrace.compiler.codegen.library import definitions_for, float64_definitions_for
+from vktrace.core.dtypes import COMPLEX, FLOAT64
 from vktrace.ops import elementwise, transcendental
 
 
-def defined_names(source):
-    return re.findall(r"^\w+ (np_\w+)\(", definitions_for(source), re.MULTILINE)
+def defined_names(source, library=definitions_for):
+    return re.findall(r"^\w+ (np_\w+)\(", library(source), re.MULTILINE)
 
 
 def test_definitions_come_once_and_after_those_that_they_use():
@@ -30,10 +33,22 @@ def test_64_bit_overloads_come_only_with_a_64_bit_type():
     assert "uint64_t np_fmod(" in definitions_for("int64_t z = np_fmod(x, y);")
 
 
-def test_every_function_that_a_primitive_names_is_defined():
+@pytest.mark.parametrize("is_float64", [False, True])
+def test_every_function_that_a_primitive_names_is_defined(is_float64):
     members = [*vars(elementwise).values(), *vars(transcendental).values()]
-    primitives = [member for member in members if isinstance(member, elementwise.Elementwise)]
-    source = " ".join(text for primitive in primitives for text in primitive.glsl.values())
+    spellings = [member.glsl for member in members if isinstance(member, elementwise.Elementwise)]
+    source = " ".join(
+        text
+        for glsl in spellings
+        for dtype, text in glsl.items()
+        if (dtype == FLOAT64) == is_float64 and dtype not in COMPLEX
+    )
     named = set(re.findall(r"np_\w+", source))
     assert "np_erf" in named
-    assert named <= set(defined_names(source))
+    assert named <= set(
+        defined_names(f"float64_t {source}", float64_definitions_for if is_float64 else definitions_for)
+    )
+
+
+def test_float64_definitions_come_only_with_that_type():
+    assert float64_definitions_for("float y = np_exp(x);") == ""

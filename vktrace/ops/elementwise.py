@@ -12,6 +12,8 @@ from vktrace.core.dtypes import (
     BITS,
     BOOL,
     COMPLEX,
+    COMPUTED_IN_FLOAT32,
+    FLOAT64,
     FLOATS,
     INEXACT,
     INTEGERS,
@@ -144,9 +146,16 @@ sign = elementwise(
     numpy=np.sign,
     glsl={FLOATS: "np_sign({x})", INTEGERS: "{T}({x} > {T}(0)) - {T}({x} < {T}(0))"},
 )
-floor = elementwise("floor", dtypes=FLOATS, numpy=np.floor, glsl="floor({x})")
-ceil = elementwise("ceil", dtypes=FLOATS, numpy=np.ceil, glsl="ceil({x})")
-round_even: Elementwise = elementwise("round_even", dtypes=FLOATS, numpy=np.rint, glsl="roundEven({x})")
+
+
+def _rounding(name: str, numpy: np.ufunc, built_in: str) -> Elementwise:
+    glsl = {COMPUTED_IN_FLOAT32: f"{built_in}({{x}})", frozenset({FLOAT64}): f"np_{name}({{x}})"}
+    return elementwise(name, dtypes=FLOATS, numpy=numpy, glsl=glsl)
+
+
+floor = _rounding("floor", np.floor, "floor")
+ceil = _rounding("ceil", np.ceil, "ceil")
+round_even = _rounding("round_even", np.rint, "roundEven")
 
 
 def _share(tangent: Tensor, out: Tensor, own: Tensor, other: Tensor) -> Tensor:

@@ -219,6 +219,7 @@ def _arctanh(z: Tensor) -> Tensor:
     close = 0.5 * (of.log(_magnitude(from_parts(1 + abs(x), y))) - of.log(distance))
     size = choose(distance < 0.5, close, 0.25 * of.log1p(4 * (abs(x) / distance / distance)))
     angle = 0.5 * (of.arctan2(y, 1 + x) + of.arctan2(y, 1 - x))
+    angle = choose(_is_infinite(y), ew.sign(y) * (math.pi / 2), angle)
     return from_parts(_with_sign_of(choose(_is_infinite(distance), 0, size), x), angle)
 
 
@@ -231,8 +232,13 @@ def _equal(z: Tensor, w: Tensor) -> Tensor:
 
 
 def _ordering(compare: Rule) -> Rule:
-    """By the real parts, and then by the imaginary ones."""
-    return lambda z, w: choose(real(z) == real(w), compare(imag(z), imag(w)), compare(real(z), real(w)))
+    """By the real parts, and then by the imaginary ones. A NaN in either makes it false."""
+
+    def ordering(z: Tensor, w: Tensor) -> Tensor:
+        (a, b), (c, d) = _parts(z), _parts(w)
+        return choose(a == c, compare(b, d), (a < c) & ~ew.is_nan(b) & ~ew.is_nan(d))
+
+    return ordering
 
 
 def _convert(x: Tensor, dtype: np.dtype, weak_type: bool) -> Tensor:
