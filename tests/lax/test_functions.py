@@ -41,6 +41,7 @@ def scattering(*fields):
 
 
 ROWS = [
+    row("fft", normal(3, 4, 5), "IRFFT", (4, 8)),
     *(
         row("gather", CUBE, STARTS, gathering((0, 2), (0,), (2, 0)), (1, 3, 2), **options)
         for options in [
@@ -248,7 +249,6 @@ def test_derivatives_at_ties_and_edges_match_jax():
     ("call", "message"),
     [
         (lambda: lax.add(X, X.astype(np.int32)), "one dtype"),
-        (lambda: lax.fft, "no Fourier transforms"),
         (lambda: lax.select(X, X, X), "bool"),
         (lambda: lax.integer_pow(WORDS, -1), "floating-point"),
         (lambda: lax.bitcast_convert_type(integers(0, 9, 3, dtype=np.uint8), F32), r"needs u8\[4\]"),

@@ -83,6 +83,7 @@ from vktrace.lax._elementwise import (
     tan,
     tanh,
 )
+from vktrace.lax._fourier import FftType, fft
 from vktrace.lax._gathering import (
     GatherDimensionNumbers,
     GatherScatterMode,
@@ -148,6 +149,7 @@ from vktrace.lax._shapes import (
 
 __all__ = [
     "ConvDimensionNumbers",
+    "FftType",
     "GatherDimensionNumbers",
     "GatherScatterMode",
     "Precision",
@@ -214,6 +216,7 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expm1",
+    "fft",
     "floor",
     "fori_loop",
     "full",
@@ -290,7 +293,6 @@ __all__ = [
 ]
 
 _LACKING = {
-    "fft": "Fourier transforms",
     "linalg": "matrix decompositions",
     **dict.fromkeys(["complex", "conj", "real", "imag"], "complex numbers"),
     **dict.fromkeys(
