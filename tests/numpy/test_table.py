@@ -78,7 +78,7 @@ class Row(NamedTuple):
 
     def function(self, module):
         """From a dictionary of arrays to the list of all arrays in the expression's value."""
-        return lambda arrays: flattened(eval(self.text, {**vars(module), **arrays}))
+        return lambda arrays: flattened(eval(self.text, {**vars(module), "fft": module.fft, **arrays}))
 
     def device(self):
         if self.number % SAMPLE:

@@ -19,7 +19,7 @@ from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph, has_dtypes, holds_graph, remove_dead_nodes, subgraphs, with_subgraphs
 from vktrace.core.primitive import Primitive, constant, literal
 from vktrace.core.tensor import Tensor
-from vktrace.core.tracer import Trace
+from vktrace.core.tracer import Trace, state
 from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
 from vktrace.ops.complex import from_parts, imag, imag_p, is_complex, real, real_p
@@ -71,7 +71,10 @@ def _control(
     counts = [name for name in ("const_count", "carry_count") if name in params]
     groups = map(_apart, split(operands, *(params[name] for name in counts)))
     grown = {name: len(group) for name, group in zip(counts, groups, strict=False)}
-    results = primitive.bind(_apart(operands), with_subgraphs(params, _with_parts_apart) | grown)
+    # Its graphs may still hold complex constants, so `bind` would come back here.
+    parts, inner = _apart(operands), with_subgraphs(params, _with_parts_apart) | grown
+    assert state.trace is not None
+    results = Trace.record(state.trace, primitive, parts, inner)
     return _together(results, types)
 
 
