@@ -1,7 +1,7 @@
 """Options that many functions share."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -70,21 +70,3 @@ def holds_tensor(nested: Any) -> bool:
     if isinstance(nested, list | tuple):
         return not set(map(type, nested)) <= {float, int, bool} and any(map(holds_tensor, nested))
     return isinstance(nested, Tensor)
-
-
-def unsupported(name: str, lack: str) -> Callable[..., NoReturn]:
-    """A function that exists only to say why it cannot work."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            f"{name} needs {lack}, which vktrace lacks.",
-            "outside `jit`, call NumPy's function on `np.asarray(x)`.",
-        )
-
-    refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
-    refuse.__doc__ = f"Refused, because it needs {lack}."
-    return refuse
-
-
-def needs_decomposition(name: str) -> Callable[..., NoReturn]:
-    return unsupported(name, "a matrix decomposition")

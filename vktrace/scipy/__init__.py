@@ -1,5 +1,5 @@
-"""The common part of `jax.scipy`: special functions, the normal distribution and convolution."""
+"""The common part of `jax.scipy`: linear algebra, special functions, the normal distribution and convolution."""
 
-from vktrace.scipy import signal, special, stats
+from vktrace.scipy import linalg, signal, special, stats
 
-__all__ = ["signal", "special", "stats"]
+__all__ = ["linalg", "signal", "special", "stats"]
