@@ -24,8 +24,8 @@ UNDOCUMENTED = "**Undocumented.**"
 
 # These go on the second page, and every other public module on the first.
 FROM_JAX = {
-    "checkpoint_policies", "config", "dtypes", "flatten_util", "lax", "nn", "numpy", "ops", "random", "scipy",
-    "tree", "tree_util", "typing",
+    "checkpoint_policies", "config", "dtypes", "flatten_util", "image", "lax", "nn", "numpy", "ops", "random",
+    "scipy", "tree", "tree_util", "typing",
 }  # fmt: skip
 # Users hold these, but never import them.
 RETURNED = (DeviceArray, Indexed, Jitted, Program, Profile, KernelTime)

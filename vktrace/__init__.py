@@ -11,6 +11,7 @@ from vktrace import (
     dtypes,
     errors,
     flatten_util,
+    image,
     io,
     lax,
     layers,
@@ -29,7 +30,7 @@ from vktrace import (
 )
 from vktrace._builder import GraphBuilder
 from vktrace._compatibility import missing_attribute as _missing_attribute
-from vktrace._compatibility import named_scope
+from vktrace._compatibility import named_scope, typeof
 from vktrace._moved import register_former_names as _register_former_names
 from vktrace.calls.array import block_until_ready, device_get, device_put
 from vktrace.calls.callbacks import pure_callback
@@ -37,7 +38,9 @@ from vktrace.calls.jit import clear_caches, eval_shape, jit, make_graph
 from vktrace.calls.modes import disable_jit
 from vktrace.calls.profiling import profile
 from vktrace.calls.recompiles import RecompileWarning
-from vktrace.config import default_matmul_precision
+from vktrace.config import default_matmul_precision, enable_x64
+from vktrace._processes import default_backend, device_count, local_device_count, local_devices, process_count, process_index
+from vktrace.debug import check_nans as debug_nans
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
@@ -61,6 +64,16 @@ _register_former_names()
 __version__ = "0.1.0"
 
 __all__ = [
+    "default_backend",
+    "device_count",
+    "local_device_count",
+    "local_devices",
+    "process_count",
+    "process_index",
+    "typeof",
+    "enable_x64",
+    "image",
+    "debug_nans",
     "Array",
     "Device",
     "Exported",

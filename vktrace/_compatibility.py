@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from vktrace.core.errors import ArgumentError, UnsupportedError
+from vktrace.core.tensor import type_of
+from vktrace.core.types import ArrayType
 
 _ONE_DEVICE = "an array lives on one device; `vktrace.distributed` trains on several."
 _INSTEAD = {
     **dict.fromkeys(["pmap", "shard_map", "sharding", "make_mesh", "NamedSharding"], _ONE_DEVICE),
-    "default_backend": "use `vktrace.devices()[0].platform`.",
-    **dict.fromkeys(["device_count", "local_device_count", "local_devices"], "use `vktrace.devices()`."),
     "make_jaxpr": "use `vktrace.make_graph`.",
 }
 
@@ -23,6 +24,11 @@ def missing_attribute(name: str) -> AttributeError:
     if name in _INSTEAD:
         return _Lacking(f"vktrace has no counterpart of jax.{name}.", _INSTEAD[name])
     return AttributeError(f"module 'vktrace' has no attribute {name!r}")
+
+
+def typeof(x: Any) -> ArrayType:
+    """The `shape`, `dtype` and `weak_type` that an array or a number has as an argument of a traced function."""
+    return type_of(x)
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ def test_python_may_branch_on_values_outside_jit():
         (lambda: vktrace.vmap(jnp.add)(jnp.ones(2), jnp.ones(3)), "one length"),
         (lambda: vktrace.vmap(jnp.sin, out_axes=None)(jnp.ones(2)), "differs between examples"),
         (lambda: vktrace.vmap(jnp.sin, (0, 0))(jnp.ones(2)), "does not fit"),
-        (lambda: vktrace.vmap(jnp.sin, axis_name="batch"), "no named axes"),
+        (lambda: vktrace.vmap(jnp.sin, axis_name=["batch"]), "must be hashable"),
         (lambda: vktrace.checkpoint(jnp.sin, policy=print), "no policies but"),
     ],
 )

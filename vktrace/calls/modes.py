@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vktrace.core.graph import Graph
 from vktrace.runtime.device import Device, Executable
@@ -18,8 +18,23 @@ class Mode(NamedTuple):
 
 
 class _Settings(threading.local):
+    # The class holds what all threads share, and an instance what one of them has overridden.
     disabled = False
     mode = Mode()
+
+    @contextlib.contextmanager
+    def overridden(self, name: str, value: Any) -> Iterator[None]:
+        outer = {name: vars(self)[name]} if name in vars(self) else {}
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            delattr(self, name)
+            vars(self).update(outer)
+
+    @classmethod
+    def set_everywhere(cls, name: str, value: Any) -> None:
+        setattr(cls, name, value)
 
 
 settings = _Settings()
@@ -28,8 +43,5 @@ settings = _Settings()
 @contextlib.contextmanager
 def disable_jit(disable: bool = True) -> Iterator[None]:
     """Inside, jitted functions run as plain Python, one operation at a time, for debugging."""
-    outer, settings.disabled = settings.disabled, disable
-    try:
+    with settings.overridden("disabled", disable):
         yield
-    finally:
-        settings.disabled = outer

@@ -19,6 +19,7 @@ from vktrace.core.tensor import type_of
 from vktrace.core.tracer import Traced, is_tracing
 from vktrace.core.tracing import trace_tree
 from vktrace.runtime.device import Device, Executable
+from vktrace.transforms import named_axes
 
 # Per function. The least recently used makes way, so that a stream of new shapes cannot exhaust memory.
 MAX_SIGNATURES = 256
@@ -72,7 +73,7 @@ def _known_of(function: Callable[..., Any]) -> dict[Any, Any]:
 
 def _tracing_context() -> tuple[Any, ...]:
     """All that changes what a function records, other than its arguments."""
-    return settings.mode.checks_indices, options.in_force()
+    return settings.mode.checks_indices, options.in_force(), named_axes.names_and_sizes()
 
 
 class Specializations:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vktrace.calls.modes import settings
+from vktrace.calls.modes import Mode, settings
 from vktrace.core import dtypes, reference
 from vktrace.core.errors import UnsupportedError, UsageError
 from vktrace.core.graph import Graph, Node, remove_dead_nodes, without_effects
@@ -38,7 +38,7 @@ class _Known(NamedTuple):
 
 
 def _nans(x: np.ndarray) -> np.ndarray:
-    return np.isnan(x) if x.dtype in dtypes.FLOATS else np.zeros(x.shape, bool)
+    return np.isnan(x) if x.dtype in dtypes.INEXACT else np.zeros(x.shape, bool)
 
 
 def _earliest(values: Sequence[_Known]) -> _Origin | None:
@@ -133,7 +133,7 @@ class _NanChecked(Executable):
         spoilt = [
             number
             for number, (buffer, type) in enumerate(zip(buffers, graph.output_types, strict=True))
-            if type.dtype in dtypes.FLOATS and np.isnan(buffer.read(type.shape, type.dtype)).any()
+            if type.dtype in dtypes.INEXACT and np.isnan(buffer.read(type.shape, type.dtype)).any()
         ]
         if not spoilt:
             return buffers
@@ -165,12 +165,13 @@ def check_nans(enable: bool = True) -> Iterator[None]:
     >>> with vktrace.debug.check_nans():
     ...     y = jnp.log(jnp.ones(3))
     """
-    outer = settings.mode
-    settings.mode = outer._replace(wrap=_NanChecked if enable else None)
-    try:
+    with settings.overridden("mode", settings.mode._replace(wrap=_NanChecked if enable else None)):
         yield
-    finally:
-        settings.mode = outer
+
+
+def check_nans_everywhere(enable: bool) -> None:
+    """Like `check_nans`, for every thread that is not inside one of these blocks."""
+    settings.set_everywhere("mode", Mode(wrap=_NanChecked if enable else None))
 
 
 @contextlib.contextmanager
@@ -182,9 +183,5 @@ def check_indices(enable: bool = True) -> Iterator[None]:
     >>> with vktrace.debug.check_indices():
     ...     y = jnp.ones(3)[2]
     """
-    outer = settings.mode
-    settings.mode = outer._replace(checks_indices=enable)
-    try:
+    with settings.overridden("mode", settings.mode._replace(checks_indices=enable)):
         yield
-    finally:
-        settings.mode = outer

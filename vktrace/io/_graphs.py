@@ -32,7 +32,8 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(
         ["reverse", "weak_type", "is_largest", "is_unit", "is_transposed", "is_full", "has_vectors"], bool
     ),
-    **dict.fromkeys(["body", "condition", "operator", "matvec", "solve", "transpose_solve"], Graph),
+    **dict.fromkeys(["body", "condition", "operator", "solve"], Graph),
+    **dict.fromkeys(["matvec", "vecmat", "transpose_solve", "f", "tangent_solve"], Graph),
     **dict.fromkeys(["shape", "order", "axes", "starts", "stops", "strides", "padding", "branches"], tuple),
     **dict.fromkeys(["mode", "precision"], str),
     "fill": int | float | complex,

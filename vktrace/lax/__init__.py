@@ -84,6 +84,8 @@ from vktrace.lax._elementwise import (
     tanh,
 )
 from vktrace.lax._fourier import FftType, fft
+from vktrace.lax._collectives import all_gather, all_to_all, axis_index, axis_size, pmax, pmean, pmin, ppermute, pshuffle, psum, psum_scatter, pswapaxes
+from vktrace.lax._solvers import custom_linear_solve, custom_root
 from vktrace.lax._gathering import (
     GatherDimensionNumbers,
     GatherScatterMode,
@@ -148,6 +150,20 @@ from vktrace.lax._shapes import (
 )
 
 __all__ = [
+    "custom_linear_solve",
+    "custom_root",
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "pshuffle",
+    "psum",
+    "psum_scatter",
+    "pswapaxes",
     "ConvDimensionNumbers",
     "FftType",
     "GatherDimensionNumbers",

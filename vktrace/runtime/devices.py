@@ -14,12 +14,16 @@ from vktrace.runtime.numpy_device import NumpyDevice
 
 __all__ = [
     "DeviceReference",
+    "backend_of",
+    "chosen_device",
     "current_device",
     "default_device",
     "devices",
+    "first_of_backend",
     "memory_stats",
     "numpy_device",
     "release_memory",
+    "set_default_device",
     "set_memory_limit",
 ]
 
@@ -31,6 +35,7 @@ class _Search(NamedTuple):
 
 
 class _Override(threading.local):
+    # The class holds the choice for all threads, and an instance that of a `default_device` block.
     device: Device | None = None
 
 
@@ -46,15 +51,30 @@ def numpy_device() -> Device:
     return _NUMPY_DEVICE
 
 
-def devices() -> list[Device]:
+def devices(backend: str | None = None) -> list[Device]:
     """Every usable device, best first: discrete, integrated and virtual GPUs, CPU drivers, then NumPy.
 
+    A `backend` picks some, and raises if there are none. "gpu" means the GPUs, and "cpu" the Vulkan drivers
+    that run on the CPU, or else NumPy. "vulkan" and "numpy" go by `platform`.
     With `VKTRACE_DEVICE=numpy`, Vulkan is not searched.
 
     >>> vktrace.devices()[-1].platform
     'numpy'
     """
-    return [*_search_vulkan().found, _NUMPY_DEVICE]
+    known = [*_search_vulkan().found, _NUMPY_DEVICE]
+    if backend is None:
+        return known
+    found = [device for device in known if backend in (device.platform, backend_of(device))]
+    if not found:
+        raise DeviceError(
+            f'There is no device of the backend {backend!r}. The backends are "gpu", "cpu", "vulkan" and "numpy", '
+            f"and the devices are {known}. {_search_vulkan().problem}".rstrip()
+        )
+    return [device for device in found if device is not _NUMPY_DEVICE] or found
+
+
+def backend_of(device: Device) -> str:
+    return "cpu" if device.platform == "numpy" or device.kind == "CPU" else "gpu"
 
 
 def current_device() -> Device:
@@ -72,11 +92,26 @@ def default_device(device: Device) -> Iterator[Device]:
     """
     if not isinstance(device, Device):
         raise ArgumentError(f"default_device needs a device, but got {device!r}.", "pick one of `devices()`.")
-    previous, _override.device = _override.device, device
+    previous, _override.device = dict(vars(_override)), device
     try:
         yield device
     finally:
-        _override.device = previous
+        del _override.device
+        vars(_override).update(previous)
+
+
+def set_default_device(device: Device | None) -> None:
+    """For every thread that is not inside a `default_device` block. None undoes it."""
+    _Override.device = device
+
+
+def chosen_device() -> Device | None:
+    """The device of `default_device` or `set_default_device`, if either is in force."""
+    return _override.device
+
+
+def first_of_backend(backend: str) -> Device:
+    return _for_this_rank(devices(backend))
 
 
 class DeviceReference(NamedTuple):

@@ -1,7 +1,7 @@
 """`vmap`. The mapped axis is always moved to the front, which costs nothing because transposes are views."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import optree
@@ -14,6 +14,7 @@ from vktrace.core.reference import expansion
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace_tree
 from vktrace.ops import views
+from vktrace.transforms import named_axes
 
 
 def batch_graph(
@@ -72,19 +73,20 @@ def vmap(
     fun: Callable[..., Any],
     in_axes: Any = 0,
     out_axes: Any = 0,
-    axis_name: None = None,
+    axis_name: Hashable = None,
     axis_size: int | None = None,
 ) -> Callable[..., Any]:
     """Turn a function of one example into a function of a batch.
 
     `in_axes` says which axis of each argument holds the examples, or None for one that they share, and
     `out_axes` where to put them in the results. Both may be pytrees. Keywords are mapped over axis 0.
+    An `axis_name` lets the examples see each other, through `lax.psum` and its kin.
 
     >>> vktrace.vmap(jnp.dot, in_axes=(0, None))(jnp.ones((5, 3)), jnp.ones(3)).shape
     (5,)
     """
-    if axis_name is not None:
-        raise UnsupportedError("vmap has no named axes or collectives.", "reduce over the results instead.")
+    if not isinstance(axis_name, Hashable):
+        raise ArgumentError(f"vmap's axis_name must be hashable, such as a string, but is {axis_name!r}.")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     @functools.wraps(fun, updated=())
@@ -104,13 +106,19 @@ def vmap(
             own_args, own_kwargs = tree.with_sorted_keys(structure).unflatten(
                 leaf if axis is None else next(remaining) for leaf, axis in zip(leaves, axes, strict=True)
             )
-            return fun(*own_args, **own_kwargs)
+            if axis_name is None:
+                return fun(*own_args, **own_kwargs)
+            with named_axes.inside(named_axes.NamedAxis(axis_name, size, next(remaining))):
+                return fun(*own_args, **own_kwargs)
 
         names = [
             name
             for name, axis in zip(tree.leaf_names(fun, args, kwargs), axes, strict=True)
             if axis is not None
         ]
+        if axis_name is not None:
+            operands.append(views.iota((size,)))
+            names.append(f"axis_index({axis_name!r})")
         types = [x.type.with_shape(x.shape[1:]) for x in operands]
         (graph, captured), result_structure = trace_tree(one_example, types, names=names, replayed=True)
         flags = [False] * len(captured) + [True] * len(operands)

@@ -77,9 +77,17 @@ def _while(node: Node, wanted: Flags) -> Node:
 
 
 # A call with a custom rule keeps everything, because the rule may read what the function does not.
+def _linear_solve(node: Node, wanted: Flags) -> Node:
+    """Only without its auxiliary results is it linear."""
+    count = len(node.inputs) - node.params["const_count"]
+    kept = [number < count or flag for number, flag in enumerate(wanted)]
+    return _narrowed(node, [True] * len(node.inputs), kept, solve=interned(pruned(node.params["solve"], kept)))
+
+
 _RULES: dict[str, Callable[[Node, Flags], Node]] = {
     "cond": _cond,
     "checkpoint": _checkpoint,
+    "linear_solve": _linear_solve,
     "scan": _scan,
     "while": _while,
 }
