@@ -91,7 +91,13 @@ def test_unknown_names_and_values_are_refused():
     for value in ["tf32", "F64_F64_F64", 1, ["high"]]:
         with pytest.raises(vktrace.errors.ArgumentError, match=r"cannot be(.|\n)*'tensorfloat32'"):
             vktrace.config.update(NAME, value)
-    for name in ["jax_enable_x64", "jax_debug_nans", "jax_disable_jit", "jax_default_device", "jax_platforms"]:
+    for name in [
+        "jax_enable_x64",
+        "jax_debug_nans",
+        "jax_disable_jit",
+        "jax_default_device",
+        "jax_platforms",
+    ]:
         with pytest.raises(vktrace.errors.ArgumentError, match="cannot be"):
             vktrace.config.update(name, 2)
     assert not hasattr(vktrace.config, "jax_enable_x46")

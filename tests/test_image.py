@@ -18,7 +18,9 @@ def test_every_method_matches_jax():
         return [m.image.resize(x, shape, method, smooth) for method in METHODS for shape, smooth in cases]
 
     expected = jax.jit(lambda x: resized(jax, x))(IMAGE)
-    parity.assert_trees_close(vktrace.jit(lambda x: resized(vktrace, x), device=parity.NUMPY)(IMAGE), expected)
+    parity.assert_trees_close(
+        vktrace.jit(lambda x: resized(vktrace, x), device=parity.NUMPY)(IMAGE), expected
+    )
 
 
 def test_gradients_and_integers_on_the_device():

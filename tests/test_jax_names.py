@@ -151,12 +151,15 @@ def test_backends_and_processes():
     assert vktrace.device_count() == vktrace.local_device_count() == len(local)
     assert (vktrace.process_index(), vktrace.process_count()) == (0, 1)
     gpus = [x for x in vktrace.devices()[:-1] if x.kind != "CPU"]
-    assert vktrace.devices("cpu") == ([x for x in vktrace.devices()[:-1] if x not in gpus] or vktrace.devices()[-1:])
+    assert vktrace.devices("cpu") == (
+        [x for x in vktrace.devices()[:-1] if x not in gpus] or vktrace.devices()[-1:]
+    )
     for missing in ["tpu"] if gpus else ["tpu", "gpu"]:
         with pytest.raises(RuntimeError, match=f"no device of the backend '{missing}'"):
             vktrace.devices(missing)
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 @pytest.mark.parametrize("has_x64", [False, True])
 def test_questions_about_dtypes_get_jaxs_answers(has_x64):
     def answers(m):
@@ -164,7 +167,11 @@ def test_questions_about_dtypes_get_jaxs_answers(has_x64):
         kinds = [bool, int, float, np.uint8, np.float64, "complex128", m.numpy.bfloat16]
         with m.enable_x64(has_x64):
             return [
-                [m.dtypes.result_type(x, y, return_weak_type_flag=True) for x in values for y in values + kinds],
+                [
+                    m.dtypes.result_type(x, y, return_weak_type_flag=True)
+                    for x in values
+                    for y in values + kinds
+                ],
                 [(m.dtypes.canonicalize_dtype(x), m.dtypes.itemsize_bits(np.dtype(x))) for x in kinds],
                 [m.dtypes.scalar_type_of(x) for x in values],
                 [(x.shape, x.dtype, x.weak_type) for x in map(m.typeof, values)],

@@ -32,6 +32,14 @@ from vktrace._builder import GraphBuilder
 from vktrace._compatibility import missing_attribute as _missing_attribute
 from vktrace._compatibility import named_scope, typeof
 from vktrace._moved import register_former_names as _register_former_names
+from vktrace._processes import (
+    default_backend,
+    device_count,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_index,
+)
 from vktrace.calls.array import block_until_ready, device_get, device_put
 from vktrace.calls.callbacks import pure_callback
 from vktrace.calls.jit import clear_caches, eval_shape, jit, make_graph
@@ -39,12 +47,11 @@ from vktrace.calls.modes import disable_jit
 from vktrace.calls.profiling import profile
 from vktrace.calls.recompiles import RecompileWarning
 from vktrace.config import default_matmul_precision, enable_x64
-from vktrace._processes import default_backend, device_count, local_device_count, local_devices, process_count, process_index
-from vktrace.debug import check_nans as debug_nans
 from vktrace.core.errors import VktraceError
 from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
 from vktrace.core.types import ShapeDtypeStruct
+from vktrace.debug import check_nans as debug_nans
 from vktrace.io._exported import Exported, export, load
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit
@@ -64,16 +71,6 @@ _register_former_names()
 __version__ = "0.1.0"
 
 __all__ = [
-    "default_backend",
-    "device_count",
-    "local_device_count",
-    "local_devices",
-    "process_count",
-    "process_index",
-    "typeof",
-    "enable_x64",
-    "image",
-    "debug_nans",
     "Array",
     "Device",
     "Exported",
@@ -90,20 +87,25 @@ __all__ = [
     "custom_jvp",
     "custom_vjp",
     "debug",
+    "debug_nans",
+    "default_backend",
     "default_device",
     "default_matmul_precision",
+    "device_count",
     "device_get",
     "device_put",
     "devices",
     "disable_jit",
     "distributed",
     "dtypes",
+    "enable_x64",
     "errors",
     "eval_shape",
     "export",
     "flatten_util",
     "grad",
     "hessian",
+    "image",
     "io",
     "jacfwd",
     "jacobian",
@@ -116,6 +118,8 @@ __all__ = [
     "linear_transpose",
     "linearize",
     "load",
+    "local_device_count",
+    "local_devices",
     "make_graph",
     "memory_stats",
     "named_scope",
@@ -123,6 +127,8 @@ __all__ = [
     "numpy",
     "ops",
     "optim",
+    "process_count",
+    "process_index",
     "profile",
     "pure_callback",
     "quantization",
@@ -134,6 +140,7 @@ __all__ = [
     "testing",
     "tree",
     "tree_util",
+    "typeof",
     "typing",
     "value_and_grad",
     "vjp",

@@ -27,7 +27,7 @@ def missing_attribute(name: str) -> AttributeError:
 
 
 def typeof(x: Any) -> ArrayType:
-    """The `shape`, `dtype` and `weak_type` that an array or a number has as an argument of a traced function."""
+    """The `shape`, `dtype` and `weak_type` that an array or a number has when it is traced."""
     return type_of(x)
 
 

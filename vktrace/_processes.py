@@ -24,7 +24,9 @@ def process_count(backend: str | None = None) -> int:
 def local_devices(process_index: int | None = None, backend: str | None = None) -> list[Device]:
     """This process's devices of a backend, by default the current one. Under MPI each process has one."""
     if process_index not in (None, distributed.rank()):
-        raise ArgumentError(f"Process {distributed.rank()} cannot list the devices of process {process_index}.")
+        raise ArgumentError(
+            f"Process {distributed.rank()} cannot list the devices of process {process_index}."
+        )
     if distributed.size() > 1:
         return [current_device() if backend in (None, default_backend()) else first_of_backend(str(backend))]
     return devices(backend or ("numpy" if current_device().platform == "numpy" else default_backend()))

@@ -26,7 +26,7 @@ def canonicalize_dtype(dtype: Any, allow_extended_dtype: bool = False) -> np.dty
 
 
 def _dtype_and_weakness(x: Any) -> tuple[np.dtype, bool]:
-    if x is None or isinstance(x, type) and x in _dtypes.PYTHON_TYPES:
+    if x is None or (isinstance(x, type) and x in _dtypes.PYTHON_TYPES):
         return _dtypes.default(x or float), x is not bool
     if isinstance(x, Tensor | ArrayType | np.ndarray | np.generic | int | float | complex):
         return type_of(x).dtype, type_of(x).weak_type

@@ -106,7 +106,9 @@ def _resize(image: ArrayLike, shape: Shape, method: ResizeMethod, antialias: boo
         if method is ResizeMethod.NEAREST:
             x = _nearest(x, axis, shape[axis])
         else:
-            weights = _weights(x.shape[axis], shape[axis], method, antialias, dtypes.widened(dtypes.real_of(dtype)))
+            weights = _weights(
+                x.shape[axis], shape[axis], method, antialias, dtypes.widened(dtypes.real_of(dtype))
+            )
             x = jnp.moveaxis(jnp.tensordot(x, weights, (axis, 0), precision=precision), -1, axis)
     return x if x.dtype == dtype else x.astype(dtype)
 
@@ -118,7 +120,7 @@ def resize(
     antialias: bool = True,
     precision: Any = "highest",
 ) -> Tensor:
-    """Resample an array to `shape`, along every axis whose length changes. Pixels are sampled at their centres.
+    """Resample an array to `shape`, along every axis whose length changes. Pixels count at their centres.
 
     `method` is "nearest", "linear", "cubic", "cubic-pytorch", "lanczos3", "lanczos5" or "area". All but the
     first give floats. `antialias` widens the filter along an axis that shrinks.
@@ -128,7 +130,9 @@ def resize(
     """
     given, lengths = type_of(image), as_shape(shape)
     if len(lengths) != given.ndim or any(n < 0 for n in lengths) or (math.prod(lengths) and not given.size):
-        hint = "give a length for every axis, batches and channels too." if len(lengths) < given.ndim else None
+        hint = (
+            "give a length for every axis, batches and channels too." if len(lengths) < given.ndim else None
+        )
         raise ShapeError(f"resize cannot give {given} the shape {lengths}.", hint)
     method = method if isinstance(method, ResizeMethod) else ResizeMethod.from_string(method)
     if method is ResizeMethod.CUBIC_PYTORCH and antialias:

@@ -38,7 +38,14 @@ def nested(m, x):
         c = m.lax
         unnamed = m.vmap(lambda y: y * c.psum(y, "i") + c.all_gather(y, "j")[1])(x)
         shadowed = named(m, lambda y: c.psum(y, "i") + c.axis_index("j"))(x)
-        return c.psum(x, "i"), c.pmax(x, "j"), c.pmean(x, ("i", "j")), c.axis_index(("j", "i")), unnamed, shadowed
+        return (
+            c.psum(x, "i"),
+            c.pmax(x, "j"),
+            c.pmean(x, ("i", "j")),
+            c.axis_index(("j", "i")),
+            unnamed,
+            shadowed,
+        )
 
     return named(m, named(m, example, "j"))(x)
 

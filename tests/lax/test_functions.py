@@ -213,7 +213,9 @@ every_row = pytest.mark.parametrize("case", ROWS, ids=parity.ids(ROWS))
 def test_every_function_has_a_row():
     functions = {name for name in lax.__all__ if not isinstance(getattr(lax, name), type)}
     # Collectives and solvers have files of their own.
-    apart = {name for name in functions if getattr(lax, name).__module__.endswith(("_collectives", "_solvers"))}
+    apart = {
+        name for name in functions if getattr(lax, name).__module__.endswith(("_collectives", "_solvers"))
+    }
     assert functions - apart == {*parity.ids(ROWS), *SHAPE_CALLS}
 
 

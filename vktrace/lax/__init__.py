@@ -4,6 +4,20 @@ from typing import NoReturn as _NoReturn
 
 from vktrace.core.errors import UnsupportedError as _UnsupportedError
 from vktrace.lax._associative import associative_scan
+from vktrace.lax._collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    pshuffle,
+    psum,
+    psum_scatter,
+    pswapaxes,
+)
 from vktrace.lax._control_flow import cond, fori_loop, map, scan, switch, while_loop
 from vktrace.lax._convolution import (
     ConvDimensionNumbers,
@@ -84,8 +98,6 @@ from vktrace.lax._elementwise import (
     tanh,
 )
 from vktrace.lax._fourier import FftType, fft
-from vktrace.lax._collectives import all_gather, all_to_all, axis_index, axis_size, pmax, pmean, pmin, ppermute, pshuffle, psum, psum_scatter, pswapaxes
-from vktrace.lax._solvers import custom_linear_solve, custom_root
 from vktrace.lax._gathering import (
     GatherDimensionNumbers,
     GatherScatterMode,
@@ -148,22 +160,9 @@ from vktrace.lax._shapes import (
     squeeze,
     transpose,
 )
+from vktrace.lax._solvers import custom_linear_solve, custom_root
 
 __all__ = [
-    "custom_linear_solve",
-    "custom_root",
-    "all_gather",
-    "all_to_all",
-    "axis_index",
-    "axis_size",
-    "pmax",
-    "pmean",
-    "pmin",
-    "ppermute",
-    "pshuffle",
-    "psum",
-    "psum_scatter",
-    "pswapaxes",
     "ConvDimensionNumbers",
     "FftType",
     "GatherDimensionNumbers",
@@ -175,6 +174,8 @@ __all__ = [
     "acos",
     "acosh",
     "add",
+    "all_gather",
+    "all_to_all",
     "argmax",
     "argmin",
     "asin",
@@ -183,6 +184,8 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "axis_index",
+    "axis_size",
     "batch_matmul",
     "bitcast_convert_type",
     "bitwise_and",
@@ -214,6 +217,8 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "custom_linear_solve",
+    "custom_root",
     "digamma",
     "div",
     "dot",
@@ -258,8 +263,16 @@ __all__ = [
     "neg",
     "pad",
     "padtype_to_pads",
+    "pmax",
+    "pmean",
+    "pmin",
     "population_count",
     "pow",
+    "ppermute",
+    "pshuffle",
+    "psum",
+    "psum_scatter",
+    "pswapaxes",
     "reciprocal",
     "reduce",
     "reduce_and",
@@ -311,9 +324,6 @@ __all__ = [
 _LACKING = {
     "linalg": "matrix decompositions",
     **dict.fromkeys(["complex", "conj", "real", "imag"], "complex numbers"),
-    **dict.fromkeys(
-        ["psum", "pmean", "pmax", "pmin", "all_gather", "axis_index"], "named axes or collectives"
-    ),
 }
 
 

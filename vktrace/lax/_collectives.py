@@ -134,7 +134,12 @@ def all_gather(
 
 
 def psum_scatter(
-    x: Any, axis_name: AxisName, *, scatter_dimension: int = 0, axis_index_groups: None = None, tiled: bool = False
+    x: Any,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    axis_index_groups: None = None,
+    tiled: bool = False,
 ) -> Any:
     """This example's share of `psum(x)`: one index of `scatter_dimension`, or a run of them if `tiled`."""
     axes = _axes("psum_scatter", axis_name, axis_index_groups)

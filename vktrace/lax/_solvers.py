@@ -38,7 +38,10 @@ class _Problem:
             raise ArgumentError(f"{complaint}, {self._structure}, but returns {structure}.")
         pairs = list(zip(leaves, self._leaves, strict=True))
         for x, model in pairs:
-            is_weaker = x.weak_type and dtypes.promote(frozenset({(x.dtype, True), (model.dtype, False)}))[0] == model.dtype
+            is_weaker = (
+                x.weak_type
+                and dtypes.promote(frozenset({(x.dtype, True), (model.dtype, False)}))[0] == model.dtype
+            )
             if x.shape != model.shape or not (x.dtype == model.dtype or is_weaker):
                 error = ShapeError if x.shape != model.shape else DTypeError
                 raise error(f"{complaint}, {model.type}, but returns {x.type}.")
@@ -58,7 +61,9 @@ class _Problem:
         graphs, consts = over_shared_constants([traced for traced, _ in self._traces.values()])
         params = dict(zip(self._traces, graphs, strict=True))
         params |= {alias: params[role] for alias, role in aliases.items()}
-        results: Sequence[Tensor] = primitive.bind([*consts, *self._leaves], {"const_count": len(consts), **params})
+        results: Sequence[Tensor] = primitive.bind(
+            [*consts, *self._leaves], {"const_count": len(consts), **params}
+        )
         return self._traces["solve"][1].unflatten(results)
 
 
@@ -72,7 +77,7 @@ def custom_linear_solve(
 ) -> Any:
     """`solve(matvec, b)`, whose derivatives come from `matvec(x) = b` and never look inside the solver.
 
-    So the solver may be a `while_loop`. Reverse mode needs `transpose_solve(vecmat, b)`, unless the linear map
+    So the solver may be a `while_loop`. Reverse mode needs `transpose_solve(vecmat, b)`, unless the linear
     `matvec` is `symmetric`. With `has_aux`, solvers return `(x, aux)`, and `aux` has no derivative.
 
     >>> def divide(a):
@@ -93,7 +98,9 @@ def custom_linear_solve(
     elif transpose_solve is not None:
         problem.trace("vecmat", vecmat)
     if transpose_solve is not None:
-        problem.trace("transpose_solve", lambda b: transpose_solve(matvec if symmetric else vecmat, b), has_aux)
+        problem.trace(
+            "transpose_solve", lambda b: transpose_solve(matvec if symmetric else vecmat, b), has_aux
+        )
     elif symmetric:
         aliases["transpose_solve"] = "solve"
     return problem.bind(linear_solve_p, **aliases)

@@ -13,7 +13,7 @@ from vktrace import numpy as jnp
 from vktrace import tree_util
 from vktrace.calls.array import from_host
 from vktrace.calls.jit import Jitted, jit
-from vktrace.core import dtypes
+from vktrace.core import dtypes, options
 from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError
 from vktrace.core.source import warn_user
 from vktrace.core.tensor import Tensor, type_of
@@ -93,6 +93,8 @@ class _Definition:
         pairs = zip(weights, self.weight_types.values(), strict=True)
         return next((found for x, type in pairs if (found := type_of(x).dtype) != type.dtype), None)
 
+    # The file fixes every dtype, so none may widen with the option.
+    @options.overridden("jax_enable_x64", False)
     def _trace(
         self,
         weights: tuple[Tensor, ...],
@@ -102,8 +104,8 @@ class _Definition:
         answers: tuple[_Data, ...],
     ) -> Any:
         recast = self.recast(weights)
-        if recast is not None and recast not in dtypes.FLOATS:
-            raise DTypeError(f"A model's weights must be floats, not {recast}.")
+        if recast is not None:
+            _check_weight_dtype(recast)
         values = {**self.constants, **inputs}
         values.update((port.name, x.array()) for port, x in zip(self.static_inputs, static, strict=True))
         for port in self.inputs:
@@ -127,7 +129,12 @@ class _Definition:
 
 
 def _is_float(port: Port) -> bool:
-    return port.dtype is not None and (port.dtype in dtypes.FLOATS or port.dtype == np.float64)
+    return port.dtype is not None and port.dtype in dtypes.FLOATS
+
+
+def _check_weight_dtype(dtype: np.dtype) -> None:
+    if dtype not in dtypes.COMPUTED_IN_FLOAT32:
+        raise DTypeError(f"A model's weights must be floats of at most 32 bits, not {dtype}.")
 
 
 class Model:
@@ -174,8 +181,7 @@ class Model:
 
     def astype(self, dtype: Any) -> Model:
         """The same model with its weights, its products and its outputs in another floating dtype."""
-        if (dtype := dtypes.canonical(dtype)) not in dtypes.FLOATS:
-            raise DTypeError(f"A model's weights must be floats, not {dtype}.")
+        _check_weight_dtype(dtype := dtypes.canonical(dtype))
         return Model(self._definition, _cast(self._weights, dtype))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,11 +13,11 @@ from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, Unsupport
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._values import (
     CARRIERS,
-    FLOAT64,
     Carried,
     Value,
     declared_dtype,
     from_declared,
+    is_supported,
     working_dtype,
 )
 
@@ -94,7 +94,7 @@ def _is_acceptable(x: Any, wanted: np.dtype, recast: np.dtype | None) -> bool:
         return True
     if wanted in dtypes.INTEGERS and x.dtype in dtypes.INTEGERS:
         return np.can_cast(x.dtype, wanted) or (isinstance(x, np.ndarray) and _fits(x, wanted))
-    # Host float64 stands for float32 everywhere in vktrace.
+    # float64 stands for float32 everywhere in a model.
     allowed = (working_dtype(wanted), recast or wanted)
     return working_dtype(wanted) in dtypes.FLOATS and working_dtype(x.dtype) in allowed
 
@@ -109,8 +109,7 @@ def _accept_tensor(x: Any, port: Port, ports: Sequence[Port], recast: np.dtype |
         if is_python and x.dtype.kind in "if" and port.dtype is not None and port.dtype in dtypes.FLOATS:
             x = x.astype(port.dtype)
     wanted = x.dtype if port.dtype is None else port.dtype
-    is_supported = x.dtype in dtypes.ALL or x.dtype in CARRIERS or x.dtype == FLOAT64
-    if not is_supported or not _is_acceptable(x, wanted, recast):
+    if not is_supported(x.dtype) or not _is_acceptable(x, wanted, recast):
         raise DTypeError(f"The input {port.name!r} has the dtype {x.dtype}. {expectation(ports)}")
     if port.shape is not None and (
         len(port.shape) != x.ndim

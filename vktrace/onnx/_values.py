@@ -43,13 +43,18 @@ class Carried:
 tree_util.register_dataclass(Carried, data_fields=["data"], meta_fields=["dtype"])
 
 
+def is_supported(dtype: np.dtype) -> bool:
+    """No operator of the standard computes with complex numbers."""
+    return dtype in CARRIERS or (dtype in dtypes.ALL and dtype not in dtypes.COMPLEX)
+
+
 def declared_dtype(code: int) -> np.dtype:
     """The NumPy dtype for one of ONNX's element types."""
     try:
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise UnsupportedError(f"the element type number {code}") from None
-    if dtype not in dtypes.ALL and dtype not in CARRIERS and dtype != FLOAT64:
+    if not is_supported(dtype):
         raise UnsupportedError(f"the element type {onnx.TensorProto.DataType.Name(code).lower()}")
     return dtype
 
@@ -69,7 +74,7 @@ def from_declared(data: np.ndarray, name: str) -> Value:
     narrowed = dtypes.narrow(data, dtypes.FLOAT32)
     if (lost := np.isinf(narrowed) & np.isfinite(data)).any():
         raise DTypeError(
-            f"{name!r} holds {data[lost][0]}, but vktrace has no float64, and float32 is too small."
+            f"{name!r} holds {data[lost][0]}, but models compute float64 as float32, which is too small."
         )
     return narrowed
 

@@ -67,7 +67,7 @@ def devices(backend: str | None = None) -> list[Device]:
     found = [device for device in known if backend in (device.platform, backend_of(device))]
     if not found:
         raise DeviceError(
-            f'There is no device of the backend {backend!r}. The backends are "gpu", "cpu", "vulkan" and "numpy", '
+            f'There is no device of the backend {backend!r}. Backends are "gpu", "cpu", "vulkan" and "numpy", '
             f"and the devices are {known}. {_search_vulkan().problem}".rstrip()
         )
     return [device for device in found if device is not _NUMPY_DEVICE] or found

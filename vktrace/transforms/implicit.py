@@ -44,7 +44,9 @@ def _solve(*operands: Tensor, solve: Graph, **params: Any) -> list[Tensor]:
     return solve.apply(operands)
 
 
-def _drift(equation: Graph, consts: Sequence[Tensor], x: Sequence[Tensor], tangents: Sequence[Tangent]) -> Any:
+def _drift(
+    equation: Graph, consts: Sequence[Tensor], x: Sequence[Tensor], tangents: Sequence[Tangent]
+) -> Any:
     """How the equation's value at a fixed `x` moves with its constants."""
     return jvp_graph(without_effects(equation), [*consts, *x], [*tangents, *[None] * len(x)])[1]
 
@@ -118,7 +120,12 @@ def _linear_solve_vjp(operands: Sequence[Tensor], active: Flags, const_count: in
                 "Reverse mode through custom_linear_solve needs to solve the transposed system.",
                 "pass `transpose_solve`, or `symmetric=True`.",
             )
-        swaps = {"matvec": "vecmat", "vecmat": "matvec", "solve": "transpose_solve", "transpose_solve": "solve"}
+        swaps = {
+            "matvec": "vecmat",
+            "vecmat": "matvec",
+            "solve": "transpose_solve",
+            "transpose_solve": "solve",
+        }
         transposed = {name: graphs[other] for name, other in swaps.items()}
         adjoint = _solution(consts, or_zeros(cotangents[: len(b)], b), **transposed)
         shares: Sequence[Tangent] = [None] * const_count
@@ -160,7 +167,9 @@ def _root_slopes(
     return [_minus(None, y) for y in graphs["tangent_solve"].apply([*consts, *x, *or_zeros(drift, x)])]
 
 
-def _root_jvp(operands: Sequence[Tensor], tangents: Sequence[Tangent], const_count: int, **graphs: Graph) -> Any:
+def _root_jvp(
+    operands: Sequence[Tensor], tangents: Sequence[Tangent], const_count: int, **graphs: Graph
+) -> Any:
     results = root_p.bind(operands, {"const_count": const_count, **graphs})
     consts, guess = split(operands, const_count)
     slopes = _root_slopes(consts, results[: len(guess)], tangents[:const_count], graphs)
@@ -175,7 +184,9 @@ def _root_vjp(operands: Sequence[Tensor], active: Flags, const_count: int, **gra
         return _root_slopes(consts, results[: len(guess)], tangents, graphs)
 
     def pullback(cotangents: Sequence[Tangent]) -> list[Tangent]:
-        shares = transpose_linear(slopes, consts, active[:const_count], cotangents[: len(guess)], _TANGENT_SOLVE)
+        shares = transpose_linear(
+            slopes, consts, active[:const_count], cotangents[: len(guess)], _TANGENT_SOLVE
+        )
         return _padded(shares, len(operands))
 
     return results, pullback

@@ -1,7 +1,7 @@
 """The named axes of `vmap`, and the two primitives through which its examples see each other.
 
 A named `vmap` maps one more array, which numbers the examples, and a collective takes that number as an
-operand. Only this `vmap` batches it, so a batching rule knows whose turn it is, however deep in loops it lies.
+operand. Only this `vmap` batches it, so a batching rule knows whose turn it is, even inside a loop.
 """
 
 import contextlib
@@ -55,7 +55,8 @@ def find(operation: str, name: Hashable) -> NamedAxis:
             return axis
     bound = ", ".join(repr(axis.name) for axis in _enclosing.axes)
     raise UnboundAxisError(
-        f"{operation} got the unbound axis name {name!r}." + (f" The names here are {bound}." if bound else ""),
+        f"{operation} got the unbound axis name {name!r}."
+        + (f" The names here are {bound}." if bound else ""),
         f"call it under `vmap(..., axis_name={name!r})`.",
     )
 
@@ -93,7 +94,9 @@ stack_of_examples: Primitive = Primitive(
     infer=lambda x, example, size: x.with_shape((size, *x.shape)),
     jvp=(lambda tangent, out, x, example, size: stack_of_examples(tangent, example, size=size),),
     transpose=(
-        lambda cotangent, out, x, example, size: gather(sum_of_examples(cotangent, example, size=size), example),
+        lambda cotangent, out, x, example, size: gather(
+            sum_of_examples(cotangent, example, size=size), example
+        ),
     ),
     joint_batch=_stack_batch,
     on_words=lambda x, example, size: stack_of_examples(x, example, size=size),

@@ -81,7 +81,9 @@ def _linear_solve(node: Node, wanted: Flags) -> Node:
     """Only without its auxiliary results is it linear."""
     count = len(node.inputs) - node.params["const_count"]
     kept = [number < count or flag for number, flag in enumerate(wanted)]
-    return _narrowed(node, [True] * len(node.inputs), kept, solve=interned(pruned(node.params["solve"], kept)))
+    return _narrowed(
+        node, [True] * len(node.inputs), kept, solve=interned(pruned(node.params["solve"], kept))
+    )
 
 
 _RULES: dict[str, Callable[[Node, Flags], Node]] = {

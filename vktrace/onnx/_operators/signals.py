@@ -1,38 +1,33 @@
-"""Fourier transforms, as products with a matrix of roots of unity, and the mel filter bank."""
+"""Fourier transforms, and the mel filter bank."""
 
 import numpy as np
 
 from vktrace import lax
 from vktrace import numpy as jnp
-from vktrace.core.errors import ArgumentError, ShapeError, UnsupportedError
+from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._registry import Static, operator
 from vktrace.onnx._values import traced, working_dtype
+from vktrace.ops.complex import from_parts, imag, real
 from vktrace.ops.promotion import one_axis, widened_if_half
 from vktrace.ops.windows import windows
-
-# The matrix grows with the square of the length, and has 256 MB here.
-MAX_LENGTH = 4096
 
 
 def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
     """Along the last axis but one. The last has the real part and, unless that is zero, the imaginary one."""
     if x.shape[-1] not in (1, 2) or length < 1:
         raise ShapeError(f"It cannot take a transform of length {length} of {x.type}.")
-    if length > MAX_LENGTH:
-        raise UnsupportedError(f"A transform can have a length of {MAX_LENGTH} at most, not {length}.")
-    half = length // 2 + 1
-    is_mirrored = inverse and onesided
-    x = x[..., : half if is_mirrored else length, :]
-    inputs, outputs = np.arange(x.shape[-2]), np.arange(half if onesided and not inverse else length)
-    # Rounding makes the zeros among the roots exact.
-    roots = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length).round(15)
-    matrix = (roots / length if inverse else roots).astype(np.complex64)[np.outer(inputs, outputs) % length]
-    if is_mirrored:
-        matrix *= np.where((inputs == 0) | (2 * inputs == length), 1, 2)[:, None]
-    parts = np.stack([matrix, 1j * matrix][: x.shape[-1]], 1)
-    real = np.stack([parts.real, parts.imag][: 1 if is_mirrored else 2], -1)
-    return jnp.tensordot(widened_if_half(x), traced(real), 2).astype(x.dtype)
+    parts = widened_if_half(x)
+    z = parts[..., 0] if x.shape[-1] == 1 else from_parts(parts[..., 0], parts[..., 1])
+    if inverse and onesided:
+        return jnp.fft.irfft(z, length)[..., None].astype(x.dtype)
+    if onesided and x.shape[-1] == 1:
+        z = jnp.fft.rfft(z, length)
+    else:
+        z = (jnp.fft.ifft if inverse else jnp.fft.fft)(z, length)[
+            ..., : length // 2 + 1 if onesided else None
+        ]
+    return jnp.stack([real(z), imag(z)], -1).astype(x.dtype)
 
 
 @operator("DFT")
