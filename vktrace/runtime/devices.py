@@ -67,8 +67,8 @@ def devices(backend: str | None = None) -> list[Device]:
     found = [device for device in known if backend in (device.platform, backend_of(device))]
     if not found:
         raise DeviceError(
-            f'There is no device of the backend {backend!r}. Backends are "gpu", "cpu", "vulkan" and "numpy", '
-            f"and the devices are {known}. {_search_vulkan().problem}".rstrip()
+            f"There is no device of the backend {backend!r}, which may be 'gpu', 'cpu', 'vulkan' or 'numpy'. "
+            f"The devices are {known}. {_search_vulkan().problem}".rstrip()
         )
     return [device for device in found if device is not _NUMPY_DEVICE] or found
 
