@@ -56,7 +56,7 @@ def _spread(array: Any, count: int) -> np.ndarray:
     # A stride that shares a factor with the length of an axis would never see some of its positions.
     while stride > 1 and math.gcd(stride, flat.size) > 1:
         stride += 1
-    return flat[::stride].astype(np.float32)
+    return flat[::stride].astype(np.float64 if flat.dtype == np.float64 else np.float32)
 
 
 def sample(lib: Any, case: Case, result: Any) -> list[Sample]:

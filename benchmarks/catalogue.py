@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cases import Case
 from operations import OPERATIONS
-from programs import inference, language, learning, libraries, simulation, vision
+from programs import inference, language, learning, libraries, science, simulation, vision
 from programs.fields import biology, control, estimation, images, tabular
 from programs.kit import Kit
 from workloads import WORKLOADS
@@ -18,6 +18,7 @@ class Row(NamedTuple):
     target: float | None
     # Whether the default precision changes the program, which is then timed at two.
     float32_products: bool = False
+    needs_x64: bool = False
 
 
 def _programs(*entries: tuple[Callable[[Kit], Case], float | None, bool]) -> dict[str, Row]:
@@ -65,6 +66,22 @@ PROGRAM_SETS = {
         (tabular.dlrm_grad, None, True),
         (tabular.boosted_trees, None, False),
     ),
+    "science": _programs(
+        (science.fft_rows, 0.12, False),
+        (science.fft_odd_rows, 0.15, False),
+        (science.fft_convolution, 0.40, False),
+        (science.spectral_flow, 2.8, False),
+        (science.gaussian_process_grad, 20.0, False),
+        (science.cholesky, 3.5, False),
+        (science.solve, 10.0, False),
+        (science.small_solves, 0.10, False),
+        (science.kalman_filters, 1.5, True),
+        (science.least_squares_qr, 8.0, False),
+        (science.eigh, 45.0, False),
+        (science.small_svds, 0.2, True),
+        (science.svd, 60.0, False),
+    )
+    | {"matmul_f64": Row(lambda lib, small: science.matmul_f64(Kit(lib, small)), 0.9, needs_x64=True)},
     "libraries": _programs(
         (libraries.one_array, 0.030, False),
         (libraries.hundred_arrays, 0.40, False),
@@ -92,6 +109,7 @@ _LARGE_GIB = {
     "resnet18_train_bf16": 3,
     "resnet50_b64": 3,
     "nearest_neighbours": 3,
+    "gaussian_process_grad": 3,
     "convnext_bf16": 2,
     "gnn_train": 2,
     "mobilenet_b32": 1,

@@ -94,20 +94,15 @@ class Bench:
         self.cases: dict[Job, Case] = {}
 
     @contextlib.contextmanager
-    def _precision(self, job: Job) -> Iterator[None]:
+    def _options(self, job: Job) -> Iterator[None]:
         precision = CONFIGURATIONS[job.configuration].precision
-        if precision:
-            self.lib.config.update("jax_default_matmul_precision", precision)
-        try:
+        with self.lib.default_matmul_precision(precision), self.lib.enable_x64(ROWS[job.row].needs_x64):
             yield
-        finally:
-            if precision:
-                self.lib.config.update("jax_default_matmul_precision", None)
 
     def first_call(self, job: Job) -> tuple[Figures, list[Sample]]:
-        case = ROWS[job.row].make(self.lib, self.small)
-        self.lib.block_until_ready(case.arguments)
-        with self._precision(job):
+        with self._options(job):
+            case = ROWS[job.row].make(self.lib, self.small)
+            self.lib.block_until_ready(case.arguments)
             start = time.perf_counter()
             result = self.lib.block_until_ready(_call_of(case)())
             figures = {"first_call_s": time.perf_counter() - start, "device": self.title}
@@ -120,13 +115,13 @@ class Bench:
         return figures, sample(self.lib, case, result)
 
     def steady_calls(self, job: Job) -> Figures:
-        with self._precision(job):
+        with self._options(job):
             return {"ms": 1e3 * median_seconds(self.lib, _call_of(self.cases[job]), brief=self.small)}
 
     def profile(self, job: Job) -> str:
         profiler = importlib.import_module("vktrace.jax_plugin" if self.backend == PLUGIN else "vktrace")
         case = self.cases[job]
-        with self._precision(job):
+        with self._options(job):
             return str(profiler.profile(case.function, *case.arguments))
 
 

@@ -27,7 +27,12 @@ def compile_quickly(lowered):
         return lowered.compile(options)
 
 
-@pytest.mark.parametrize("name", PORTABLE)
+@pytest.fixture(params=PORTABLE)
+def name(request):
+    with jax.enable_x64(ROWS[request.param].needs_x64), vktrace.enable_x64(ROWS[request.param].needs_x64):
+        yield request.param
+
+
 def test_a_program_agrees_with_jax_and_knows_whether_precision_matters(name):
     theirs = ROWS[name].make(jax, True)
     lowered = theirs.function.lower(*theirs.arguments)

@@ -87,7 +87,7 @@ def cond(x: ArrayLike, p: Any = None) -> Tensor:
 
 @fused("M", "rtol", "tol")
 def matrix_rank(
-    M: ArrayLike, tol: ArrayLike = None, *, hermitian: bool = False, rtol: ArrayLike = None
+    M: ArrayLike, rtol: ArrayLike = None, *, hermitian: bool = False, tol: ArrayLike = None
 ) -> Tensor:
     """How many singular values exceed `tol`, or `rtol` times the largest, or else the rounding error."""
     if rtol is not None and tol is not None:
