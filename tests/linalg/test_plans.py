@@ -1,14 +1,20 @@
 """How many kernels the decompositions come to on a large GPU, and that some program reaches all of their code."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import vktrace
 import vktrace.numpy as jnp
-from tests.compiler.fuzzing.reach import Unreached
+from tests.compiler.fuzzing.reach import LINALG_PASSES, Unreached
 from tests.compiler.fuzzing.targets import RICHEST
 from vktrace import lax
 from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.passes.algorithms import with_algorithms
+from vktrace.compiler.passes.linalg import tiny
+from vktrace.core import options
+from vktrace.scipy.linalg import lu_factor, solve_triangular
 
 
 def kernels(function, *shapes, dtype=np.float32):
@@ -63,3 +69,27 @@ def test_the_general_eigenproblem_calls_the_host(rng):
     values, vectors = map(np.asarray, vktrace.jit(vktrace.vmap(lambda a: jnp.linalg.eig(2 * a)))(a))
     assert np.isnan(values[1]).all()
     np.testing.assert_allclose((2 * a @ vectors)[::2], (vectors * values[:, None])[::2], atol=1e-5)
+
+
+def test_some_program_reaches_every_statement():
+    def everything(a):
+        square = a[:, :2, :2]
+        results = [jnp.linalg.qr(a), jnp.linalg.svd(a), lu_factor(a), jnp.linalg.eig(square)]
+        return results, lax.map(jnp.linalg.eigh, square), jnp.linalg.cholesky(square), jnp.linalg.inv(square)
+
+    def wider_than_a_panel(a):
+        return jnp.linalg.cholesky(a), jnp.linalg.inv(a), solve_triangular(a[:2, :2], a[:2])
+
+    narrow = replace(RICHEST, shared_bytes=512)
+    programs = [(everything, (2, 3, 2)), (everything, (2, 9, 20)), (everything, (2, 20, 9))]
+    programs += [(wider_than_a_panel, (20, 20)), (jnp.linalg.svd, (0, 3)), (lambda a: jnp.linalg.qr(a, "raw"), (9, 20))]
+    programs += [(lambda a: lax.fori_loop(0, 2, lambda _, x: jnp.fft.fft(x).real, a), (4,))]
+    unreached = Unreached(LINALG_PASSES)
+    with unreached.watching(), options.exact_dtypes():
+        tiny._traced.cache_clear()
+        for function, shape in programs:
+            with_algorithms(vktrace.make_graph(function)(np.zeros(shape, np.float32)), narrow)
+        kernels(lambda a: (jnp.linalg.svd(a), jnp.linalg.eigh(a)), (3, 3))
+        kernels(jnp.exp, (3,))
+        vktrace.jit(lambda a: jnp.linalg.eigvals(a + 1))(np.eye(2, dtype=np.float32))
+    assert not unreached, f"No program reached:\n{unreached}"

@@ -120,6 +120,8 @@ def _solve(problem: _Problem) -> list[Tensor]:
     # The z for which these roots are exact. Roots of the factors keep every partial product in range.
     factors = abs(distances / choose(rows == columns, problem.rho, problem.distances(rows)))
     sizes = choose(problem.is_mate, of.sqrt(factors), 1).prod(1, keepdims=True)
-    vectors = choose(problem.is_mate, choose(problem.z < 0, sizes, -sizes) * (offsets / distances), 0)
+    # Each vector is positive at its nearest pole, so one that does not mix stays as it was.
+    agrees = (problem.z < 0) == (_take(problem.z, origins.mT).mT < 0)
+    vectors = choose(problem.is_mate, choose(agrees, -sizes, sizes) * (offsets / distances), 0)
     vectors = vectors / of.sqrt((vectors * vectors).sum(2, keepdims=True))
     return [(problem.pole(origins) + offsets).mT, vectors.mT]
