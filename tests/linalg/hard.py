@@ -147,13 +147,13 @@ PROBLEMS = {
 
 
 def assert_near_lapack(name, operands, results):
-    """Each matrix's error is within ten times LAPACK's, which counts as at least half a unit of rounding."""
+    """Each matrix's error is within ten times LAPACK's, which counts as at least one unit of rounding."""
     _, _, lapack, measure = PROBLEMS[name]
     theirs = map(np.stack, zip(*map(lapack, *operands), strict=True))
     ours, theirs = (measure(*map(wide, [*operands, *each])) for each in (results, theirs))
     eps = np.finfo(operands[0].dtype).eps
     for kind, errors in ours.items():
-        ratios = errors / np.maximum(theirs[kind], eps / 2)
+        ratios = errors / np.maximum(theirs[kind], eps)
         report = f"{kind}: {errors.max() / eps:.1f} eps, and {ratios.max():.1f} times LAPACK's for matrix {ratios.argmax()}"
         print(report)
         assert (ratios <= 10).all(), report

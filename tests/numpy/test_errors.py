@@ -70,7 +70,7 @@ def test_there_is_no_hint_that_would_not_work():
         (lambda x: jnp.einsum("ij->k", x), ValueError, "must name"),
         (lambda x: jnp.quantile(x, 0.5, method="hazen"), ValueError, "hazen"),
         (lambda x: jnp.put(x, 0, 1), ValueError, "inplace=False"),
-        (lambda x: jnp.linalg.norm(x, 2), NotImplementedError, "decomposition"),
+        (lambda x: jnp.linalg.norm(x, 3), ValueError, "ord=3"),
         (lambda x: np.add(x, x, out=np.ones((4, 5))), NotImplementedError, "immutable"),
         (lambda x: np.sin(x, where=True), NotImplementedError, "where"),
         (lambda x: np.busday_count(x, x), NotImplementedError, "no such function"),

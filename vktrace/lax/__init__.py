@@ -3,6 +3,7 @@
 from typing import NoReturn as _NoReturn
 
 from vktrace.core.errors import UnsupportedError as _UnsupportedError
+from vktrace.lax import linalg
 from vktrace.lax._associative import associative_scan
 from vktrace.lax._collectives import (
     all_gather,
@@ -251,6 +252,7 @@ __all__ = [
     "is_finite",
     "le",
     "lgamma",
+    "linalg",
     "log",
     "log1p",
     "logistic",
@@ -322,7 +324,6 @@ __all__ = [
 ]
 
 _LACKING = {
-    "linalg": "matrix decompositions",
     **dict.fromkeys(["complex", "conj", "real", "imag"], "complex numbers"),
 }
 
