@@ -24,7 +24,9 @@ def fft_rows(kit: Kit) -> Case:
 
 def fft_odd_rows(kit: Kit) -> Case:
     """The spectra of 48,000 frames of 400 real samples, as in speech recognition."""
-    return kit.case(lambda x: abs(kit.jnp.fft.rfft(x)), kit.normal(kit.size(48000, 4), 400), tolerance=_ROUNDING)
+    return kit.case(
+        lambda x: abs(kit.jnp.fft.rfft(x)), kit.normal(kit.size(48000, 4), 400), tolerance=_ROUNDING
+    )
 
 
 def fft_convolution(kit: Kit) -> Case:
@@ -48,7 +50,9 @@ def spectral_flow(kit: Kit) -> Case:
 
     def step(_: Array, vorticity: Array) -> Array:
         stream = vorticity / jnp.maximum(squares, 1)
-        carried = slope(along, stream) * slope(down, vorticity) - slope(down, stream) * slope(along, vorticity)
+        carried = slope(along, stream) * slope(down, vorticity) - slope(down, stream) * slope(
+            along, vorticity
+        )
         return (vorticity - 1e-3 * fft.rfft2(carried)) / (1 + 1e-5 * squares)
 
     def evolve(field: Array) -> Array:
@@ -59,7 +63,11 @@ def spectral_flow(kit: Kit) -> Case:
 
 def gaussian_process_grad(kit: Kit) -> Case:
     """The gradient of a Gaussian process's likelihood in its length scales, for 4,096 points."""
-    jnp, linalg, count = kit.jnp, importlib.import_module(f"{kit.jax.__name__}.scipy.linalg"), kit.size(4096, 40)
+    jnp, linalg, count = (
+        kit.jnp,
+        importlib.import_module(f"{kit.jax.__name__}.scipy.linalg"),
+        kit.size(4096, 40),
+    )
 
     def loss(scales: Array, points: Array, values: Array) -> Array:
         similarity = jnp.exp(-(((points[:, None] - points[None]) / scales) ** 2).sum(-1))
@@ -79,13 +87,17 @@ def cholesky(kit: Kit) -> Case:
 def solve(kit: Kit) -> Case:
     """A system of order 2,048 with 16 right sides."""
     order = kit.size(2048, 40)
-    return kit.case(kit.jnp.linalg.solve, _positive_definite(kit, order), kit.normal(order, 16), tolerance=_ROUNDING)
+    return kit.case(
+        kit.jnp.linalg.solve, _positive_definite(kit, order), kit.normal(order, 16), tolerance=_ROUNDING
+    )
 
 
 def small_solves(kit: Kit) -> Case:
     """2^18 systems of order 6."""
     count = kit.size(1 << 18, 8)
-    return kit.case(kit.jnp.linalg.solve, _positive_definite(kit, count, 6), kit.normal(count, 6, 1), tolerance=_ROUNDING)
+    return kit.case(
+        kit.jnp.linalg.solve, _positive_definite(kit, count, 6), kit.normal(count, 6, 1), tolerance=_ROUNDING
+    )
 
 
 def kalman_filters(kit: Kit) -> Case:

@@ -27,7 +27,9 @@ def _basis(rng, dtype, rows, columns):
 def _spectra(dtype, count, is_regular):
     eps, ramp = np.finfo(dtype).eps, np.linspace(0, 1, count)
     regular = [1 + ramp, (100 * eps) ** ramp, np.ones(count), np.where(ramp < 0.5, 1, 2), 1 + 8 * eps * ramp]
-    return regular if is_regular else [*regular, ramp > 0.5, np.arange(count) == 0, 0 * ramp, eps ** (2 * ramp)]
+    return (
+        regular if is_regular else [*regular, ramp > 0.5, np.arange(count) == 0, 0 * ramp, eps ** (2 * ramp)]
+    )
 
 
 def _at_the_ends(dtype, matrices):
@@ -49,7 +51,9 @@ def general(rng, dtype, rows, columns, is_regular=False):
 
 def hermitian(rng, dtype, order, is_definite=False):
     bases = [(_basis(rng, dtype, order, order), values) for values in _spectra(dtype, order, is_definite)]
-    made = [basis * values @ adjoint(basis) for basis, values in bases] + [np.diag(np.arange(order, 0, -1) // 2 + 1)]
+    made = [basis * values @ adjoint(basis) for basis, values in bases] + [
+        np.diag(np.arange(order, 0, -1) // 2 + 1)
+    ]
     if not is_definite:
         links, full = np.eye(order, k=1) + np.eye(order, k=-1), noise(rng, dtype, order, order)
         # Wilkinson's matrix, whose eigenvalues come in very close pairs.
@@ -95,7 +99,10 @@ def _qr_errors(a, q, r):
 
 def _eigh_errors(a, values, vectors):
     assert (np.diff(values) >= 0).all()
-    return {"residual": _miss(vectors * values[:, None] @ adjoint(vectors), a), "orthogonality": _skew(vectors)}
+    return {
+        "residual": _miss(vectors * values[:, None] @ adjoint(vectors), a),
+        "orthogonality": _skew(vectors),
+    }
 
 
 def _svd_errors(a, u, s, vh):
@@ -111,7 +118,9 @@ def _system(rng, dtype, rows, columns, triangle=False):
 
 
 def _one(make, **options):
-    return lambda rng, dtype, rows, columns: [make(rng, dtype, *([rows, columns] if make is general else [rows]), **options)]
+    return lambda rng, dtype, rows, columns: [
+        make(rng, dtype, *([rows, columns] if make is general else [rows]), **options)
+    ]
 
 
 def _lu_factor(a):

@@ -33,14 +33,18 @@ def by_the_algorithms(function, *operands, target=NARROW):
 
 def shapes_for(name, orders, oblong):
     squares = [(n, 3 if name.startswith("solve") else n) for n in orders]
-    return squares + (oblong if name in ("lu", "qr", "svd") else [(n, 9) for n in orders[2:4]] * (name == "solve"))
+    return squares + (
+        oblong if name in ("lu", "qr", "svd") else [(n, 9) for n in orders[2:4]] * (name == "solve")
+    )
 
 
 @pytest.mark.parametrize("dtype", [F32, C128], ids=str)
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_on_both_sides_of_every_block(name, dtype, rng):
     make, function, *_ = PROBLEMS[name]
-    for shape in shapes_for(name, [1, 2, 4, 5, 6, 7, 8, 9, 17, 25], [(3, 1), (2, 5), (6, 3), (20, 9), (9, 20)]):
+    for shape in shapes_for(
+        name, [1, 2, 4, 5, 6, 7, 8, 9, 17, 25], [(3, 1), (2, 5), (6, 3), (20, 9), (9, 20)]
+    ):
         operands = make(rng, dtype, *shape)
         assert_near_lapack(name, operands, by_the_algorithms(function, *operands))
 
@@ -109,5 +113,7 @@ def test_empty_matrices_and_batches(shape):
         return results
 
     a = np.zeros(shape, F32)
-    for ours, theirs in zip(vktrace.jit(lambda a: everything(jnp.linalg, a))(a), everything(np.linalg, a), strict=True):
+    for ours, theirs in zip(
+        vktrace.jit(lambda a: everything(jnp.linalg, a))(a), everything(np.linalg, a), strict=True
+    ):
         np.testing.assert_array_equal(ours, theirs, strict=True)

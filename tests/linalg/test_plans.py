@@ -10,9 +10,9 @@ import vktrace.numpy as jnp
 from tests.compiler.fuzzing.reach import LINALG_PASSES, Unreached
 from tests.compiler.fuzzing.targets import RICHEST
 from vktrace import lax
-from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.passes.algorithms import with_algorithms
 from vktrace.compiler.passes.linalg import tiny
+from vktrace.compiler.pipeline import compile_graph
 from vktrace.core import options
 from vktrace.scipy.linalg import lu_factor, solve_triangular
 
@@ -82,7 +82,11 @@ def test_some_program_reaches_every_statement():
 
     narrow = replace(RICHEST, shared_bytes=512)
     programs = [(everything, (2, 3, 2)), (everything, (2, 9, 20)), (everything, (2, 20, 9))]
-    programs += [(wider_than_a_panel, (20, 20)), (jnp.linalg.svd, (0, 3)), (lambda a: jnp.linalg.qr(a, "raw"), (9, 20))]
+    programs += [
+        (wider_than_a_panel, (20, 20)),
+        (jnp.linalg.svd, (0, 3)),
+        (lambda a: jnp.linalg.qr(a, "raw"), (9, 20)),
+    ]
     programs += [(lambda a: lax.fori_loop(0, 2, lambda _, x: jnp.fft.fft(x).real, a), (4,))]
     unreached = Unreached(LINALG_PASSES)
     with unreached.watching(), options.exact_dtypes():

@@ -146,7 +146,7 @@ def test_impossible_parameters_end_the_rejection_loops():
         (lambda: random.choice(KEY, 3, p=SHAPES), "each of 3"),
         (lambda: random.permutation(KEY, 2.5), "array or an integer"),
         (lambda: random.gumbel(KEY, mode="best"), "mode must be"),
-        (lambda: random.multivariate_normal(KEY, normal(3), COVARIANCE, method="svd"), "decomposition"),
+        (lambda: random.multivariate_normal(KEY, normal(3), COVARIANCE, method="lu"), "method='lu'"),
     ],
 )
 def test_bad_arguments_name_their_cause(draw, message):

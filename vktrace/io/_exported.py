@@ -16,14 +16,14 @@ import numpy as np
 from vktrace.calls.jit import Jitted
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, FileFormatError, ShapeError, UnsupportedError, VktraceError
-from vktrace.core.graph import Graph, remove_dead_nodes
+from vktrace.core.graph import Graph, remove_dead_nodes, uses
 from vktrace.core.source import user_line
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace_tree
 from vktrace.io._files import FilePath, replacing
 from vktrace.io._graphs import MAX_NESTING, Decoder, Encoder, KernelRefusedError, require
 from vktrace.io._operation_sets import OPERATION_SET, upgraded
-from vktrace.transforms.host_calls import calls_host
+from vktrace.transforms.host_calls import HOST_CALLS
 
 MAGIC = b"\x89VKTRACE"
 # The container. Format 2 added typed random keys to format 1, so one reader serves both.
@@ -122,7 +122,7 @@ def export(f: Callable[..., Any], *args: Any) -> Exported:
     (graph, captured), results = trace_tree(f, args)
     if captured:
         raise ArgumentError("A function that closes over a traced value cannot be exported.")
-    if calls_host(remove_dead_nodes(graph)):
+    if uses(remove_dead_nodes(graph), HOST_CALLS):
         raise UnsupportedError(
             "A function with a `pure_callback` cannot be exported, because a file holds no Python.",
             "export the parts before and after the callback.",

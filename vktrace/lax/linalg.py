@@ -17,7 +17,9 @@ def cholesky(x: ArrayLike, *, symmetrize_input: bool = True) -> Tensor:
     return jnp.linalg.cholesky(x, symmetrize_input=symmetrize_input)
 
 
-def eigh(x: ArrayLike, *, lower: bool = True, symmetrize_input: bool = True, sort_eigenvalues: bool = True) -> Any:
+def eigh(
+    x: ArrayLike, *, lower: bool = True, symmetrize_input: bool = True, sort_eigenvalues: bool = True
+) -> Any:
     """The eigenvectors of a Hermitian matrix, and then its eigenvalues, which always rise."""
     return jnp.linalg.eigh(x, "L" if lower else "U", symmetrize_input)[::-1]
 
@@ -55,5 +57,7 @@ def triangular_solve(
     (a, b), rounded = as_matrices("triangular_solve", a, b, is_square=True)
     is_vector, axis = b.ndim == a.ndim - 1, -1 if left_side else -2
     form = {"lower": lower, "left": left_side, "transpose": transpose_a, "conjugate": conjugate_a}
-    x = linalg.solve_triangular(a, jnp.expand_dims(b, axis) if is_vector else b, **form, is_unit=unit_diagonal)
+    x = linalg.solve_triangular(
+        a, jnp.expand_dims(b, axis) if is_vector else b, **form, is_unit=unit_diagonal
+    )
     return rounded(x.squeeze(axis) if is_vector else x)
