@@ -249,6 +249,24 @@ def test_float64_is_computed_as_float32_with_a_warning_and_never_overflows_on_th
         prepared.run(np.array([1e300]))
 
 
+def test_a_model_keeps_its_own_dtypes_while_64_bit_types_are_on():
+    model = load("(float[3] x) => (float y) { i = ArgMax<keepdims = 0>(x)  f = Cast<to = 1>(i)  y = Exp(f) }")
+    with vktrace.enable_x64():
+        np.testing.assert_allclose(model(np.array([1.0, 0.0, 3.0])), np.exp(np.float32(2)), 1e-6, strict=True)
+        with pytest.raises(DTypeError, match="at most 32 bits"):
+            model.astype(np.float64)
+    with pytest.raises(vktrace.errors.UnsupportedError, match="complex64"):
+        load("(complex64[1] x) => (complex64[1] y) { y = Identity(x) }")
+
+
+def test_a_long_dft_is_a_fourier_transform(rng):
+    model = load("(float[1, 5000, 1] x) => (float[1, 2501, 2] y) { y = DFT<onesided = 1>(x) }")
+    x = rng.standard_normal((1, 5000, 1), np.float32)
+    spectrum = np.fft.rfft(x.astype(np.float64), axis=1)
+    with vktrace.default_device(vktrace.devices("numpy")[0]):
+        np.testing.assert_allclose(model(x), np.concatenate([spectrum.real, spectrum.imag], -1), atol=1e-4)
+
+
 def test_the_backend_runs_single_nodes_and_says_what_it_supports():
     backend, proto = vktrace.onnx.backend, build("(float[3] x) => (int64 y) { y = ArgMax<keepdims = 0>(x) }")
     x = np.array([1, 3, 2], np.float32)

@@ -7,7 +7,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vktrace.compiler.primitives import LEAST_INEXACT_COST, copy, is_formula, overwritten, serial_fold
+from vktrace.compiler.primitives import (
+    LEAST_INEXACT_COST,
+    copy,
+    fourier_lines,
+    is_formula,
+    overwritten,
+    serial_fold,
+)
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Epilogues, Operands, Template, template_for
@@ -79,6 +86,7 @@ class Roots(RootSet):
         self.target, self.model = target, target.model
         self._formulas: dict[Value, Formula] = {}
         self._uses = Counter(value for node in graph.nodes for value in set(node.inputs))
+        self._in_one_load = _loaded_by_one_transform(graph)
         self._roots.update(map(self.unreshaped, graph.outputs))
         # Demands first, so that the estimates below know about them.
         for node in graph.nodes:
@@ -210,7 +218,9 @@ class Roots(RootSet):
         del self._formulas[value]
 
     def _store_stretched_operands(self, node: Node) -> None:
-        if node.primitive is views.concatenate_p:
+        if node.primitive is views.concatenate_p or (
+            node.primitive is views.pad_p and node.outputs[0] in self._in_one_load
+        ):
             return
         for operand in (x for x in node.inputs if x.type.size < node.outputs[0].type.size):
             formula = self._formula(operand)
@@ -255,11 +265,28 @@ class Roots(RootSet):
         formula = self._formula(value)
         if formula.nodes > MAX_NODES or len(formula.sources) > MAX_SOURCES:
             self.add(value, "its formula has grown too long")
+        elif value in self._in_one_load:
+            return
         elif self._uses[value] > 1 and formula.sources and node.primitive is not unstored:
             if formula.cost * self.model.bytes_per_addition > ROUND_TRIP_BYTES:
                 self._store_under_views(value, "it is costly, and has several readers")
             elif formula.cost and _elements_read(formula, node) > 1.5 * value.type.size:
                 self._store_under_views(value, "it reads several arrays, and has several readers")
+
+
+def _loaded_by_one_transform(graph: Graph) -> set[Value]:
+    """Values that only one Fourier transform reads. Both parts of a point share what they have in common."""
+    readers: dict[Value, Node | None] = dict.fromkeys(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.primitive is fourier_lines:
+            reader: Node | None = node
+        elif isinstance(node.primitive, Elementwise) or node.primitive in (views.reshape_p, views.pad_p):
+            reader = readers.get(node.outputs[0])
+        else:
+            reader = None
+        for value in node.inputs:
+            readers[value] = reader if readers.get(value, reader) is reader else None
+    return {value for value, reader in readers.items() if reader is not None}
 
 
 def _elements_read(formula: Formula, node: Node) -> float:

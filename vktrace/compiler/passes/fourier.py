@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from vktrace.compiler import sizes
 from vktrace.compiler.primitives import fourier_lines
 from vktrace.compiler.target import Target
 from vktrace.core.primitive import literal
@@ -19,6 +20,22 @@ PRIMES = (2, 3, 5, 7, 11, 13)
 POINTS_BETWEEN_GAPS = 16
 # An invocation holds its share of a workgroup's points in registers.
 MAX_POINTS_IN_HAND = 16
+MAX_TWOS_IN_A_RADIX = 4
+
+
+def passes(length: int) -> list[tuple[int, int]]:
+    """The radix of each pass, and its span, which is the product of those before it.
+
+    The twos come first, in few and even groups, and then each odd prime.
+    """
+    twos = (length & -length).bit_length() - 1
+    groups = sizes.ceil_div(twos, MAX_TWOS_IN_A_RADIX)
+    radices, rest = [1 << (twos + n) // groups for n in reversed(range(groups))], length >> twos
+    for prime in PRIMES[1:]:
+        while rest % prime == 0:
+            radices.append(prime)
+            rest //= prime
+    return [(radix, math.prod(radices[:number])) for number, radix in enumerate(radices)]
 
 
 def room_for_line(length: int) -> int:
@@ -35,6 +52,14 @@ def unit_roots(steps: np.ndarray, length: int) -> np.ndarray:
     """`exp(-2 pi i steps / length)`. Whole quarter turns come off first, so that those are exact."""
     quarters, rest = np.divmod(4 * (steps % length) + length // 2, length)
     return np.exp(-0.5j * np.pi * (rest - length // 2) / length) * np.array([1, -1j, -1, 1j])[quarters % 4]
+
+
+def _twiddles(length: int) -> np.ndarray:
+    """A pass finds its root for point r of butterfly j at `r * span + j`, next to its neighbours'."""
+    tables = (
+        unit_roots(np.outer(range(1, radix), range(span)), radix * span) for radix, span in passes(length)
+    )
+    return np.concatenate([[1], *(table.ravel() for table in tables)])
 
 
 def _without_small_factors(length: int) -> int:
@@ -58,12 +83,12 @@ def _transform(z: Tensor, count: int, target: Target) -> Tensor:
         return _as_convolution(z, count, target)
     if not lines_that_fit(length, z.itemsize, target):
         return _in_two_steps(z, count, target)
-    roots = literal(unit_roots(np.arange(length), length).astype(z.dtype))
+    roots = literal(_twiddles(length).astype(z.dtype))
     return from_parts(*fourier_lines.bind([real(z), imag(z), roots], {"count": count}))
 
 
 def _in_two_steps(z: Tensor, count: int, target: Target) -> Tensor:
-    """Cooley and Tukey's split: as a matrix, transform the columns, turn each element, and transform the rows."""
+    """Cooley and Tukey's split: as a matrix, transform the columns, turn each element, and then the rows."""
     sheets, length, columns = z.shape
     width = next(n for n in range(math.isqrt(length), 1, -1) if length % n == 0)
     height = length // width
@@ -78,8 +103,8 @@ def _in_two_steps(z: Tensor, count: int, target: Target) -> Tensor:
 def _as_convolution(z: Tensor, count: int, target: Target) -> Tensor:
     """Bluestein's method. Since 2 j k = j^2 + k^2 - (k - j)^2, the sum is a convolution with a chirp."""
     length = z.shape[1]
-    sizes = (2**twos * odd for twos in itertools.count() for odd in (8, 9, 10, 12, 14, 15))
-    size = next(n for n in sizes if n >= length + count - 1)
+    smooth = (2**twos * odd for twos in itertools.count() for odd in (8, 9, 10, 12, 14, 15))
+    size = next(n for n in smooth if n >= length + count - 1)
     chirp = unit_roots(np.arange(length, dtype=np.int64) ** 2, 2 * length)
     taps = np.zeros(size, np.complex128)
     taps[:count], taps[size - length + 1 :] = chirp[:count].conj(), chirp[:0:-1].conj()

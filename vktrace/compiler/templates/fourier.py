@@ -1,7 +1,5 @@
 """The template for Fourier transforms of lines that fit in shared memory."""
 
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,20 +17,6 @@ from vktrace.compiler.primitives import fourier_lines
 from vktrace.compiler.template import Epilogues, Operands, Template
 from vktrace.core.graph import Node
 from vktrace.core.types import Shape
-
-MAX_TWOS_IN_A_RADIX = 4
-
-
-def radices(length: int) -> list[int]:
-    """Factors of `length`: its twos in few and even groups, and then each odd prime."""
-    twos = (length & -length).bit_length() - 1
-    groups = sizes.ceil_div(twos, MAX_TWOS_IN_A_RADIX)
-    found, rest = [1 << (twos + n) // groups for n in reversed(range(groups))], length >> twos
-    for prime in fourier.PRIMES[1:]:
-        while rest % prime == 0:
-            found.append(prime)
-            rest //= prime
-    return found
 
 
 class _Butterfly:
@@ -81,11 +65,38 @@ class _Butterfly:
         return results
 
 
-def _pass(radix: int, span: int, dtype: np.dtype) -> str:
+def _pass(radix: int, span: int, dtype: np.dtype, loads: bool, stores: bool, is_across: bool) -> str:
+    """It `loads` its points from memory or finds them in shared memory, and likewise `stores` them."""
     butterfly = _Butterfly(dtype)
     results = butterfly.transform([f"x[{r}]" for r in range(radix)])
     lines = [*butterfly.lines, f"points[turn] = Complex[]({', '.join(results)});"]
-    return fill("fft/pass.glsl", radix=radix, span=span, butterfly="\n        ".join(lines))
+    return fill(
+        "fft/pass.glsl",
+        radix=radix,
+        span=span,
+        butterfly="\n        ".join(lines),
+        across=str(is_across).lower(),
+        read="from_memory" if loads else "from_shared",
+        write="to_memory" if stores else "to_shared",
+        after_reading="" if loads or stores else "barrier();",
+        after_writing="" if stores else "barrier();",
+    )
+
+
+def _steps(points: int, dtype: np.dtype, loads_across: bool, stores_across: bool, run: int) -> dict[str, str]:
+    """The first pass loads for itself, and the last stores, if `run` neighbours then touch neighbours."""
+    passes = fourier.passes(points)
+    loads = loads_across or points // passes[0][0] >= run
+    stores = stores_across or passes[-1][1] >= run
+    texts = []
+    for radix, span in passes:
+        own_loads, own_stores = loads and span == 1, stores and radix * span == points
+        is_across = (own_loads and loads_across) or (own_stores and stores_across)
+        texts.append(_pass(radix, span, dtype, own_loads, own_stores, is_across))
+    calls = (
+        ["load_lines"] * (not loads) + [f"pass{span}" for _, span in passes] + ["store_lines"] * (not stores)
+    )
+    return {"passes": "\n".join(texts), "steps": "\n    ".join(f"{name}();" for name in calls)}
 
 
 def _place(shape: Shape) -> Index:
@@ -99,45 +110,42 @@ def _runs_across(offset: Index | None) -> bool:
     return offset is not None and is_contiguous(offset, "line") and not is_contiguous(offset, "k")
 
 
+def _directions(shader: Shader, node: Node) -> tuple[bool, bool]:
+    """Whether neighbours in memory belong to different lines, among the loads and among the stores."""
+    source, destination = _place(node.inputs[0].type.shape), _place(node.outputs[0].type.shape)
+    survey = Survey(shader.fusion.roots)
+    survey.element(node.inputs[0], source)
+    orders = [order.substitute({"element": destination}) for order in shader.fusion.orders(shader.group)]
+    return (
+        _runs_across(survey.largest_read.offset if survey.largest_read else None),
+        _runs_across(orders[-1] if orders else destination),
+    )
+
+
 def _slots(shader: Shader, node: Node) -> dict[str, Any]:
     (*parts, roots), (first, second) = node.inputs, node.outputs
     source, destination = _place(parts[0].type.shape), _place(first.type.shape)
-    survey, load, root, store = Survey(shader.fusion.roots), Block(shader), Block(shader), Block(shader)
-    survey.element(parts[0], source)
+    load, root, store = Block(shader), Block(shader), Block(shader)
     load.lines.append(f"return Complex({', '.join(load.element(part, source) for part in parts)});")
     root.lines.append(f"return {root.element(roots, variable('k', roots.type.size))};")
     store.define(second, destination, store.let(scalars.glsl_type(second.type.dtype), "frequency.y"))
     store.finish(destination, "frequency.x")
-    orders = [order.substitute({"element": destination}) for order in shader.fusion.orders(shader.group)]
-    return {
-        "load": load.text(),
-        "root": root.text(),
-        "store": store.text(),
-        "loads_across": _runs_across(survey.largest_read.offset if survey.largest_read else None),
-        "stores_across": _runs_across(orders[-1] if orders else destination),
-    }
+    return {"load": load.text(), "root": root.text(), "store": store.text()}
 
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:
     (sheets, points, columns), dtype = node.inputs[0].type.shape, node.inputs[2].type.dtype
-    target, model, all_lines, slots = (
-        shader.target,
-        shader.target.model,
-        sheets * columns,
-        _slots(shader, node),
-    )
+    target, model, all_lines = shader.target, shader.target.model, sheets * columns
+    loads_across, stores_across = _directions(shader, node)
+    # The parts are apart in memory, and this many of one fill a sector.
+    run = 2 * model.sector_bytes // dtype.itemsize
     # Few lines are spread over all cores, but a workgroup that goes across them takes whole sectors.
-    fewest = (
-        2 * model.sector_bytes // dtype.itemsize if slots["loads_across"] or slots["stores_across"] else 1
-    )
-    wanted = max(min(model.fourier_points // points, all_lines // target.cores), fewest)
-    lines = min(
-        wanted, all_lines, 1 << fourier.lines_that_fit(points, dtype.itemsize, target).bit_length() - 1
-    )
-    factors = radices(points)
-    spans = list(itertools.accumulate(factors[:-1], operator.mul, initial=1))
-    threads = sizes.round_up(sizes.ceil_div(lines * points, max(*factors, 4)), model.lanes)
-    slots |= {name: str(slots[name]).lower() for name in ("loads_across", "stores_across")}
+    wanted = min(model.fourier_points // points, all_lines // target.cores)
+    wanted = sizes.round_up(max(wanted, 1), run if loads_across or stores_across else 1)
+    most = 1 << fourier.lines_that_fit(points, dtype.itemsize, target).bit_length() - 1
+    lines = min(wanted, all_lines, most)
+    largest_radix = max(radix for radix, _ in fourier.passes(points))
+    threads = sizes.round_up(sizes.ceil_div(lines * points, max(largest_radix, 4)), model.lanes)
     return shader.launch(
         sizes.ceil_div(all_lines, lines),
         flops=5 * all_lines * points * points.bit_length(),
@@ -150,9 +158,8 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
         complex=scalars.glsl_type(dtype),
         room=fourier.room_for_line(points),
         gap=fourier.POINTS_BETWEEN_GAPS,
-        passes="\n".join(_pass(radix, span, dtype) for radix, span in zip(factors, spans, strict=True)),
-        run_passes="\n    ".join(f"pass{span}();" for span in spans),
-        **slots,
+        **_steps(points, dtype, loads_across, stores_across, run),
+        **_slots(shader, node),
     )
 
 
