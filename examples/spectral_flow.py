@@ -1,6 +1,6 @@
 """Two shear layers roll up into vortices: the Navier-Stokes equations on a periodic square, solved by FFT.
 
-It saves the vorticity as spectral_flow.png.
+It saves the vorticity as out/spectral_flow.png.
 """
 
 import struct
@@ -50,15 +50,16 @@ def save_picture(field, path):
     header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
     chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"]
     framed = (struct.pack(">I", len(x) - 4) + x + struct.pack(">I", zlib.crc32(x)) for x in chunks)
-    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
 
 
-def main(n=256, steps=1200, path="spectral_flow.png"):
+def main(n=256, steps=1200, path=Path("out/spectral_flow.png")):
     start = shear_layers(n)
     end = simulate(start, viscosity=5e-4, dt=0.005, steps=steps)
     print(f"enstrophy {jnp.mean(start**2) / 2:.4f} at the start, {jnp.mean(end**2) / 2:.4f} at the end")
     save_picture(end, path)
-    print(f"saved {path}")
+    print(f"Saved {path}")
     return end
 
 
