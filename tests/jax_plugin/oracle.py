@@ -3,10 +3,21 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxlib.xla_client import CompileOptions
 
 from vktrace.core import dtypes
+
+
+def numbers(rng, dtype, *shape):
+    x, y = rng.standard_normal((2, *shape))
+    return np.asarray(x + 1j * y if np.dtype(dtype).kind == "c" else x, dtype)
+
+
+def joined(*arrays):
+    """One result takes one kernel."""
+    return jnp.concatenate([x.ravel() for x in arrays])
 
 
 def assert_equal_arrays(actual, expected, tolerance=0):

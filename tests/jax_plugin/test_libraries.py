@@ -144,6 +144,20 @@ def test_diffrax_solves_and_differentiates_at_its_defaults(on_both):
     assert_trees_close(*on_both(lambda: solve(np.float32([1.1, 0.9]))), 1e-3)
 
 
+def test_diffrax_solves_a_stiff_system_in_float64(on_both):
+    def robertson(t, y, args):
+        slow, fast, middle = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
+        return jnp.stack([middle - slow, slow - fast - middle, fast])
+
+    def solve():
+        controller = diffrax.PIDController(rtol=1e-4, atol=1e-7)
+        problem = diffrax.ODETerm(robertson), diffrax.Kvaerno5(), 0, 100, 2e-4, jnp.array([1.0, 0.0, 0.0])
+        return diffrax.diffeqsolve(*problem, stepsize_controller=controller, max_steps=200).ys
+
+    with jax.enable_x64():
+        assert_allclose(*on_both(solve), rtol=1e-9, strict=True)
+
+
 def test_diffrax_says_when_it_runs_out_of_steps(vulkan):
     with jax.default_device(vulkan), pytest.raises(Exception, match="maximum number of solver steps"):
         predators(jnp.array([1.1, 0.9]), max_steps=2)

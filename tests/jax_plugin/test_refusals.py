@@ -66,12 +66,6 @@ def test_every_operation_of_chlo_arrives_as_stablehlo():
     [
         (lambda x: x.astype(jnp.float8_e5m2), "convert_element_type", "floats of 8 bits or fewer"),
         (lambda x: x.astype(jnp.int4), "convert_element_type", "integers of fewer than 8 bits"),
-        (lambda x: jnp.linalg.cholesky(x), "cholesky", "matrix decompositions"),
-        (lambda x: jnp.linalg.solve(x, x), "triangular_solve", "matrix decompositions"),
-        (lambda x: jnp.linalg.qr(x), "(qr|geqrf)", "matrix decompositions"),
-        (lambda x: jax.lax.linalg.qr(x, pivoting=True), "(qr|geqp3)", "matrix decompositions"),
-        (lambda x: jnp.linalg.eigh(x), "eigh", "matrix decompositions"),
-        (lambda x: jnp.linalg.svd(x), "svd", "matrix decompositions"),
     ],
 )
 def test_what_comes_later_is_refused_with_its_name_and_line(function, name, feature):

@@ -12,7 +12,7 @@ from jax import lax
 import vktrace
 from tests.compiler.fuzzing.targets import RICHEST
 from tests.jax_plugin.both_ways import translated
-from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, run_function
+from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, joined, numbers, run_function
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.core import options
 from vktrace.jax_plugin._translation.registry import OPERATIONS
@@ -24,16 +24,6 @@ TOLERANCES = {"float64": 1e-13, "complex64": 1e-5, "complex128": 1e-13}
 def x64():
     with jax.enable_x64():
         yield
-
-
-def numbers(rng, dtype, *shape):
-    x, y = rng.standard_normal((2, *shape))
-    return np.asarray(x + 1j * y if np.dtype(dtype).kind == "c" else x, dtype)
-
-
-def joined(*arrays):
-    """One result takes one kernel."""
-    return jnp.concatenate([x.ravel() for x in arrays])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

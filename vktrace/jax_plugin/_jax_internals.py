@@ -51,6 +51,13 @@ def allow_donation(platform: str) -> None:
         _platforms_with_donation.append(platform)
 
 
+def allow_export(targets: list[str]) -> None:
+    """Where this has no effect, `jax.export` refuses these custom calls, and says how to allow them."""
+    allowed = private("jax._src.export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE")
+    if isinstance(allowed, set):
+        allowed.update(targets)
+
+
 def assignment_to(device_id: int) -> bytes:
     """The DeviceAssignmentProto that names this one device."""
     return _DeviceAssignment.create(np.array([[device_id]], np.int32)).serialize()

@@ -34,16 +34,15 @@ def _register() -> None:
             "with pip's `--force-reinstall --no-cache-dir`."
         )
     # Not at the top, because this module must load where these cannot, in order to say why.
-    from vktrace.jax_plugin import _callbacks, _lowerings
+    from vktrace.jax_plugin import _callbacks, _linalg, _lowerings
     from vktrace.jax_plugin._pjrt import native
     from vktrace.jax_plugin._pjrt.server import Server
-    from vktrace.jax_plugin._translation import decompositions
 
     _jax_internals.register_plugin(PLATFORM, native.start(Server(), threading.main_thread().ident or 0))
     _jax_internals.allow_donation(PLATFORM)
     _callbacks.register()
     _lowerings.register()
-    decompositions.register(PLATFORM)
+    _linalg.register(PLATFORM)
 
     # JAX hands callbacks their arguments on its CPU, and many libraries ask for that device too.
     platforms = jax.config.values["jax_platforms"]

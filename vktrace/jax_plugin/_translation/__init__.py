@@ -25,6 +25,7 @@ from vktrace.jax_plugin._translation import (  # noqa: F401
     shapes,
     sharding,
     sorting,
+    sweeps,
     whole,
 )
 from vktrace.jax_plugin._translation.module import Translation, translate

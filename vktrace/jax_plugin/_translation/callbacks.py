@@ -17,6 +17,7 @@ from vktrace.transforms.host_calls import HostFunction, call_host
 
 Function = Callable[..., Sequence[Any]]
 
+TARGET = "xla_ffi_python_cpu_callback"
 # A lowered module keeps its functions alive, and later so does the program that is compiled from it.
 _functions: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
 # No number is used twice, and a module from another process finds none of ours.
@@ -30,7 +31,7 @@ def enrol(function: Function) -> int:
     return number
 
 
-@custom_call("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+@custom_call(TARGET, "xla_ffi_partitioned_python_cpu_callback")
 def _callback(op: Operation, *operands: Tensor) -> list[Tensor]:
     """A token passes through the function like any other array."""
     number = int(op["index"])

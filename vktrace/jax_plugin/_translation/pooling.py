@@ -67,7 +67,7 @@ class _Sliding(NamedTuple):
         return self.flat(views.full(ArrayType(shape, dtypes.BOOL), True), False)
 
 
-def _in_turn(
+def in_turn(
     step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], state: list[Tensor], arrays: Sequence[Tensor]
 ) -> list[Tensor]:
     """Update `state` with each slice along the last axis of `arrays`."""
@@ -103,7 +103,7 @@ def _reduce_window(op: Operation, *operands: Tensor) -> list[Tensor]:
         return [ew.select(elements[0], *pair) for pair in zip(joined, totals, strict=True)]
 
     slid = [sliding.inside(arrays[0].shape), *map(sliding.flat, arrays)]
-    return _in_turn(step, [views.broadcast_to(start, shape) for start in starts], slid)
+    return in_turn(step, [views.broadcast_to(start, shape) for start in starts], slid)
 
 
 def _with_start(total: Tensor, start: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ def _chosen_offsets(select: Region, sliding: _Sliding, x: Tensor) -> Tensor:
 
     each = slid.type.with_shape(slid.shape[:-1])
     nothing_yet = [views.full(each.with_dtype(dtypes.INT32), -1), views.zeros(each)]
-    return _in_turn(step, nothing_yet, [sliding.inside(x.shape), views.iota(slid.shape, -1), slid])[0]
+    return in_turn(step, nothing_yet, [sliding.inside(x.shape), views.iota(slid.shape, -1), slid])[0]
 
 
 def _first_extreme(extreme: Reduction, sliding: _Sliding, x: Tensor) -> Tensor:

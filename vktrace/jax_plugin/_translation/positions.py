@@ -23,7 +23,7 @@ def extreme_and_position(
 ) -> list[Tensor] | None:
     """What the region makes of the arrays, if that is the first extreme of one and its place in an iota."""
     graph, captured = traced
-    if captured or len(arrays) != 2 or len(axes) != 1 or not _counts_along(arrays[1], axes[0]):
+    if captured or len(arrays) != 2 or len(axes) != 1 or not counts_along(arrays[1], axes[0]):
         return None
     if not _only_chooses(graph):
         return None
@@ -34,7 +34,7 @@ def extreme_and_position(
     return None
 
 
-def _counts_along(x: Tensor, axis: int) -> bool:
+def counts_along(x: Tensor, axis: int) -> bool:
     assert isinstance(x, Tracer)
     producers, value = x.recorder.producers, x.value
     if x.dtype not in dtypes.INTEGERS or x.dtype.itemsize < 4 or x.shape[axis] < 2:

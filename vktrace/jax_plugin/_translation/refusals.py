@@ -2,7 +2,7 @@
 
 from vktrace.core.errors import UnsupportedError
 
-DECOMPOSITIONS, SEVERAL_DEVICES = "matrix decompositions", "several devices in one program"
+SEVERAL_DEVICES = "several devices in one program"
 DYNAMIC_SHAPES = "shapes that are unknown until a program runs"
 
 _ON_THE_CPU = (

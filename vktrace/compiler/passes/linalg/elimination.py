@@ -79,6 +79,8 @@ def _cholesky_of_columns(target: Target, a: Tensor) -> Tensor:
 
 def lu(target: Target, a: Tensor) -> list[Tensor]:
     height, width = a.shape[1:]
+    if not width:
+        return [a, views.iota((len(a), 0), 1), views.iota((len(a), height), 1)]
     if tiny.fit(target, a):
         return tiny.for_each(tiny.lu, a)
     if (half := height if width > height else split_point(width, a, target)) is None:
