@@ -212,7 +212,7 @@ def test_errors_are_caught_by_the_same_names(library, error, function):
         (lambda ids: vktrace.linear_transpose(jnp.negative, ids), "floating-point"),
         (lambda ids: vktrace.flatten_util.ravel_pytree(X)[1](X[0]), r"like f32\[18\]"),
         (lambda ids: vktrace.flatten_util.ravel_pytree((1.0, ids[1:]))[1](ids), "mixes dtypes"),
-        (lambda ids: vktrace.grad(jnp.sin, holomorphic=True), "no complex numbers"),
+        (lambda ids: vktrace.grad(jnp.sin, holomorphic=True)(1.0), "needs complex"),
         (lambda ids: vktrace.make_jaxpr, "make_graph"),
         (lambda ids: vktrace.pmap, "one device"),
     ],

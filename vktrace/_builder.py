@@ -150,7 +150,7 @@ class GraphBuilder:
     def add_tensor(
         self, name: str, shape: Sequence[int] | None = None, dtype: Any = None, *, data: Any = None
     ) -> None:
-        """Declare a tensor, or with `data` a constant. An input needs a shape, and is float32 by default.
+        """Declare a tensor, or with `data` a constant. An input needs a shape, and is `float` by default.
 
         Declaring an operation's result is optional; `build` checks whatever is declared.
         """
@@ -233,7 +233,7 @@ class GraphBuilder:
         declared = self._tensors.get(name)
         if declared is None or declared.shape is None:
             raise GraphError(f"The input {name!r} has no shape.", f"call `add_tensor({name!r}, shape=...)`.")
-        return ArrayType(declared.shape, declared.dtype or dtypes.FLOAT32)
+        return ArrayType(declared.shape, declared.dtype or dtypes.default(float))
 
     def _check_origins(self, constants: Mapping[str, Any]) -> None:
         if not self._outputs:

@@ -27,7 +27,7 @@ def test_jax_arrays_stay_jax_arrays_in_their_containers():
     ("exchange", "kind", "message"),
     [
         (lambda: jax.jit(distributed.all_sum)(1.0), UnsupportedError, "cannot run inside jit"),
-        (lambda: distributed.all_sum(jnp.ones(2, jnp.complex64)), UnsupportedError, "complex64"),
+        (lambda: distributed.all_sum(jnp.ones(2, jnp.float8_e5m2)), UnsupportedError, "float8_e5m2"),
         (lambda: distributed.all_sum(jax.random.key(0)), DTypeError, "A sum over the ranks"),
     ],
 )

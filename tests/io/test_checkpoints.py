@@ -277,7 +277,7 @@ ONE = np.ones(1, np.float32)
         ("w.npz", {"a.b": ONE, "a": {"b": ONE}}, {}, ArgumentError, "both be named 'a.b'"),
         ("w.npz", {"f": len}, {}, ArgumentError, "'f' is a builtin"),
         ("w.npz", {(1, 2): ONE}, {}, ArgumentError, "strings or numbers"),
-        ("w.npz", {"z": ONE * 1j}, {}, DTypeError, "'z' has the dtype complex64"),
+        ("w.npz", {"z": ONE.astype("m8[s]")}, {}, DTypeError, "'z' has the dtype timedelta64"),
         ("w.npz", {"a\0b": ONE}, {}, ArgumentError, "cannot hold the name"),
         ("w.safetensors", {"__metadata__": ONE}, {}, ArgumentError, "keeps the name"),
         ("missing/w.npz", ONE, {}, FileNotFoundError, "missing/w.npz"),

@@ -92,6 +92,7 @@ INITIALIZERS = [
     initializer("constant", 2.5, np.float16),
     initializer("truncated_normal", 3.0, lower=-1, upper=0.5),
     initializer("orthogonal", 2.0, 0),
+    *(initializer(f"he_{kind}", dtype=np.complex64) for kind in ("normal", "uniform")),
     initializer("variance_scaling", 3.0, "fan_out", "normal", 0, (1, 2)),
     initializer("variance_scaling", 0.5, "fan_geo_avg", "uniform", batch_axis=0),
 ]

@@ -36,8 +36,8 @@ def test_there_is_no_hint_that_would_not_work():
     [
         (lambda x: x + x.T, TypeError, r"add cannot broadcast f32\[4,5\] and f32\[5,4\]"),
         (lambda x: x + [1], TypeError, "jnp.array"),  # noqa: RUF005
-        (lambda x: x * 1j, NotImplementedError, "complex"),
-        (lambda x: x.astype(jnp.complex64), NotImplementedError, "complex"),
+        (lambda x: x // 1j, TypeError, r"floor_divide needs real values, but got c64\[4,5\]"),
+        (lambda x: x.astype(jnp.complex64).argmax(), TypeError, "argmax needs real values"),
         (lambda x: x & x, TypeError, "integer or boolean"),
         (lambda x: x.astype(int) ** -1, TypeError, "negative power"),
         (lambda x: x.reshape(3, -1), TypeError, "20 elements"),

@@ -52,9 +52,11 @@ def test_wide_dtypes():
     for wide in (jnp.float64, jnp.double):
         with pytest.warns(UserWarning, match="float64"):
             assert wide(1).dtype == jnp.float32
-    for lacking in (jnp.complex64, jnp.complex128, jnp.complex_, jnp.csingle, jnp.cdouble):
-        with pytest.raises(NotImplementedError, match="complex"):
-            lacking(1)
+    for narrow in (jnp.complex64, jnp.complex_, jnp.csingle):
+        assert narrow(1).dtype == jnp.complex64 and jnp.iscomplexobj(narrow(1))
+    for wide in (jnp.complex128, jnp.cdouble):
+        with pytest.warns(UserWarning, match="complex128"):
+            assert wide(1).dtype == jnp.complex64
     assert (jnp.int64(2**40) + 1).item() == 2**40 + 1
     assert (jnp.uint32(1) + 3_000_000_000).item() == 3_000_000_001
 

@@ -38,6 +38,7 @@ ROWS = [
         for name in ["normal", "exponential", "gumbel", "laplace", "logistic", "maxwell", "rademacher"]
     ),
     row("normal", (0, 3)),
+    row("normal", (33,), np.complex64),
     row("cauchy", (65,), tolerance=1e-4),
     row("gumbel", (65,), mode="high"),
     row("truncated_normal", -1, SHAPES, (2, 33)),

@@ -104,7 +104,7 @@ def test_python_may_branch_on_values_outside_jit():
         (lambda: vktrace.jvp(jnp.sin, (1.0,), (jnp.ones(2),)), "shape of its value"),
         (lambda: vktrace.jacfwd(jnp.sin)(1), "floating-point arguments"),
         (lambda: vktrace.jacrev(jnp.argmax)(jnp.ones(2)), "floating-point results"),
-        (lambda: vktrace.jacrev(jnp.sin, holomorphic=True), "complex"),
+        (lambda: vktrace.jacrev(jnp.sin, holomorphic=True)(1.0), "complex"),
         (lambda: vktrace.vmap(jnp.add)(jnp.ones(2), jnp.ones(3)), "one length"),
         (lambda: vktrace.vmap(jnp.sin, out_axes=None)(jnp.ones(2)), "differs between examples"),
         (lambda: vktrace.vmap(jnp.sin, (0, 0))(jnp.ones(2)), "does not fit"),

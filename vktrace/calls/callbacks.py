@@ -10,6 +10,7 @@ from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, DTypeError
 from vktrace.core.key_dtype import KEY, records_of
 from vktrace.core.source import attributed_to, user_line
+from vktrace.core.tensor import declared_type
 from vktrace.core.tracer import is_tracing
 from vktrace.core.types import ArrayType
 from vktrace.ops.keys import keys_to_words
@@ -81,4 +82,4 @@ def _result_type(leaf: Any) -> ArrayType:
         )
     if leaf.dtype is KEY:
         raise DTypeError("A callback cannot return keys.", "return `random.key_data`, and wrap that.")
-    return ArrayType(leaf.shape, leaf.dtype)
+    return declared_type(leaf)

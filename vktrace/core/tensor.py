@@ -161,6 +161,11 @@ def type_of(x: Any) -> ArrayType:
     raise ArgumentError(f"Expected an array or a number, but got {type(x).__name__}: {x!r:.60}.", hint)
 
 
+def declared_type(x: Any) -> ArrayType:
+    """The type that a user declares with anything that has a shape and a dtype."""
+    return ArrayType(x.shape, x.dtype if isinstance(x, Tensor | ArrayType) else dtypes.canonical(x.dtype))
+
+
 def host_data(x: Any, declared: ArrayType) -> np.ndarray:
     """The data of a NumPy array or a Python scalar, in the dtype that `type_of` gave it."""
     if declared in _WEAK_SCALARS.get(type(x), ()) and abs(x) < 2**31:

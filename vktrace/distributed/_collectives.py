@@ -12,6 +12,7 @@ from vktrace.core.types import ArrayType
 from vktrace.distributed._packing import Layout, accumulator
 from vktrace.distributed._trees import describe, flattened
 from vktrace.distributed._world import World, rank, size, world
+from vktrace.ops.promotion import inexact
 
 Tree = Any
 # MPI counts elements in a 32-bit integer, so a larger buffer goes in several messages.
@@ -67,7 +68,7 @@ def all_sum(x: Tree) -> Tree:
 
 
 def all_mean(x: Tree) -> Tree:
-    """Each leaf averaged over all ranks. Integers and booleans give float32.
+    """Each leaf averaged over all ranks. Integers and booleans give floats.
 
     >>> gradients = distributed.all_mean({"w": jnp.ones(3)})
     """
@@ -75,7 +76,7 @@ def all_mean(x: Tree) -> Tree:
         "all_mean",
         x,
         _sum,
-        result=lambda dtype: dtype if dtype in dtypes.FLOATS else dtypes.FLOAT32,
+        result=inexact,
         carrier=accumulator,
         divisor=size(),
     )

@@ -22,9 +22,10 @@ from vktrace.core.errors import (
     suggestion,
 )
 from vktrace.core.key_dtype import KEY, records_of
+from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.io import _descriptions, _npz_format, _safetensors_format, _shards
-from vktrace.io._descriptions import VALUES, Exact, Keys, Saved, is_compound
+from vktrace.io._descriptions import SCALARS, Exact, Keys, Saved, is_compound
 from vktrace.io._files import FilePath, has_ending, replacing
 from vktrace.io._signatures import SIGNATURE_BYTES, recognized_format
 from vktrace.io._stored import HOST_KINDS, Contents, Stored, is_count, listed
@@ -54,7 +55,7 @@ def save_checkpoint(path: FilePath, tree: Any, *, max_shard_bytes: int | None = 
             f"Shards need the path of their index, such as model{_shards.INDEX_SUFFIX}, not {path}."
         )
     elif path.suffix.lower() in _WRITERS:
-        contents = _descriptions.describe(tree)
+        contents = _descriptions.describe(tree, holds_complex128=path.suffix.lower() == ".npz")
         with replacing(path) as file:
             _WRITERS[path.suffix.lower()](file, contents)
     else:
@@ -78,7 +79,7 @@ def load_checkpoint(
 
     like       A tree whose structure and dtypes the result takes; `eval_shape` makes one with no data.
                Its names and shapes must be the file's.
-    dtype      The dtype for all floating-point arrays, in place of the file's or those of `like`.
+    dtype      The dtype for all real floating arrays, in place of the file's or those of `like`.
     device     The device to commit the arrays to.
     transform  `transform(name, numpy_array)` makes each array's leaf, in place of the transfer to the device.
 
@@ -180,11 +181,13 @@ def _summary(leaf: Any) -> str:
         return f"keys {list(leaf.shape)}"
     if isinstance(leaf, str):
         return "a string"
-    x = leaf.tensor if isinstance(leaf, Exact) else np.asarray(leaf) if type(leaf) in VALUES else leaf
+    x = leaf.tensor if isinstance(leaf, Exact) else np.asarray(leaf) if type(leaf) in SCALARS else leaf
     if not isinstance(getattr(x, "dtype", None), np.dtype):
         return f"a {type(leaf).__name__}"
     if x.dtype.kind in HOST_KINDS:
         return f"{x.dtype.type.__name__.rstrip('_')} {list(x.shape)}"
+    if x.dtype.kind == "c":
+        return f"complex numbers {list(x.shape)}"
     kind = "floats" if _is_floating(x.dtype) else "booleans" if x.dtype == bool else "integers"
     return f"{kind} {list(x.shape)}"
 
@@ -217,6 +220,12 @@ class _Loader:
 
     def leaf(self, name: str, saved: Any, like: Any = None) -> Any:
         wanted = getattr(like, "dtype", None)
+        if (
+            isinstance(wanted, np.dtype)
+            and wanted in dtypes.INEXACT
+            and not isinstance(like, Tensor | ArrayType)
+        ):
+            wanted = dtypes.of_host(wanted)
         if isinstance(saved, Keys):
             return self._upload(records_of(saved.words.fetch()))
         if is_compound(saved):
@@ -224,11 +233,14 @@ class _Loader:
                 lambda part: self._upload(part.fetch()), saved, is_leaf=lambda x: isinstance(x, Stored)
             )
             return whole.astype(self.dtype or wanted or whole.dtype)
-        if type(saved) in VALUES and wanted is None:
+        if type(saved) in SCALARS and wanted is None:
             return saved
         weak_type = False
         if isinstance(saved, Exact):
-            saved, weak_type, wanted = saved.tensor, saved.weak_type, wanted or saved.tensor.dtype
+            saved, weak_type = saved.tensor, saved.weak_type
+            if wanted is None:
+                is_replaced = self.dtype is not None and _is_floating(saved.dtype)
+                wanted = saved.dtype if is_replaced or self.transform else dtypes.canonical(saved.dtype)
         data = saved.fetch() if isinstance(saved, Stored) else np.asarray(saved)
         if data.dtype.kind in HOST_KINDS:
             if self.transform is None:

@@ -27,13 +27,15 @@ from vktrace.quantization import QuantizedArray, check_layout
 VERSION = 1
 MAX_NESTING = 100
 VALUES = (bool, int, float, str)
+# The leaves that come back as Python's own.
+SCALARS = (*VALUES, complex)
 _PARTS = ("words", "scales", "offsets")
 _SETTINGS = ("bits", "group_size", "axis", "length")
 _FLOATS = {dtype.name: dtype for dtype in dtypes.FLOATS}
 
 
 class Exact(NamedTuple):
-    """A device array whose type host data cannot express: a weak one, or a 64-bit integer."""
+    """A device array whose type host data cannot express: a weak one, or one of 64-bit numbers."""
 
     tensor: Stored
     weak_type: bool
@@ -54,7 +56,7 @@ class Saved(NamedTuple):
 
     # The tree, with each leaf's name in its place.
     names: Any
-    # By name: a Stored, an Exact, Keys, one of VALUES, or a QuantizedArray that holds Storeds.
+    # By name: a Stored, an Exact, Keys, one of SCALARS, or a QuantizedArray that holds Storeds.
     leaves: dict[str, Any]
 
 
@@ -95,11 +97,29 @@ def _outgoing(name: str, x: Any) -> Stored:
             f"A checkpoint holds arrays, numbers and strings, but {name!r} is a {type(x).__name__}."
         )
     native = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
-    if native not in _safetensors_format.DTYPES.values() or (
+    if native not in (*_safetensors_format.DTYPES.values(), dtypes.COMPLEX128) or (
         native.itemsize == 1 and native not in dtypes.ALL
     ):
         raise DTypeError(f"{name!r} has the dtype {x.dtype}, which a checkpoint cannot hold.")
     return Stored(x.shape, native, lambda: np.asarray(x))
+
+
+def _as_pairs(tensor: Stored) -> Stored:
+    """safetensors has no complex128, so the parts go along a last axis of float64."""
+    shape = (*tensor.shape, 2)
+    return Stored(
+        shape,
+        dtypes.FLOAT64,
+        lambda: np.ascontiguousarray(tensor.fetch(), tensor.dtype).view("f8").reshape(shape),
+    )
+
+
+def _from_pairs(pairs: Stored) -> Stored:
+    if pairs.dtype != dtypes.FLOAT64 or pairs.shape[-1:] != (2,):
+        raise ValueError(f"{pairs.dtype}{list(pairs.shape)} cannot hold the parts of complex numbers")
+    return Stored(
+        pairs.shape[:-1], dtypes.COMPLEX128, lambda: np.ascontiguousarray(pairs.fetch()).view("c16")[..., 0]
+    )
 
 
 def _node(nest: Any, next_name: Callable[[], str], depth: int = 0) -> Any:
@@ -125,7 +145,7 @@ def _key(step: Any) -> Any:
     return step.key
 
 
-def describe(nest: Any) -> Contents:
+def describe(nest: Any, holds_complex128: bool = False) -> Contents:
     leaves, _ = named_leaves(nest)
     tensors: dict[str, Stored] = {}
     notes: dict[str, dict[str, Any]] = {}
@@ -140,10 +160,15 @@ def describe(nest: Any) -> Contents:
             notes[name], parts = {"kind": "key"}, {name: keys_to_words(leaf)}
         elif type(leaf) in VALUES:
             notes[name], parts = {"kind": "value", "value": leaf}, {}
-        elif isinstance(leaf, Tensor) and (leaf.weak_type or leaf.itemsize == 8):
+        elif type(leaf) is complex:
+            notes[name], parts = {"kind": "complex", "real": leaf.real, "imag": leaf.imag}, {}
+        elif isinstance(leaf, Tensor) and (leaf.weak_type or dtypes.real_of(leaf.dtype).itemsize == 8):
             notes[name] = {"kind": "exact", "weak_type": leaf.weak_type}
         for part_name, part in parts.items():
-            _claim(tensors, part_name, _outgoing(part_name, part))
+            tensor = _outgoing(part_name, part)
+            if tensor.dtype == dtypes.COMPLEX128 and not holds_complex128:
+                tensor, notes[name] = _as_pairs(tensor), {"kind": "pairs", "whole": notes.get(name)}
+            _claim(tensors, part_name, tensor)
     if type(nest) is dict and not notes and nest.keys() == tensors.keys():
         return Contents(tensors, None)
     node = _node(nest, iter(leaves).__next__)
@@ -188,7 +213,7 @@ class _Reader:
             case None:
                 return None
             case str(name) if name not in self.leaves:
-                self.leaves[name] = self._leaf(name)
+                self.leaves[name] = self._leaf(name, self.notes.get(name))
                 return name
             case _ if depth == MAX_NESTING:
                 raise ValueError("it is nested too deeply")
@@ -203,8 +228,13 @@ class _Reader:
                     return found
         raise ValueError(f"it has the node {node!r:.80}")
 
-    def _leaf(self, name: str) -> Any:
-        match notes := self.notes.get(name):
+    def _leaf(self, name: str, notes: Any) -> Any:
+        match notes:
+            case {"kind": "pairs", "whole": whole}:
+                self.unused[name] = _from_pairs(self.unused[name])
+                return self._leaf(name, whole)
+            case {"kind": "complex", "real": float(real), "imag": float(imag)}:
+                return complex(real, imag)
             case None:
                 return self.unused.pop(name)
             case {"kind": "value", "value": value} if type(value) in VALUES:

@@ -90,7 +90,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> St
         start = file.tell()
     dtype = BFLOAT16 if dtype == _UNTYPED_PAIR else dtype
     is_real = dtype == BFLOAT16 or (dtype.kind in "biuf" and dtype.itemsize <= 8)
-    if not is_real and not (dtype.kind in _stored.HOST_KINDS and dtype.itemsize):
+    if not is_real and not (dtype.kind in f"c{_stored.HOST_KINDS}" and dtype.itemsize):
         kind = "pickled Python objects" if dtype.hasobject else f"the dtype {dtype}"
         raise FileFormatError(f"{what} has {kind}. Only booleans, numbers, strings and dates can be read.")
     fetch = functools.partial(_fetch, archive, member, start, shape, is_fortran, dtype, path)

@@ -13,8 +13,8 @@ from vktrace.core.types import Shape
 # Reads and writes go in pieces, because a zip archive's own buffers are as large as each piece.
 PIECE_BYTES = 1 << 20
 MAX_JSON_BYTES = 100_000_000
-# The kinds of dtype that can be read but have no form on a device: strings, bytes, dates, durations, complex.
-HOST_KINDS = "USMmc"
+# The kinds of dtype that can be read but have no form on a device: strings, bytes, dates, durations.
+HOST_KINDS = "USMm"
 # NumPy's limits.
 MAX_RANK, MAX_BYTES = 64, 1 << 62
 

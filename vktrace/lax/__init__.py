@@ -1,8 +1,5 @@
 """The functions of `jax.lax`: control flow, convolutions, and operations that do not promote."""
 
-from typing import NoReturn as _NoReturn
-
-from vktrace.core.errors import UnsupportedError as _UnsupportedError
 from vktrace.lax import linalg
 from vktrace.lax._associative import associative_scan
 from vktrace.lax._collectives import (
@@ -49,6 +46,8 @@ from vktrace.lax._elementwise import (
     ceil,
     clamp,
     clz,
+    complex,
+    conj,
     convert_element_type,
     cos,
     cosh,
@@ -64,6 +63,7 @@ from vktrace.lax._elementwise import (
     floor,
     ge,
     gt,
+    imag,
     integer_pow,
     is_finite,
     le,
@@ -79,6 +79,7 @@ from vktrace.lax._elementwise import (
     neg,
     population_count,
     pow,
+    real,
     reciprocal,
     rem,
     round,
@@ -203,8 +204,10 @@ __all__ = [
     "clamp",
     "clz",
     "collapse",
+    "complex",
     "concatenate",
     "cond",
+    "conj",
     "conv",
     "conv_dimension_numbers",
     "conv_general_dilated",
@@ -246,6 +249,7 @@ __all__ = [
     "gather",
     "ge",
     "gt",
+    "imag",
     "index_in_dim",
     "integer_pow",
     "iota",
@@ -275,6 +279,7 @@ __all__ = [
     "psum",
     "psum_scatter",
     "pswapaxes",
+    "real",
     "reciprocal",
     "reduce",
     "reduce_and",
@@ -322,17 +327,3 @@ __all__ = [
     "transpose",
     "while_loop",
 ]
-
-_LACKING = {
-    **dict.fromkeys(["complex", "conj", "real", "imag"], "complex numbers"),
-}
-
-
-class _Lacking(_UnsupportedError, AttributeError):
-    """Also an AttributeError, so that `hasattr` can ask."""
-
-
-def __getattr__(name: str) -> _NoReturn:
-    if name in _LACKING:
-        raise _Lacking(f"There is no lax.{name}, because vktrace has no {_LACKING[name]}.")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

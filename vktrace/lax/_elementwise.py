@@ -1,5 +1,6 @@
 """Elementwise functions. Unlike `vktrace.numpy`'s, they promote nothing but Python scalars."""
 
+import builtins
 import enum
 import operator
 from collections.abc import Callable
@@ -12,10 +13,10 @@ from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.tracer import Tracer
 from vktrace.core.types import ArrayType
+from vktrace.ops import complex as parts
 from vktrace.ops import elementwise as ew
-from vktrace.ops import transcendental as real
-from vktrace.ops import views
-from vktrace.ops.checks import check_dtype, check_same_dtype
+from vktrace.ops import transcendental, views
+from vktrace.ops.checks import check_dtype, check_real, check_same_dtype
 from vktrace.ops.promotion import ArrayLike, DTypeLike, broadcast, cast, promote
 from vktrace.ops.reductions import reduce_or
 
@@ -63,43 +64,61 @@ def _leading_zeros(x: Tensor) -> Tensor:
     return ew.convert(ew.population_count(~smeared), x.dtype)
 
 
-abs = _unary("abs", ew.absolute, "the magnitude")
+def _of_reals(name: str, operation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def checked(*operands: Tensor) -> Tensor:
+        check_real(name, operands[0].type)
+        return operation(*operands)
+
+    return checked
+
+
+def _conjugate(x: Tensor) -> Tensor:
+    return parts.conj(x) if parts.is_complex(x) else parts.from_parts(x, views.zeros(x.type))
+
+
+complex = _binary("complex", parts.from_parts, "`x + 1j * y`, for float32 or float64")
+real = _unary("real", parts.real_p, "the real part of a complex number")
+imag = _unary("imag", parts.imag_p, "the imaginary part of a complex number")
+conj = _unary("conj", _conjugate, "the conjugate, which is complex even if `x` is real")
+abs = _unary("abs", parts.magnitude, "the magnitude")
 neg = _unary("neg", ew.negative, "`-x`")
 sign = _unary("sign", ew.sign, "-1, 0 or 1")
 floor = _unary("floor", ew.floor, "rounding down")
 ceil = _unary("ceil", ew.ceil, "rounding up")
 square = _unary("square", lambda x: ew.multiply(x, x), "`x * x`")
 reciprocal = _unary("reciprocal", lambda x: ew.divide(views.full(x.type, 1), x), "`1 / x`")
-is_finite = _unary("is_finite", ew.is_finite, "whether `x` is neither infinite nor NaN")
+is_finite = _unary(
+    "is_finite", _of_reals("is_finite", ew.is_finite), "whether `x` is neither infinite nor NaN"
+)
 bitwise_not = _unary("bitwise_not", ew.bitwise_not, "`~x`")
 population_count = _unary("population_count", ew.population_count, "the number of set bits")
 clz = _unary("clz", _leading_zeros, "the number of leading zero bits")
-exp = _unary("exp", real.exp, "`e ** x`")
-exp2 = _unary("exp2", real.exp2, "`2 ** x`")
-expm1 = _unary("expm1", real.expm1, "`exp(x) - 1`, accurate near 0")
-log = _unary("log", real.log, "the natural logarithm")
-log1p = _unary("log1p", real.log1p, "`log(1 + x)`, accurate near 0")
-logistic = _unary("logistic", real.logistic, "`1 / (1 + exp(-x))`")
-sqrt = _unary("sqrt", real.sqrt, "the square root")
-rsqrt = _unary("rsqrt", real.rsqrt, "`1 / sqrt(x)`")
-cbrt = _unary("cbrt", real.cbrt, "the cube root")
-sin = _unary("sin", real.sin, "the sine")
-cos = _unary("cos", real.cos, "the cosine")
-tan = _unary("tan", real.tan, "the tangent")
-asin = _unary("asin", real.arcsin, "the inverse sine")
-acos = _unary("acos", real.arccos, "the inverse cosine")
-atan = _unary("atan", real.arctan, "the inverse tangent")
-sinh = _unary("sinh", real.sinh, "the hyperbolic sine")
-cosh = _unary("cosh", real.cosh, "the hyperbolic cosine")
-tanh = _unary("tanh", real.tanh, "the hyperbolic tangent")
-asinh = _unary("asinh", real.arcsinh, "the inverse hyperbolic sine")
-acosh = _unary("acosh", real.arccosh, "the inverse hyperbolic cosine")
-atanh = _unary("atanh", real.arctanh, "the inverse hyperbolic tangent")
-erf = _unary("erf", real.erf, "the error function")
-erfc = _unary("erfc", real.erfc, "`1 - erf(x)`, accurate for large `x`")
-erf_inv = _unary("erf_inv", real.erf_inv, "the inverse of `erf`")
-lgamma = _unary("lgamma", real.lgamma, "the logarithm of the gamma function's magnitude")
-digamma = _unary("digamma", real.digamma, "the derivative of `lgamma`")
+exp = _unary("exp", transcendental.exp, "`e ** x`")
+exp2 = _unary("exp2", transcendental.exp2, "`2 ** x`")
+expm1 = _unary("expm1", transcendental.expm1, "`exp(x) - 1`, accurate near 0")
+log = _unary("log", transcendental.log, "the natural logarithm")
+log1p = _unary("log1p", transcendental.log1p, "`log(1 + x)`, accurate near 0")
+logistic = _unary("logistic", transcendental.logistic, "`1 / (1 + exp(-x))`")
+sqrt = _unary("sqrt", transcendental.sqrt, "the square root")
+rsqrt = _unary("rsqrt", transcendental.rsqrt, "`1 / sqrt(x)`")
+cbrt = _unary("cbrt", transcendental.cbrt, "the cube root")
+sin = _unary("sin", transcendental.sin, "the sine")
+cos = _unary("cos", transcendental.cos, "the cosine")
+tan = _unary("tan", transcendental.tan, "the tangent")
+asin = _unary("asin", transcendental.arcsin, "the inverse sine")
+acos = _unary("acos", transcendental.arccos, "the inverse cosine")
+atan = _unary("atan", transcendental.arctan, "the inverse tangent")
+sinh = _unary("sinh", transcendental.sinh, "the hyperbolic sine")
+cosh = _unary("cosh", transcendental.cosh, "the hyperbolic cosine")
+tanh = _unary("tanh", transcendental.tanh, "the hyperbolic tangent")
+asinh = _unary("asinh", transcendental.arcsinh, "the inverse hyperbolic sine")
+acosh = _unary("acosh", transcendental.arccosh, "the inverse hyperbolic cosine")
+atanh = _unary("atanh", transcendental.arctanh, "the inverse hyperbolic tangent")
+erf = _unary("erf", transcendental.erf, "the error function")
+erfc = _unary("erfc", transcendental.erfc, "`1 - erf(x)`, accurate for large `x`")
+erf_inv = _unary("erf_inv", transcendental.erf_inv, "the inverse of `erf`")
+lgamma = _unary("lgamma", transcendental.lgamma, "the logarithm of the gamma function's magnitude")
+digamma = _unary("digamma", transcendental.digamma, "the derivative of `lgamma`")
 
 add = _binary("add", ew.add, "`x + y`")
 sub = _binary("sub", ew.subtract, "`x - y`")
@@ -108,13 +127,13 @@ div = _binary("div", ew.divide, "`x / y`, which for integers rounds towards zero
 rem = _binary("rem", ew.remainder, "the remainder of `div`, with the sign of `x`")
 max = _binary("max", ew.maximum, "the larger operand")
 min = _binary("min", ew.minimum, "the smaller operand")
-atan2 = _binary("atan2", real.arctan2, "the angle whose tangent is `x / y`")
+atan2 = _binary("atan2", transcendental.arctan2, "the angle whose tangent is `x / y`")
 eq = _binary("eq", ew.equal, "`x == y`")
 ne = _binary("ne", ew.not_equal, "`x != y`")
-lt = _binary("lt", ew.less, "`x < y`")
-le = _binary("le", ew.less_equal, "`x <= y`")
-gt = _binary("gt", lambda x, y: ew.less(y, x), "`x > y`")
-ge = _binary("ge", lambda x, y: ew.less_equal(y, x), "`x >= y`")
+lt = _binary("lt", _of_reals("lt", ew.less), "`x < y`")
+le = _binary("le", _of_reals("le", ew.less_equal), "`x <= y`")
+gt = _binary("gt", _of_reals("gt", lambda x, y: ew.less(y, x)), "`x > y`")
+ge = _binary("ge", _of_reals("ge", lambda x, y: ew.less_equal(y, x)), "`x >= y`")
 bitwise_and = _binary("bitwise_and", ew.bitwise_and, "`x & y`")
 bitwise_or = _binary("bitwise_or", ew.bitwise_or, "`x | y`")
 bitwise_xor = _binary("bitwise_xor", ew.bitwise_xor, "`x ^ y`")
@@ -129,8 +148,8 @@ shift_right_arithmetic = _binary(
 def pow(x: ArrayLike, y: ArrayLike) -> Tensor:
     """Elementwise, `x ** y`. A floating-point base may have an integer exponent."""
     if type_of(y).dtype in dtypes.INTEGERS:
-        y = cast(y, type_of(x).dtype, weak_type=True) if type_of(x).dtype in dtypes.FLOATS else y
-    return real.power(*broadcast("pow", *same_dtype("pow", x, y)))
+        y = cast(y, type_of(x).dtype, weak_type=True) if type_of(x).dtype in dtypes.INEXACT else y
+    return transcendental.power(*broadcast("pow", *same_dtype("pow", x, y)))
 
 
 @fused("x")
@@ -138,8 +157,8 @@ def integer_pow(x: ArrayLike, y: int) -> Tensor:
     """Elementwise, `x ** y` for a Python integer `y`, by repeated multiplication."""
     x, y = as_tensor(x), operator.index(y)
     if y < 0:
-        check_dtype("A negative power", x.type, dtypes.FLOATS)
-        return reciprocal(x) if y == -1 else real.inverse_power(x, count=-y)
+        check_dtype("A negative power", x.type, dtypes.INEXACT)
+        return reciprocal(x) if y == -1 else transcendental.inverse_power(x, count=-y)
     if y < 2:
         return x if y else views.full(x.type, 1)
     even = square(integer_pow(x, y // 2))
@@ -197,7 +216,7 @@ def select_n(which: ArrayLike, *cases: ArrayLike) -> Tensor:
 
 def convert_element_type(operand: ArrayLike, new_dtype: DTypeLike) -> Tensor:
     """`operand` in another dtype. Floats round towards zero, and saturate, when they become integers."""
-    is_weak = isinstance(new_dtype, type) and new_dtype in (int, float)
+    is_weak = isinstance(new_dtype, type) and new_dtype in (int, float, builtins.complex)
     return cast(operand, dtypes.canonical(new_dtype), is_weak)
 
 
@@ -205,6 +224,8 @@ def convert_element_type(operand: ArrayLike, new_dtype: DTypeLike) -> Tensor:
 def bitcast_convert_type(operand: ArrayLike, new_dtype: DTypeLike) -> Tensor:
     """The same bits as another dtype. A narrower one adds a last axis, and a wider one consumes it."""
     x, dtype = as_tensor(operand), dtypes.canonical(new_dtype)
+    if x.dtype != dtype:
+        check_real("bitcast_convert_type", x.type, x.type.with_dtype(dtype))
     if dtypes.BOOL in (x.dtype, dtype) and x.dtype != dtype:
         raise DTypeError(
             f"bitcast_convert_type cannot turn {x.type} into {dtype}: a boolean has no fixed layout."
@@ -215,11 +236,11 @@ def bitcast_convert_type(operand: ArrayLike, new_dtype: DTypeLike) -> Tensor:
     if dtype.itemsize < x.itemsize:
         shifts = ew.convert(views.iota([x.itemsize // dtype.itemsize]) * (8 * dtype.itemsize), bits.dtype)
         return ew.bitcast(ew.convert(views.reshape(bits, (*x.shape, 1)) >> shifts, new_bits), dtype=dtype)
-    parts = dtype.itemsize // x.itemsize
-    if x.shape[-1:] != (parts,):
-        wanted = ArrayType((*x.shape[:-1], parts), x.dtype)
+    count = dtype.itemsize // x.itemsize
+    if x.shape[-1:] != (count,):
+        wanted = ArrayType((*x.shape[:-1], count), x.dtype)
         raise ShapeError(f"bitcast_convert_type needs {wanted} to make {dtype}, but got {x.type}.")
-    shifted = ew.convert(bits, new_bits) << ew.convert(views.iota([parts]) * (8 * x.itemsize), new_bits)
+    shifted = ew.convert(bits, new_bits) << ew.convert(views.iota([count]) * (8 * x.itemsize), new_bits)
     return ew.bitcast(reduce_or.over(shifted, [x.ndim - 1]), dtype=dtype)
 
 

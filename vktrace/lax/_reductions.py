@@ -20,7 +20,7 @@ from vktrace.lax._shapes import pad
 from vktrace.ops import elementwise as ew
 from vktrace.ops import reductions as folds
 from vktrace.ops import views
-from vktrace.ops.checks import check_same_shape
+from vktrace.ops.checks import check_real, check_same_shape
 from vktrace.ops.indexing import argsort, take_along_last
 from vktrace.ops.pooling import pool_max, pool_min
 from vktrace.ops.promotion import ArrayLike, DTypeLike, many_axes, narrowed_if_half, one_axis, widened_if_half
@@ -55,6 +55,7 @@ reduce_xor = _reduction("reduce_xor", folds.reduce_xor, "bitwise exclusive or")
 def argmax(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Tensor:
     """The position of the first largest element along `axis`."""
     x = as_tensor(operand)
+    check_real("argmax", x.type)
     found = folds.position_of(folds.reduce_max, x, one_axis(axis, x.ndim))
     return ew.convert(found, dtypes.canonical(index_dtype))
 
@@ -63,6 +64,7 @@ def argmax(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Tensor:
 def argmin(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Tensor:
     """The position of the first smallest element along `axis`."""
     x = as_tensor(operand)
+    check_real("argmin", x.type)
     found = folds.position_of(folds.reduce_min, x, one_axis(axis, x.ndim))
     return ew.convert(found, dtypes.canonical(index_dtype))
 
@@ -230,6 +232,7 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor
 
     >>> values, positions = lax.top_k(jnp.array([1.0, 3.0, 2.0]), 2)
     """
+    check_real("top_k", type_of(operand))
     axis, k = one_axis(axis, type_of(operand).ndim), operator.index(k)
     x = views.move_axis(as_tensor(operand), axis, -1)
     last, length = [x.ndim - 1], x.shape[-1]

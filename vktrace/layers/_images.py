@@ -11,6 +11,7 @@ from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.tensor import type_of
 from vktrace.layers._base import Key, Layer, Tree, require_counts, require_width, shape_of
 from vktrace.layers._dense import initial_weight
+from vktrace.ops.promotion import widened
 
 Pair = int | tuple[int, int]
 _LAYOUT = "[batch, height, width, channels]"
@@ -40,7 +41,7 @@ def _not_empty(layer: Layer, x: Any, y: Any) -> Any:
 
 
 def _floating(x: Any) -> Any:
-    return jnp.asarray(x, None if type_of(x).dtype in dtypes.FLOATS else jnp.float32)
+    return jnp.asarray(x, None if type_of(x).dtype in dtypes.INEXACT else float)
 
 
 @dataclass(frozen=True)
@@ -142,12 +143,12 @@ class AveragePool2D(_Pool):
     ) -> tuple[Any, Tree]:
         x = _floating(x)
         # A window's sum can overflow float16 where its mean does not.
-        sums = self._fold(x.astype(jnp.float32), 0.0, lax.add)
+        sums = self._fold(widened(x), 0.0, lax.add)
         (_, height, width, _), _, padding = self._geometry()
         counts = (
             height * width
             if padding == "VALID"
-            else self._fold(jnp.ones((1, *x.shape[1:3], 1)), 0.0, lax.add)
+            else self._fold(jnp.ones((1, *x.shape[1:3], 1), dtypes.real_of(sums.dtype)), 0.0, lax.add)
         )
         return (sums / counts).astype(x.dtype), state
 

@@ -7,6 +7,8 @@ import vktrace.numpy as jnp
 from vktrace import lax
 from vktrace.core.errors import ArgumentError
 from vktrace.layers._base import Key, Layer, Tree, require_width, shape_of
+from vktrace.ops.complex import squared_magnitude
+from vktrace.ops.promotion import widened
 
 
 def _scale_and_bias(width: int) -> Tree:
@@ -15,9 +17,9 @@ def _scale_and_bias(width: int) -> Tree:
 
 def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
     # Two passes: the mean of squares less the squared mean cancels badly in float32.
-    x = jnp.asarray(x, jnp.float32)
+    x = widened(jnp.asarray(x, jnp.result_type(x, float)))
     mean = jnp.mean(x, axes, keepdims=True)
-    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+    return mean, jnp.mean(squared_magnitude(x - mean), axes, keepdims=True)
 
 
 def _normalised(params: Tree, x: Any, mean: Any, variance: Any, epsilon: float) -> Any:

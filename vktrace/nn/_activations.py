@@ -98,6 +98,8 @@ def silu(x: ArrayLike) -> Tensor:
 def softplus(x: ArrayLike) -> Tensor:
     """`log(1 + exp(x))`, with no overflow."""
     x = _float(x)
+    if x.dtype in dtypes.COMPLEX:
+        return jnp.logaddexp(x, 0)
     is_positive = x > 0
     return jnp.where(is_positive, x, 0) + lax.log1p(lax.exp(jnp.where(is_positive, -x, x)))
 

@@ -22,9 +22,6 @@ from vktrace.ops.checks import check_dtype, check_same_dtype, listed
 from vktrace.ops.matmul import matmul, swap_last
 from vktrace.ops.promotion import ArrayLike, cast
 
-# Finite, so that a query with no visible key averages the values instead of giving NaN.
-_HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)
-
 
 def _checked(*operands: ArrayLike) -> list[Tensor]:
     """Query, key and value as [batch, position, head, feature]."""
@@ -79,17 +76,20 @@ def _scores_and_values(operands: Sequence[ArrayLike], scale: float | None) -> tu
     query, key, value = _checked(*operands)
     query, key, value = (_heads_first(x, query.shape[2]) for x in (query, key, value))
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    return matmul(query, swap_last(key), dtypes.FLOAT32, None) * cast(scale, dtypes.FLOAT32), value
+    wide = dtypes.widened(query.dtype)
+    return matmul(query, swap_last(key), wide, None) * cast(scale, wide), value
 
 
 def _biased(scores: Tensor, bias: ArrayLike) -> Tensor:
-    return scores if bias is None else scores + cast(_stretched("bias", bias, scores.shape), dtypes.FLOAT32)
+    return scores if bias is None else scores + cast(_stretched("bias", bias, scores.shape), scores.dtype)
 
 
 def _weighted(scores: Tensor, visible: Sequence[Tensor], value: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted values as [B, N, T, H], and the scores with all that is not `visible` hidden."""
     if visible:
-        scores = jnp.where(functools.reduce(operator.and_, visible), scores, _HIDDEN_SCORE)
+        # Finite, so that a query with no visible key averages the values instead of giving NaN.
+        hidden = -0.7 * float(np.finfo(scores.dtype).max)
+        scores = jnp.where(functools.reduce(operator.and_, visible), scores, hidden)
     return matmul(cast(softmax(scores), value.dtype), value, precision=None), scores
 
 

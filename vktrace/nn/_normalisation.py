@@ -1,4 +1,4 @@
-"""Softmax and its relatives, and standardization. All work in float32, and round only their result."""
+"""Softmax and its relatives, and standardization. 16-bit floats are rounded only in the result."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from vktrace import numpy as jnp
 from vktrace.calls.eager import fused
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
+from vktrace.ops.checks import check_real
 from vktrace.ops.promotion import (
     ArrayLike,
     Axes,
@@ -17,7 +18,7 @@ from vktrace.ops.promotion import (
     floating,
     many_axes,
     narrowed_if_half,
-    widened,
+    wide_float,
     widened_if_half,
 )
 
@@ -77,7 +78,7 @@ def logsumexp(
         a, b = _masked(widened_if_half(x), b != 0, -math.inf), _masked(widened_if_half(b), where, 0)
     a = _masked(a, where, -math.inf)
     axes = many_axes(axis, a.ndim)
-    peak = _peak(a, axes)
+    peak = _peak(a.real, axes)
     peak = _masked(peak, lax.is_finite(peak), 0)
     terms = lax.exp(a - peak)
     total = (terms if b is None else terms * b).sum(axes, keepdims=keepdims)
@@ -91,7 +92,7 @@ def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike = None, keepdim
     """`log(mean(exp(x)))`, with no overflow."""
     x = floating(x)
     total = logsumexp(widened_if_half(x), axis, keepdims=keepdims, where=where)
-    count = jnp.sum(_masked(jnp.ones_like(x, dtype=float), where, 0), axis, keepdims=keepdims)
+    count = jnp.sum(_masked(jnp.ones_like(x, dtype=wide_float(x.dtype)), where, 0), axis, keepdims=keepdims)
     return narrowed_if_half(total - lax.log(count), x.dtype)
 
 
@@ -118,11 +119,13 @@ def standardize(
 
     x = floating(x)
     dtype, _ = common_dtype(*(given for given in (x, mean, variance, epsilon) if given is not None))
-    x = widened_if_half(x)
-    mean = average(x) if mean is None else widened(mean)
+    work = wide_float(dtype)
+    x = cast(x, work)
+    mean = average(x) if mean is None else cast(mean, work)
     centered = x - mean
     if variance is None and algorithm == "stable":
         variance = average(centered * centered)
     elif variance is None:
+        check_real('standardize with algorithm="fast"', x.type)
         variance = jnp.maximum(average(x * x) - mean * mean, 0)
-    return cast(centered * lax.rsqrt(widened(variance) + widened(epsilon)), dtype)
+    return cast(centered * lax.rsqrt(cast(variance, work) + cast(epsilon, work)), dtype)

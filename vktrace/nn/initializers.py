@@ -59,6 +59,15 @@ _DISTRIBUTIONS: dict[str, Callable[[Any], Initializer]] = {
 }
 
 
+def _in_the_plane(key: Any, shape: Shape, dtype: np.dtype, distribution: str) -> Tensor:
+    """Complex numbers of variance about 1: uniform on a disc, or Gaussian and cut off at a radius of 2."""
+    share, turns = (random.uniform(own, shape, dtypes.real_of(dtype)) for own in random.split(key))
+    # JAX divides by the second moment inside the radius, without scaling up for the mass that is cut off.
+    moment = 1 - 5 * math.exp(-4)
+    square = 2 * share if distribution == "uniform" else -jnp.log1p(share * math.expm1(-4)) / moment
+    return jnp.sqrt(square) * jnp.exp(2j * math.pi * turns)
+
+
 def _initializer(draw: Callable[[Any, Shape, np.dtype], Tensor], default: DTypeLike) -> Initializer:
     def init(key: Any, shape: Sequence[int], dtype: DTypeLike = default) -> Tensor:
         return draw(key, as_shape(shape), dtypes.canonical(float if dtype is None else dtype))
@@ -138,6 +147,8 @@ def variance_scaling(
             return jnp.zeros(shape, dtype)
         window = math.prod(shape) / (inputs * outputs * batch)
         deviation = (scale / _FANS[mode](inputs * window, outputs * window)) ** 0.5
+        if dtype in dtypes.COMPLEX and distribution != "normal":
+            return _in_the_plane(key, shape, dtype, distribution) * jnp.asarray(deviation, dtype)
         return _DISTRIBUTIONS[distribution](deviation)(key, shape, dtype)
 
     return _initializer(draw, dtype)

@@ -14,8 +14,8 @@ from vktrace.numpy._logic import isnan, signbit, where
 from vktrace.numpy._options import refuse_out
 from vktrace.ops import complex, transcendental, views
 from vktrace.ops import elementwise as ew
-from vktrace.ops.checks import check_dtype
-from vktrace.ops.promotion import ArrayLike, align, broadcast, floating, like, numeric, widened
+from vktrace.ops.checks import check_dtype, check_real
+from vktrace.ops.promotion import ArrayLike, align, broadcast, cast, floating, like, numeric, widened
 
 __all__ = [
     "abs", "absolute", "around", "ceil", "clip", "conj", "conjugate", "copysign", "divide", "divmod", "fabs",
@@ -80,6 +80,7 @@ def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 // x2`. An integer divided by zero gives 0."""
     x, y = broadcast("floor_divide", *numeric(x1, x2))
+    check_real("floor_divide", x.type)
     if x.dtype in dtypes.UNSIGNED:
         return ew.divide(x, y)
     if x.dtype in dtypes.SIGNED:
@@ -187,7 +188,7 @@ def fabs(x: ArrayLike, /) -> Tensor:
 
 @fused("x")
 def sign(x: ArrayLike, /) -> Tensor:
-    """-1, 0 or 1."""
+    """-1, 0 or 1, or for a complex number `x / abs(x)`."""
     return ew.sign(x)
 
 
@@ -202,6 +203,7 @@ def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """0 where `x1` is negative, 1 where it is positive, and `x2` where it is zero."""
     x, at_zero = align("heaviside", x1, x2, to_float=True)
+    check_real("heaviside", x.type)
     return where(x == 0, at_zero, where(x < 0, 0, ew.sign(x)))
 
 
@@ -234,6 +236,7 @@ def fmin(x1: ArrayLike, x2: ArrayLike) -> Tensor:
 @fused("arr", "min", "max")
 def clip(arr: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Tensor:
     """`arr` limited to the range from `min` to `max`. Either may be None."""
+    check_real("clip", *(type_of(x) for x in (arr, min, max) if x is not None))
     arr = as_tensor(arr) if min is None else maximum(arr, min)
     return arr if max is None else minimum(arr, max)
 
@@ -241,12 +244,14 @@ def clip(arr: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Ten
 @fused("x")
 def floor(x: ArrayLike, /) -> Tensor:
     """Round down. Integers keep their dtype."""
+    check_real("floor", type_of(x))
     return ew.floor(x) if type_of(x).dtype in dtypes.FLOATS else as_tensor(x)
 
 
 @fused("x")
 def ceil(x: ArrayLike, /) -> Tensor:
     """Round up. Integers keep their dtype."""
+    check_real("ceil", type_of(x))
     return ew.ceil(x) if type_of(x).dtype in dtypes.FLOATS else as_tensor(x)
 
 
@@ -254,13 +259,14 @@ def ceil(x: ArrayLike, /) -> Tensor:
 def trunc(x: ArrayLike) -> Tensor:
     """Round towards zero. Integers keep their dtype."""
     x = as_tensor(x)
+    check_real("trunc", x.type)
     return where(x < 0, ew.ceil(x), ew.floor(x)) if x.dtype in dtypes.FLOATS else x
 
 
 @fused("x")
 def rint(x: ArrayLike, /) -> Tensor:
     """Round to the nearest whole float, with ties to even."""
-    return ew.round_even(floating(x))
+    return complex.by_parts(ew.round_even, floating(x))
 
 
 @fused("a")
@@ -269,6 +275,8 @@ def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Tensor:
     refuse_out("round", out)
     a, decimals = as_tensor(a), operator.index(decimals)
     check_dtype("round", a.type, dtypes.NUMBERS)
+    if complex.is_complex(a):
+        return complex.by_parts(lambda part: round(part, decimals), a)
     if a.dtype in dtypes.INTEGERS:
         if decimals >= 0:
             return a
@@ -299,6 +307,8 @@ def nan_to_num(
 ) -> Tensor:
     """`x` with NaN and the infinities replaced, the latter by the largest finite values by default."""
     x = as_tensor(x)
+    if complex.is_complex(x):
+        return complex.by_parts(lambda part: nan_to_num(part, copy, nan, posinf, neginf), x)
     if x.dtype not in dtypes.FLOATS:
         return x
     largest = float(ml_dtypes.finfo(x.dtype).max)
@@ -308,7 +318,7 @@ def nan_to_num(
         (x == -np.inf, -largest if neginf is None else neginf),
     )
     for found, value in replacements:
-        x = where(found, like(as_tensor(value), x), x)
+        x = where(found, cast(value, x.dtype, x.weak_type), x)
     return x
 
 

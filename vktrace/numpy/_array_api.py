@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.core import dtypes as known
+from vktrace.core.options import has_x64
 from vktrace.numpy._dtypes import isdtype
 from vktrace.runtime import devices as runtime
 from vktrace.runtime.device import Device
@@ -28,8 +29,10 @@ class __array_namespace_info__:
         return list(runtime.devices())
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, np.dtype]:
-        return {"real floating": known.FLOAT32, "integral": known.INT32, "indexing": known.INT32}
+        kinds = {"real floating": float, "complex floating": complex, "integral": int, "indexing": int}
+        return {kind: known.default(python_type) for kind, python_type in kinds.items()}
 
     def dtypes(self, *, device: Device | None = None, kind: Any = None) -> dict[str, np.dtype]:
-        standard = sorted(known.ALL - known.HALVES, key=lambda dtype: (dtype.kind, dtype.itemsize))
+        absent = known.HALVES if has_x64() else known.HALVES | {known.FLOAT64, known.COMPLEX128}
+        standard = sorted(known.ALL - absent, key=lambda dtype: (dtype.kind, dtype.itemsize))
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}

@@ -52,7 +52,12 @@ class _Selection:
                 holds = (position >= 0) & (position < plan.shape[axis])
                 self.inside = holds if self.inside is True else self.inside & holds
         self.arrays = (
-            [broadcast_to(x, self.picks_shape) for x in positions.values()] if self.picks_shape else []
+            [
+                broadcast_to(cast(x, dtypes.INT32) if isinstance(x, int) else x, self.picks_shape)
+                for x in positions.values()
+            ]
+            if self.picks_shape
+            else []
         )
         self.starts: list[Any] = []
         self.spans: list[Span] = []
@@ -125,7 +130,7 @@ class _Selection:
 def _missing(dtype: np.dtype) -> Any:
     """What a read out of range gives when it has no `fill_value`."""
     lowest, highest = dtypes.extremes(dtypes.UINT32 if dtype is KEY else dtype)
-    return np.nan if dtype in dtypes.FLOATS else lowest if dtype in dtypes.SIGNED else highest
+    return np.nan if dtype in dtypes.INEXACT else lowest if dtype in dtypes.SIGNED else highest
 
 
 @fused("x", "data", "fill_value")

@@ -12,7 +12,7 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._logic import signbit, where
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.checks import check_dtype
+from vktrace.ops.checks import check_dtype, check_real
 from vktrace.ops.options import check_choice
 from vktrace.ops.promotion import (
     ArrayLike,
@@ -29,29 +29,40 @@ from vktrace.ops.promotion import (
 __all__ = ["frexp", "ldexp", "nextafter", "packbits", "spacing", "unpackbits"]
 
 
-def _power_of_two(exponent: Tensor) -> Tensor:
-    return ew.bitcast((exponent + 127) << 23, dtype=dtypes.FLOAT32)
+def _power_of_two(exponent: Tensor, dtype: np.dtype) -> Tensor:
+    limits = np.finfo(dtype)
+    field = ew.convert(exponent, np.dtype(f"int{limits.bits}")) + (limits.maxexp - 1)
+    return ew.bitcast(field << limits.nmant, dtype=dtype)
 
 
 @fused("x1", "x2")
 def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 * 2**x2` for integers `x2`, exactly."""
+    check_real("ldexp", type_of(x1))
     check_dtype("ldexp", type_of(x2), dtypes.INTEGERS)
-    x, exponent = floating(x1), as_index("ldexp", x2).clip(-300, 300)
+    x = floating(x1)
+    reach = 2200 if x.dtype == dtypes.FLOAT64 else 300
+    exponent = as_index("ldexp", x2).clip(-reach, reach)
     # In three steps, because the whole factor may overflow where the result does not.
-    third = ew.divide(exponent, views.full(exponent.type, 3))
-    scaled = widened(x) * _power_of_two(third) * _power_of_two(third) * _power_of_two(exponent - 2 * third)
+    third, scaled = ew.divide(exponent, views.full(exponent.type, 3)), widened(x)
+    for step in (third, third, exponent - 2 * third):
+        scaled = scaled * _power_of_two(step, scaled.dtype)
     return cast(scaled, x.dtype)
 
 
 @fused("x")
 def frexp(x: ArrayLike, /) -> tuple[Tensor, Tensor]:
     """A mantissa of magnitude from 0.5 up to 1, and the exponent of 2 that it is multiplied by."""
+    check_real("frexp", type_of(x))
     x = floating(x)
+    limits = np.finfo(dtypes.widened(x.dtype))
     is_tiny = abs(widened(x)) < 2.0**-100
-    normal = where(is_tiny, widened(x) * 2.0**32, widened(x))
-    field = (ew.bitcast(normal, dtype=dtypes.INT32) >> 23) & 255
-    exponent = where((field == 0) | (field == 255), 0, field - where(is_tiny, 126 + 32, 126))
+    normal = where(is_tiny, widened(x) * 2.0**limits.bits, widened(x))
+    highest, bias = 2 * limits.maxexp - 1, limits.maxexp - 2
+    field = cast(
+        (ew.bitcast(normal, dtype=np.dtype(f"int{limits.bits}")) >> limits.nmant) & highest, dtypes.INT32
+    )
+    exponent = where((field == 0) | (field == highest), 0, field - where(is_tiny, bias + limits.bits, bias))
     return ldexp(x, -exponent), exponent
 
 
@@ -59,6 +70,7 @@ def frexp(x: ArrayLike, /) -> tuple[Tensor, Tensor]:
 def nextafter(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """The float next to `x`, on the side of `y`."""
     x, y = map(ew.stop_gradient, align("nextafter", x, y, to_float=True))
+    check_real("nextafter", x.type)
     integer = np.dtype(f"int{8 * x.itemsize}")
     limits = np.iinfo(integer)
 

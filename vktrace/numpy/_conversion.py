@@ -15,7 +15,7 @@ from vktrace.numpy._options import dtype_or, holds_tensor, placed
 from vktrace.ops import views
 from vktrace.ops.elementwise import convert, convert_p
 from vktrace.ops.options import check_choice
-from vktrace.ops.promotion import ArrayLike, DTypeLike
+from vktrace.ops.promotion import ArrayLike, DTypeLike, cast, warn_if_imaginary_part_is_lost
 from vktrace.runtime.device import Device
 
 __all__ = [
@@ -39,7 +39,7 @@ def _promoted(leaves: list[Any]) -> np.dtype:
     return (
         dtypes.promote(frozenset((found.dtype, found.weak_type) for found in types))[0]
         if types
-        else dtypes.FLOAT32
+        else dtypes.default(float)
     )
 
 
@@ -56,7 +56,10 @@ def from_host_data(data: Any, dtype: np.dtype | None) -> Tensor:
     if dtype is not None and dtype is KEY:
         return convert(as_tensor(host), dtype)  # It says why numbers are not keys.
     natural = dtypes.of_host(host.dtype)
-    weak = dtype is None and type(data) in (int, float)
+    weak = dtype is None and type(data) in (int, float, complex)
+    if natural in dtypes.COMPLEX and dtype in dtypes.REAL_NUMBERS:
+        warn_if_imaginary_part_is_lost(natural, dtype)
+        return from_host_data(host.real, dtype)
     if dtype is None:
         dtype = _promoted(_leaves(data)) if isinstance(data, list | tuple) and host.size else natural
     if natural in dtypes.FLOATS and dtype in dtypes.INTEGERS:
@@ -70,7 +73,7 @@ def from_host_data(data: Any, dtype: np.dtype | None) -> Tensor:
 
 def _from_nested(nested: Any, dtype: np.dtype) -> Tensor:
     if isinstance(nested, Tensor):
-        return convert(nested, dtype)
+        return cast(nested, dtype)
     if holds_tensor(nested):
         return stack([_from_nested(item, dtype) for item in nested])
     return from_host_data(nested, dtype)
@@ -93,7 +96,7 @@ def array(
     check_choice("array", "order", order, ("K", "C", "A", None))
     dtype = None if dtype is None else dtypes.canonical(dtype)
     if isinstance(object, Tensor):
-        result = object if dtype is None else convert(object, dtype)
+        result = object if dtype is None else cast(object, dtype)
         # A copy shares its data, which never changes, and differs only in surviving a donation.
         result = copying.copy(result) if copy and result is object else result
     elif object is None:
@@ -120,9 +123,12 @@ def asarray(
 
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = False, device: Device | None = None) -> Tensor:
-    """`x` with another dtype. Floats saturate when they become integers."""
+    """`x` with another dtype. Floats saturate when they become integers.
+
+    Complex numbers become real ones with a `ComplexWarning`, as in NumPy.
+    """
     type_of(x)
-    return array(x, dtype_or(dtype, dtypes.FLOAT32), copy, device=device)
+    return array(x, dtype_or(dtype, dtypes.default(float)), copy, device=device)
 
 
 def copy(a: ArrayLike, order: str | None = None) -> Tensor:

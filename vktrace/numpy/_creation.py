@@ -21,6 +21,8 @@ from vktrace.numpy._options import dtype_or, on_host, placed
 from vktrace.numpy._shapes import broadcast_to, stretch
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
+from vktrace.ops.checks import check_real
+from vktrace.ops.complex import conj
 from vktrace.ops.options import check_choice, check_rank, count_of
 from vktrace.ops.promotion import (
     ArrayLike,
@@ -34,7 +36,7 @@ from vktrace.ops.promotion import (
     many_axes,
     one_axis,
     wide_float,
-    widened,
+    working_dtype,
 )
 from vktrace.runtime.device import Device
 
@@ -73,17 +75,17 @@ def _type_like(a: ArrayLike, dtype: DTypeLike, shape: Any) -> ArrayType:
 
 
 def zeros(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
-    """An array of zeros, float32 by default.
+    """An array of zeros, by default of the dtype that `float` stands for.
 
     >>> jnp.zeros((2, 3)).dtype
     dtype('float32')
     """
-    return _filled(ArrayType(as_shape(shape), dtype_or(dtype, dtypes.FLOAT32)), 0, device)
+    return _filled(ArrayType(as_shape(shape), dtype_or(dtype, dtypes.default(float))), 0, device)
 
 
 def ones(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
-    """An array of ones, float32 by default."""
-    return _filled(ArrayType(as_shape(shape), dtype_or(dtype, dtypes.FLOAT32)), 1, device)
+    """An array of ones, by default of the dtype that `float` stands for."""
+    return _filled(ArrayType(as_shape(shape), dtype_or(dtype, dtypes.default(float))), 1, device)
 
 
 def empty(shape: Any, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:
@@ -150,6 +152,7 @@ def arange(
     given = [x for x in (start, stop, step) if x is not None]
     for x in given:
         check_rank("arange", x, 0, 0)
+        check_real("arange", type_of(x))
     natural = common_dtype(0, *given)[0]
     dtype = dtype_or(dtype, natural)
     bounds = (0, start) if stop is None else (start, stop)
@@ -165,7 +168,7 @@ def arange(
     else:
         length = len(range(first, last, stride))
         work = dtype if dtype in dtypes.INTEGERS else dtypes.INT32
-        if max(abs(first), abs(last)) > 2**31 and dtype in dtypes.FLOATS:
+        if max(abs(first), abs(last)) > 2**31 and dtype in dtypes.INEXACT:
             work = wide_float(dtype)
     if work in dtypes.INTEGERS and length:
         dtypes.require_fit((first, first + stride * (length - 1)), work)
@@ -174,12 +177,18 @@ def arange(
     return placed(_progression(offset, factor, length, work, dtype), device)
 
 
+def _ends(start: ArrayLike, stop: ArrayLike, dtype: np.dtype) -> list[Tensor]:
+    """Both ends in the dtype that a range of this dtype is worked out in."""
+    work = working_dtype(start, stop, ArrayType((), wide_float(dtype)))
+    return [cast(end, work) for end in (start, stop)]
+
+
 @fused("start", "stop")
 def _linspace(
     start: ArrayLike, stop: ArrayLike, num: int, endpoint: bool, dtype: DTypeLike, axis: int
 ) -> tuple[Tensor, Tensor]:
     dtype = dtype_or(dtype, inexact(common_dtype(start, stop)[0]))
-    start, stop = broadcast("linspace", widened(start), widened(stop))
+    start, stop = broadcast("linspace", *_ends(start, stop, dtype))
     divisions = num - 1 if endpoint else num
     step = (stop - start) / divisions if divisions > 0 else views.full(start.type, np.nan)
     values = views.broadcast_to(start, (num, *start.shape))
@@ -222,7 +231,7 @@ def logspace(
     """`base` raised to evenly spaced exponents."""
     dtype = dtype_or(dtype, inexact(common_dtype(start, stop)[0]))
     exponents = linspace(start, stop, num, endpoint, dtype=wide_float(dtype), axis=axis)
-    return cast(widened(base) ** exponents, dtype)
+    return cast(cast(base, working_dtype(base, exponents)) ** exponents, dtype)
 
 
 @fused("start", "stop")
@@ -236,11 +245,11 @@ def geomspace(
 ) -> Tensor:
     """A geometric progression from `start` to `stop`."""
     dtype = dtype_or(dtype, inexact(common_dtype(start, stop)[0]))
-    start, stop = widened(start), widened(stop)
+    start, stop = _ends(start, stop, dtype)
+    # Turning the start onto the positive axis keeps the shorter arc clear of the logarithm's cut.
     sign = ew.sign(start)
-    values = sign * logspace(
-        _exponentials.log10(sign * start), _exponentials.log10(sign * stop), num, endpoint
-    )
+    first, last = (_exponentials.log10(conj(sign) * end) for end in (start, stop))
+    values = sign * logspace(first, last, num, endpoint)
     return cast(views.move_axis(values, 0, one_axis(axis, values.ndim)), dtype)
 
 
@@ -261,7 +270,7 @@ def eye(
     N: int, M: int | None = None, k: ArrayLike = 0, dtype: DTypeLike = None, *, device: Device | None = None
 ) -> Tensor:
     """A matrix with ones on its `k`-th diagonal."""
-    return placed(_eye(N, M, k, dtype_or(dtype, dtypes.FLOAT32)), device)
+    return placed(_eye(N, M, k, dtype_or(dtype, dtypes.default(float))), device)
 
 
 def identity(n: int, dtype: DTypeLike = None) -> Tensor:
@@ -271,7 +280,7 @@ def identity(n: int, dtype: DTypeLike = None) -> Tensor:
 
 @fused("k")
 def tri(N: int, M: int | None = None, k: ArrayLike = 0, dtype: DTypeLike = None) -> Tensor:
-    """A matrix with ones on and below its `k`-th diagonal."""
+    """A matrix with ones on and below its `k`-th diagonal. As in JAX, it is always float32 by default."""
     return cast(_above_diagonal("tri", N, M) <= k, dtype_or(dtype, dtypes.FLOAT32))
 
 
@@ -353,7 +362,7 @@ def _meshgrid(vectors: Sequence[ArrayLike], sparse: bool, swapped: bool) -> list
 
 def indices(dimensions: Sequence[int], dtype: DTypeLike = None, sparse: bool = False) -> Any:
     """Each element's position along each axis of a grid."""
-    return _indices(as_shape(dimensions), dtype_or(dtype, dtypes.INT32), sparse)
+    return _indices(as_shape(dimensions), dtype_or(dtype, dtypes.default(int)), sparse)
 
 
 @fused()

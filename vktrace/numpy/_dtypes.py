@@ -9,6 +9,7 @@ import numpy as np
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.key_dtype import KEY
+from vktrace.core.options import has_x64
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._conversion import asarray
 from vktrace.ops.promotion import DTypeLike
@@ -47,14 +48,37 @@ def _scalar_type(host_type: Any) -> Any:
     return _ScalarType(found.name, (), members)
 
 
+class _DefaultType(_ScalarType):
+    """One of two scalar types, of which `jax_enable_x64` picks the second."""
+
+    choices: tuple[np.dtype, np.dtype]
+
+    @property
+    def dtype(cls) -> np.dtype:  # type: ignore[override]
+        return cls.choices[has_x64()]
+
+    def __eq__(cls, other: object) -> builtins.bool:
+        return cls.dtype.type == (other.dtype.type if isinstance(other, _ScalarType) else other)
+
+    def __hash__(cls) -> int:
+        return hash(cls.choices[0].type)  # It must not change with the option.
+
+
+def _default_type(name: str, narrow: Any, wide: Any) -> Any:
+    summary = f"The dtype {narrow.dtype}, or with `jax_enable_x64` {wide.dtype}."
+    members = {"choices": (narrow.dtype, wide.dtype), "__module__": "vktrace.numpy", "__doc__": summary}
+    return _DefaultType(name, (), members)
+
+
 bool = bool_ = _scalar_type(np.bool_)
 int8, int16, int32, int64 = map(_scalar_type, (np.int8, np.int16, np.int32, np.int64))
 uint8, uint16, uint32, uint64 = map(_scalar_type, (np.uint8, np.uint16, np.uint32, np.uint64))
 float16, bfloat16, float32 = map(_scalar_type, (np.float16, ml_dtypes.bfloat16, np.float32))
-# An array of float64 becomes float32 with a warning, and a complex one is refused.
+# Without `jax_enable_x64`, float64 and complex128 give arrays of half their width, with a warning.
 float64, complex64, complex128 = map(_scalar_type, (np.float64, np.complex64, np.complex128))
-int_, uint, float_, single, double = int32, uint32, float32, float32, float64
-complex_, csingle, cdouble = complex64, complex64, complex128
+single, double, csingle, cdouble = float32, float64, complex64, complex128
+int_, uint = _default_type("int_", int32, int64), _default_type("uint", uint32, uint64)
+float_, complex_ = _default_type("float_", float32, float64), _default_type("complex_", complex64, complex128)
 
 dtype, ndarray = np.dtype, Tensor
 generic, number, inexact, floating = np.generic, np.number, np.inexact, np.floating
@@ -113,7 +137,7 @@ def isdtype(dtype: DTypeLike, kind: Any) -> builtins.bool:
 
 def _dtype_and_weakness(x: Any) -> tuple[np.dtype, builtins.bool]:
     if x is KEY or isinstance(x, type | str | np.dtype):
-        return dtypes.canonical(x), x is int or x is float
+        return dtypes.canonical(x), x is int or x is float or x is complex
     return type_of(x).dtype, type_of(x).weak_type
 
 
@@ -140,8 +164,8 @@ def isscalar(element: Any) -> builtins.bool:
 
 
 def iscomplexobj(x: Any) -> builtins.bool:
-    """Whether `x` has a complex dtype, which only host data can."""
-    return not isinstance(x, Tensor) and np.iscomplexobj(x)
+    """Whether `x` has a complex dtype."""
+    return x.dtype in dtypes.COMPLEX if isinstance(x, Tensor) else np.iscomplexobj(x)
 
 
 def isrealobj(x: Any) -> builtins.bool:

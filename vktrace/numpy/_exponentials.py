@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 
 from vktrace.calls.eager import fused
+from vktrace.core import dtypes
 from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.numpy._logic import where
+from vktrace.ops import complex, transcendental, views
 from vktrace.ops import elementwise as ew
-from vktrace.ops import transcendental, views
+from vktrace.ops.checks import check_real
 from vktrace.ops.promotion import ArrayLike, align, floating, like, strong, widened
 
 __all__ = [
@@ -70,9 +72,10 @@ def rad2deg(x: ArrayLike, /) -> Tensor:
 
 @fused("z")
 def angle(z: ArrayLike, deg: bool = False) -> Tensor:
-    """The angle of each real number: 0, or half a turn if it is negative."""
+    """The angle from the positive real axis, from minus to plus half a turn."""
     z = floating(z)
-    radians = ew.stop_gradient(arctan2(views.zeros(z.type), z))
+    radians = arctan2(complex.imag(z), complex.real(z))
+    radians = radians if complex.is_complex(z) else ew.stop_gradient(radians)
     return rad2deg(radians) if deg else radians
 
 
@@ -91,25 +94,29 @@ def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return like(where((x == math.inf) | (y == math.inf), math.inf, length), x)
 
 
-def _log_of_sum(x: Tensor, y: Tensor, correction: Callable[[Tensor], Tensor]) -> Tensor:
+def _log_of_sum(x: Tensor, y: Tensor, correction: Callable[[Tensor], Tensor], turn: float) -> Tensor:
     small, large = _ordered(widened(x), widened(y))
     # Two equal infinities have no difference, and need no correction.
     gap = where((small == large) & ~ew.is_finite(large), 0, small - large)
-    return like(large + correction(gap), x)
+    total = large + correction(gap)
+    if complex.is_complex(total):  # Back onto the logarithm's principal branch.
+        phase = complex.imag(total)
+        total = complex.from_parts(complex.real(total), phase - turn * ew.round_even(phase / turn))
+    return like(total, x)
 
 
 @fused("x1", "x2")
 def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`log(exp(x1) + exp(x2))`, with no overflow on the way."""
     x, y = align("logaddexp", x1, x2, to_float=True)
-    return _log_of_sum(x, y, lambda gap: log1p(exp(gap)))
+    return _log_of_sum(x, y, lambda gap: log1p(exp(gap)), math.tau)
 
 
 @fused("x1", "x2")
 def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`log2(2**x1 + 2**x2)`, with no overflow on the way."""
     x, y = align("logaddexp2", x1, x2, to_float=True)
-    return _log_of_sum(x, y, lambda gap: log1p(exp2(gap)) / math.log(2))
+    return _log_of_sum(x, y, lambda gap: log1p(exp2(gap)) / math.log(2), math.tau / math.log(2))
 
 
 @fused("x")
@@ -121,7 +128,12 @@ def sinc(x: ArrayLike, /) -> Tensor:
     is_near = abs(turned) < 0.25
     near, far = where(is_near, turned, 0), where(is_near, 1, turned)
     squared = near * near
-    series = 1 - squared / 6 * (1 - squared / 20 * (1 - squared / 42 * (1 - squared / 72)))
+    last, *others = (
+        (210, 156, 110, 72, 42, 20, 6) if dtypes.real_of(x.dtype) == dtypes.FLOAT64 else (72, 42, 20, 6)
+    )
+    series = 1 - squared / last
+    for divisor in others:
+        series = 1 - squared / divisor * series
     return like(where(is_near, series, sin(far) / far), x)
 
 
@@ -129,13 +141,15 @@ def sinc(x: ArrayLike, /) -> Tensor:
 def i0(x: ArrayLike) -> Tensor:
     """The modified Bessel function of the first kind and order 0."""
     x = floating(x)
+    check_real("i0", x.type)
+    border, near_terms, far_terms = (25, 45, 20) if x.dtype == dtypes.FLOAT64 else (12, 20, 8)
     size = abs(widened(x))
-    is_near = size < 12
-    quarter_square, far = where(is_near, size, 0) ** 2 / 4, where(is_near | (size == math.inf), 12, size)
+    is_near = size < border
+    quarter_square, far = where(is_near, size, 0) ** 2 / 4, where(is_near | (size == math.inf), border, size)
     series = asymptotic = views.full(size.type, 1)
-    for k in range(20, 0, -1):
+    for k in range(near_terms, 0, -1):
         series = 1 + series * quarter_square * (1 / k**2)
-    for k in range(8, 0, -1):
+    for k in range(far_terms, 0, -1):
         asymptotic = 1 + asymptotic * ((2 * k - 1) ** 2 / (8 * k)) / far
     root = exp(far / 2)  # In two halves, because exp(far) overflows before the result does.
     value = where(is_near, series, root * (asymptotic / sqrt(2 * math.pi * far)) * root)

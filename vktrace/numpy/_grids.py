@@ -17,6 +17,7 @@ from vktrace.numpy._logic import where
 from vktrace.numpy._nonzero import nonzero
 from vktrace.numpy._options import dtype_or, on_host
 from vktrace.ops import views
+from vktrace.ops.elementwise import convert
 from vktrace.ops.options import check_choice, check_rank, count_of
 from vktrace.ops.promotion import ArrayLike, DTypeLike, as_index, as_shape, broadcast, cast, promote
 
@@ -83,6 +84,12 @@ def ix_(*args: ArrayLike) -> tuple[Tensor, ...]:
     return tuple(meshgrid(*(x if x.size else x.astype(int) for x in vectors), sparse=True, indexing="ij"))
 
 
+def _position_dtype(*positions: ArrayLike) -> np.dtype:
+    """With `jax_enable_x64`, positions that come in 64 bits go out in 64 bits."""
+    is_wide = any(type_of(x).dtype.itemsize == 8 for x in positions)
+    return dtypes.default(int) if is_wide else dtypes.INT32
+
+
 def unravel_index(indices: ArrayLike, shape: Any) -> tuple[Tensor, ...]:
     """Flat positions as one position for each axis. Those out of range are clipped."""
     return _unravel(indices, as_shape(shape))
@@ -95,7 +102,7 @@ def _unravel(indices: ArrayLike, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
     positions = []
     for length in reversed(shape):
         flat, position = divmod(flat, length)
-        positions.append(position)
+        positions.append(convert(position, _position_dtype(indices), position.weak_type))
     return tuple(reversed(positions))
 
 
@@ -110,7 +117,7 @@ def ravel_multi_index(
     """One position for each axis as a flat position. Under `jit`, `mode` cannot be `"raise"`."""
     check_choice("ravel_multi_index", "mode", mode, ("raise", "clip", "wrap", "ignore"))
     check_choice("ravel_multi_index", "order", order, ("C", "F"))
-    shape, dtype = as_shape(dims), dtype_or(dtype, dtypes.INT32)
+    shape, dtype = as_shape(dims), dtype_or(dtype, _position_dtype(*multi_index))
     positions = broadcast("ravel_multi_index", *(as_index("ravel_multi_index", x) for x in multi_index))
     if len(positions) != len(shape):
         raise ShapeError(f"ravel_multi_index got {len(positions)} arrays of positions for the shape {shape}.")

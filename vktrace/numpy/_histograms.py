@@ -18,7 +18,7 @@ from vktrace.numpy._shapes import ndim
 from vktrace.numpy._sorting import searchsorted
 from vktrace.ops import views
 from vktrace.ops.options import check_rank, count_of
-from vktrace.ops.promotion import ArrayLike, as_index, cast, floating, numeric, promote, widened
+from vktrace.ops.promotion import ArrayLike, as_index, cast, floating, numeric, promote, wide_float, widened
 
 __all__ = ["bincount", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
 
@@ -83,7 +83,8 @@ def _histogram(
     counts = views.reshape(_tally(where(inside, place, math.prod(shape)), weights, math.prod(shape)), shape)
     if not density:
         return counts
-    shares = widened(counts) / widened(counts).sum()
+    counts = cast(counts, wide_float(columns[0].dtype))
+    shares = counts / counts.sum()
     for axis, row in enumerate(edges):
         shares = shares / (row[1:] - row[:-1])[(..., *[None] * (len(edges) - 1 - axis))]
     return shares

@@ -13,9 +13,10 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._conversion import asarray
 from vktrace.numpy._nonzero import nonzero
 from vktrace.numpy._options import refuse_out
+from vktrace.ops import complex, views
 from vktrace.ops import elementwise as ew
-from vktrace.ops import views
-from vktrace.ops.promotion import ArrayLike, align, broadcast, cast, numeric, promote, truth
+from vktrace.ops.checks import check_real
+from vktrace.ops.promotion import ArrayLike, align, broadcast, cast, numeric, promote, truth, widened
 from vktrace.ops.reductions import reduce_and
 
 __all__ = [
@@ -79,7 +80,9 @@ def bitwise_count(x: ArrayLike, /) -> Tensor:
 
 def _test(x: ArrayLike, of_floats: Callable[[Tensor], Tensor], otherwise: bool) -> Tensor:
     x = as_tensor(x)
-    return of_floats(x) if x.dtype in dtypes.FLOATS else views.full(x.type.with_dtype(dtypes.BOOL), otherwise)
+    return (
+        of_floats(x) if x.dtype in dtypes.INEXACT else views.full(x.type.with_dtype(dtypes.BOOL), otherwise)
+    )
 
 
 @fused("x")
@@ -96,7 +99,9 @@ def isfinite(x: ArrayLike, /) -> Tensor:
 
 @fused("x")
 def isinf(x: ArrayLike, /) -> Tensor:
-    """Whether each element is infinite."""
+    """Whether each element is infinite, in either part if it is complex."""
+    if complex.is_complex(type_of(x)):
+        return isinf(as_tensor(x).real) | isinf(as_tensor(x).imag)
     return _test(x, lambda x: abs(x) == np.inf, False)
 
 
@@ -104,6 +109,7 @@ def isinf(x: ArrayLike, /) -> Tensor:
 def isposinf(x: ArrayLike, /, out: None = None) -> Tensor:
     """Whether each element is positive infinity."""
     refuse_out("isposinf", out)
+    check_real("isposinf", type_of(x))
     return _test(x, lambda x: x == np.inf, False)
 
 
@@ -111,18 +117,19 @@ def isposinf(x: ArrayLike, /, out: None = None) -> Tensor:
 def isneginf(x: ArrayLike, /, out: None = None) -> Tensor:
     """Whether each element is negative infinity."""
     refuse_out("isneginf", out)
+    check_real("isneginf", type_of(x))
     return _test(x, lambda x: x == -np.inf, False)
 
 
 @fused("x")
 def isreal(x: ArrayLike) -> Tensor:
-    """True everywhere, since there are no complex arrays."""
-    return views.full(type_of(x).with_dtype(dtypes.BOOL), True)
+    """Whether each element's imaginary part is zero."""
+    return equal(complex.imag(as_tensor(x)), False)
 
 
 @fused("x")
 def iscomplex(x: ArrayLike) -> Tensor:
-    """False everywhere, since there are no complex arrays."""
+    """Whether each element's imaginary part is other than zero."""
     return ~isreal(x)
 
 
@@ -130,8 +137,10 @@ def iscomplex(x: ArrayLike) -> Tensor:
 def signbit(x: ArrayLike, /) -> Tensor:
     """Whether each element's sign bit is set, as it is for -0.0."""
     x = as_tensor(x)
+    check_real("signbit", x.type)
     if x.dtype in dtypes.FLOATS:
-        x = ew.bitcast(cast(x, dtypes.FLOAT32), dtype=dtypes.INT32)
+        x = widened(x)
+        x = ew.bitcast(x, dtype=np.dtype(f"int{8 * x.itemsize}"))
     return x < 0
 
 

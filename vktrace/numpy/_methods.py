@@ -26,6 +26,7 @@ from vktrace.numpy import (
 from vktrace.numpy._options import dtype_or
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
+from vktrace.ops.complex import by_parts, from_parts, is_complex
 from vktrace.ops.promotion import ArrayLike, DTypeLike, cast
 
 # Containers are among them so that they get our error, rather than Python's repetition or identity test.
@@ -85,7 +86,9 @@ def _set_item(x: Tensor, index: Any, value: ArrayLike) -> None:
 
 
 def _round(x: Tensor, ndigits: int | None = None) -> Tensor:
-    return cast(_arithmetic.round(x), dtypes.INT32) if ndigits is None else _arithmetic.round(x, ndigits)
+    return (
+        cast(_arithmetic.round(x), dtypes.default(int)) if ndigits is None else _arithmetic.round(x, ndigits)
+    )
 
 
 def _astype(x: Tensor, dtype: DTypeLike, copy: bool = False, device: Any = None) -> Tensor:
@@ -130,6 +133,8 @@ def _view(x: Tensor, dtype: DTypeLike = None) -> Tensor:
     old, new = x.itemsize, dtype.itemsize
     if old != new and (not x.ndim or x.shape[-1] * old % new):
         raise ShapeError(f"The last axis of {x.type} does not hold a whole number of {dtype} values.")
+    if is_complex(x) or dtype in dtypes.COMPLEX:
+        return _view_by_parts(x, dtype)
     bits = _reinterpreted(x, _unsigned(old))
     if old != new:
         wide, narrow = _unsigned(max(old, new)), min(old, new)
@@ -142,8 +147,21 @@ def _view(x: Tensor, dtype: DTypeLike = None) -> Tensor:
     return _reinterpreted(bits, dtype)
 
 
+def _view_by_parts(x: Tensor, dtype: np.dtype) -> Tensor:
+    """In memory, a complex number is its real part followed by its imaginary one."""
+    if not x.ndim:
+        return _view_by_parts(x[None], dtype)[0]
+    if is_complex(x):
+        pairs = views.concatenate([x.real[..., None], x.imag[..., None]], x.ndim)
+        x = views.reshape(pairs, (*x.shape[:-1], 2 * x.shape[-1]))
+    parts = x if x.dtype == dtypes.real_of(dtype) else _view(x, dtypes.real_of(dtype))
+    return from_parts(parts[..., ::2], parts[..., 1::2]) if dtype in dtypes.COMPLEX else parts
+
+
 def _byteswap(x: Tensor) -> Tensor:
     """The array with the bytes of each element in the opposite order."""
+    if is_complex(x):
+        return by_parts(_byteswap, x)
     return _view(_view(x[..., None], dtypes.UINT8)[..., ::-1], x.dtype)[..., 0]
 
 

@@ -20,7 +20,7 @@ __all__ = [
 
 def _filled(a: ArrayLike, value: float) -> Tensor:
     x = as_tensor(a)
-    return _logic.where(isnan(x), value, x) if x.dtype in dtypes.FLOATS else x
+    return _logic.where(isnan(x), value, x) if x.dtype in dtypes.INEXACT else x
 
 
 def _counted(a: ArrayLike, where: ArrayLike) -> Tensor:
@@ -60,7 +60,7 @@ def _extreme(plain: Callable[..., Tensor], identity: float) -> Callable[..., Ten
         where: ArrayLike = None,
     ) -> Tensor:
         result = plain(_filled(a, identity), axis, out, keepdims, initial, where)
-        if initial is not None or type_of(a).dtype not in dtypes.FLOATS:
+        if initial is not None or type_of(a).dtype not in dtypes.INEXACT:
             return result
         return _logic.where(isnan(a).all(axis, keepdims=keepdims), math.nan, result)
 

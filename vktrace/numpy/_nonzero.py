@@ -14,7 +14,7 @@ from vktrace.ops import elementwise as ew
 from vktrace.ops import views
 from vktrace.ops.indexing import scatter
 from vktrace.ops.options import check_rank
-from vktrace.ops.promotion import ArrayLike, cast, truth
+from vktrace.ops.promotion import ArrayLike, as_position, cast, truth
 from vktrace.ops.reductions import cumulative_sum
 
 __all__ = ["argwhere", "flatnonzero", "nonzero"]
@@ -37,7 +37,7 @@ def _positions(mask: Tensor, size: int, fills: tuple[ArrayLike, ...]) -> tuple[T
         positions.append(
             ew.select(found < 0, views.broadcast_to(cast(fill, dtypes.INT32), (size,)), position)
         )
-    return tuple(positions)
+    return tuple(map(as_position, positions))
 
 
 def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> tuple[Tensor, ...]:

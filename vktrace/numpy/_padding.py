@@ -66,7 +66,7 @@ def _lengths(name: str, values: Any, ndim: int) -> tuple[_Pair, ...]:
 
 def _constant(x: Tensor, widths: _Pair, values: _Pair) -> Tensor:
     for side, (width, value) in enumerate(zip(widths, values, strict=True)):
-        if isinstance(value, Tensor) or x.dtype is KEY:
+        if isinstance(value, Tensor | complex | np.complexfloating) or x.dtype is KEY:
             border = views.broadcast_to(like(as_tensor(value), x), (width, *x.shape[1:]))
             x = views.concatenate([x, border] if side else [border, x], 0)
         else:

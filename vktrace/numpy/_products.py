@@ -12,6 +12,7 @@ from vktrace.numpy._joining import stack
 from vktrace.numpy._options import refuse_out
 from vktrace.numpy._shapes import expand_dims, moveaxis, ravel, squeeze
 from vktrace.ops import views
+from vktrace.ops.complex import conj
 from vktrace.ops.options import check_rank, count_of
 from vktrace.ops.promotion import ArrayLike, DTypeLike, many_axes, promote
 
@@ -121,8 +122,8 @@ def inner(
 def vdot(
     a: ArrayLike, b: ArrayLike, *, precision: Any = None, preferred_element_type: DTypeLike = None
 ) -> Tensor:
-    """The dot product of the flattened arrays."""
-    return dot(ravel(a), ravel(b), precision=precision, preferred_element_type=preferred_element_type)
+    """The dot product of the flattened arrays, of which the first is conjugated."""
+    return dot(conj(ravel(a)), ravel(b), precision=precision, preferred_element_type=preferred_element_type)
 
 
 @fused("x1", "x2")
@@ -135,8 +136,8 @@ def vecdot(
     precision: Any = None,
     preferred_element_type: DTypeLike = None,
 ) -> Tensor:
-    """Dot products along `axis`, with the other axes broadcast."""
-    rows, columns = moveaxis(x1, axis, -1)[..., None, :], moveaxis(x2, axis, -1)[..., None]
+    """Dot products along `axis`, with `x1` conjugated and the other axes broadcast."""
+    rows, columns = conj(moveaxis(x1, axis, -1))[..., None, :], moveaxis(x2, axis, -1)[..., None]
     if rows.shape[-1] != columns.shape[-2]:
         raise ShapeError(f"vecdot needs one length along axis {axis}, but got {x1.shape} and {x2.shape}.")
     return matmul(rows, columns, precision=precision, preferred_element_type=preferred_element_type)[
@@ -154,10 +155,10 @@ def matvec(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 
 @fused("x1", "x2")
 def vecmat(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """Vectors times matrices, with the leading axes broadcast."""
+    """Conjugated vectors times matrices, with the leading axes broadcast."""
     check_rank("vecmat", x1, 1)
     check_rank("vecmat", x2, 2)
-    return matmul(expand_dims(x1, -2), x2)[..., 0, :]
+    return matmul(conj(expand_dims(x1, -2)), x2)[..., 0, :]
 
 
 @fused("a", "b")

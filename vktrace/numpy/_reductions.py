@@ -10,24 +10,28 @@ from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.types import ArrayType
 from vktrace.numpy import _logic
 from vktrace.numpy._options import dtype_or, refuse_out
 from vktrace.numpy._shapes import broadcast_to, expand_dims, ravel
 from vktrace.ops import reductions as folds
 from vktrace.ops import transcendental, views
-from vktrace.ops.checks import check_dtype
+from vktrace.ops.checks import check_dtype, check_real
+from vktrace.ops.complex import squared_magnitude
 from vktrace.ops.options import check_rank
 from vktrace.ops.promotion import (
     ArrayLike,
     Axes,
     DTypeLike,
+    as_position,
     cast,
     flat_or_axis,
     inexact,
     many_axes,
     one_axis,
     truth,
-    widened,
+    wide_float,
+    working_dtype,
 )
 
 __all__ = [
@@ -63,9 +67,10 @@ def _reduce(
 
 def _summand(a: ArrayLike, dtype: DTypeLike, promote_integers: bool = True) -> Tensor:
     """`a` in the dtype that it is summed in: narrow integers widen, so that the total has room."""
-    natural = type_of(a).dtype
-    if natural == dtypes.BOOL or (promote_integers and natural in dtypes.INTEGERS and natural.itemsize < 4):
-        natural = dtypes.UINT32 if natural in dtypes.UNSIGNED else dtypes.INT32
+    natural, roomy = type_of(a).dtype, dtypes.default(int)
+    is_narrow = natural in dtypes.INTEGERS and natural.itemsize < roomy.itemsize
+    if natural == dtypes.BOOL or (promote_integers and is_narrow):
+        natural = np.dtype(f"u{roomy.itemsize}") if natural in dtypes.UNSIGNED else roomy
     return cast(a, dtype_or(dtype, natural))
 
 
@@ -169,7 +174,16 @@ def count_nonzero(a: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Te
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: ArrayLike) -> Any:
     if where is None:
         return float(math.prod(x.shape[one] for one in many_axes(axis, x.ndim)))
-    return widened(sum(broadcast_to(where, x.shape), axis, keepdims=keepdims))
+    return cast(sum(broadcast_to(where, x.shape), axis, keepdims=keepdims), dtypes.real_of(x.dtype))
+
+
+def _averaged(a: ArrayLike, dtype: np.dtype) -> Tensor:
+    """`a` in floats of at least 32 bits, and as wide as those of the result."""
+    return cast(a, working_dtype(*(ArrayType((), wide_float(each)) for each in (type_of(a).dtype, dtype))))
+
+
+def _spread_dtype(a: ArrayLike, dtype: DTypeLike) -> np.dtype:
+    return dtype_or(dtype, dtypes.real_of(inexact(type_of(a).dtype)))
 
 
 @fused("a", "where")
@@ -182,11 +196,12 @@ def mean(
     *,
     where: ArrayLike = None,
 ) -> Tensor:
-    """The arithmetic mean, computed in float32."""
+    """The arithmetic mean, computed in at least 32 bits."""
     refuse_out("mean", out)
-    x = widened(a)
+    dtype = dtype_or(dtype, inexact(type_of(a).dtype))
+    x = _averaged(a, dtype)
     result = sum(x, axis, keepdims=keepdims, where=where) / _count(x, axis, keepdims, where)
-    return cast(result, dtype_or(dtype, inexact(type_of(a).dtype)))
+    return cast(result, dtype)
 
 
 @fused("a", "where", "mean")
@@ -206,10 +221,11 @@ def var(
     refuse_out("var", out)
     if correction is not None and ddof != 0:
         raise ArgumentError("`ddof` and `correction` mean the same; give only one.")
-    x = widened(a)
+    dtype = _spread_dtype(a, dtype)
+    x = _averaged(a, dtype)
     if mean is None:
         mean = sum(x, axis, keepdims=True, where=where) / _count(x, axis, True, where)
-    centred = x - widened(mean)
+    centred = x - cast(mean, working_dtype(x, mean))
     if where is not None:  # Before squaring, or an excluded NaN would reach the derivative.
         centred = _logic.where(_mask("var", where, x), centred, 0)
     freedom = _count(x, axis, keepdims, where) - (ddof if correction is None else correction)
@@ -217,8 +233,8 @@ def var(
         freedom = _logic.where(freedom > 0, freedom, np.nan)
     elif freedom <= 0:
         freedom = np.nan
-    result = sum(centred * centred, axis, keepdims=keepdims) / freedom
-    return cast(result, dtype_or(dtype, inexact(type_of(a).dtype)))
+    result = sum(squared_magnitude(centred), axis, keepdims=keepdims) / freedom
+    return cast(result, dtype)
 
 
 @fused("a", "where", "mean")
@@ -235,8 +251,8 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The standard deviation: the square root of `var`."""
-    result = type_of(a).with_dtype(dtype_or(dtype, inexact(type_of(a).dtype)))
-    check_dtype("std", result, dtypes.FLOATS)
+    result = type_of(a).with_dtype(_spread_dtype(a, dtype))
+    check_dtype("std", result, dtypes.INEXACT)
     wide = dtypes.widened(result.dtype)
     variance = var(a, axis, wide, out, ddof, keepdims, where=where, mean=mean, correction=correction)
     return cast(transcendental.sqrt(variance), result.dtype)
@@ -244,7 +260,8 @@ def std(
 
 def _position(fold: folds.Reduction, a: ArrayLike, axis: int | None, keepdims: bool | None) -> Tensor:
     x = as_tensor(a)
-    found = folds.position_of(fold, *flat_or_axis(x, axis))
+    check_real("argmax" if fold is folds.reduce_max else "argmin", x.type)
+    found = as_position(folds.position_of(fold, *flat_or_axis(x, axis)))
     return expand_dims(found, many_axes(axis, x.ndim)) if keepdims else found
 
 

@@ -16,7 +16,8 @@ from vktrace.numpy._options import dtype_or
 from vktrace.numpy._shapes import broadcast_to, moveaxis, ravel
 from vktrace.numpy._sorting import argsort, searchsorted
 from vktrace.ops import views
-from vktrace.ops.checks import replaced
+from vktrace.ops.checks import check_real, replaced
+from vktrace.ops.complex import conj
 from vktrace.ops.convolution import Geometry, convolution
 from vktrace.ops.matmul import canonical_precision
 from vktrace.ops.options import check_choice, check_rank, count_of
@@ -134,6 +135,7 @@ def unwrap(
 ) -> Tensor:
     """`p` with whole periods added, so that no step is longer than half of one."""
     given = numeric(p, period)[0]
+    check_real("unwrap", given.type)
     x = moveaxis(widened_if_half(given), axis, -1)
     steps, half = diff(x), period / 2 if x.dtype in dtypes.FLOATS else period // 2
     short = (steps + half) % period - half
@@ -148,6 +150,11 @@ def _interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, ends: Any, held: tuple[bool, ...], period: Any
 ) -> Tensor:
     (x, knots), values = promote(x, xp, to_float=True), floating(fp)
+    check_real("interp's `x` and `xp`", x.type)
+    if dtypes.real_of(values.dtype) == dtypes.FLOAT64:
+        x, knots = cast(x, dtypes.FLOAT64), cast(knots, dtypes.FLOAT64)
+    elif x.dtype == dtypes.FLOAT64 and not x.weak_type:
+        values = promote(fp, x)[0]
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
         raise ShapeError(
             f"interp needs two vectors of one nonzero length, not {knots.type} and {values.type}."
@@ -189,7 +196,7 @@ def _slide(name: str, a: ArrayLike, v: ArrayLike, mode: str, precision: Any, dty
     x, taps = promote(a, v, to_float=True)
     if x.ndim != 1 or taps.ndim != 1 or not x.size or not taps.size:
         raise ShapeError(f"{name} needs two vectors that are not empty, but got {x.type} and {taps.type}.")
-    swapped = len(x) < len(taps)
+    swapped, taps = len(x) < len(taps), conj(taps) if name == "correlate" else taps
     x, taps = (taps, x) if swapped else (x, taps)
     reach = len(taps) - 1
     padding = {"valid": (0, 0), "same": (reach - reach // 2, reach // 2), "full": (reach, reach)}[mode]
@@ -225,7 +232,7 @@ def correlate(
     precision: Any = None,
     preferred_element_type: DTypeLike = None,
 ) -> Tensor:
-    """The cross-correlation of two vectors, in floating point."""
+    """The cross-correlation of two vectors, in floating point, with `v` conjugated."""
     return _slide("correlate", a, v, mode, precision, preferred_element_type)
 
 

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from vktrace.calls.eager import fused
 from vktrace.core import dtypes
-from vktrace.core.errors import ArgumentError, IndexingError, ShapeError, UnsupportedError
+from vktrace.core.errors import ArgumentError, IndexingError, ShapeError
 from vktrace.core.primitive import as_tensor
-from vktrace.core.tensor import Tensor
+from vktrace.core.tensor import Tensor, type_of
 from vktrace.numpy._logic import isnan, where
 from vktrace.numpy._options import array_list, dtype_or
 from vktrace.ops import indexing, views
-from vktrace.ops.checks import check_dtype, listed
+from vktrace.ops.checks import check_dtype, check_real, listed
 from vktrace.ops.elementwise import stop_gradient
 from vktrace.ops.indexing import gather, take_along_last
 from vktrace.ops.options import check_choice, check_rank
-from vktrace.ops.promotion import ArrayLike, DTypeLike, cast, one_axis, promote
+from vktrace.ops.promotion import ArrayLike, DTypeLike, as_position, cast, inexact, one_axis, promote
 
 __all__ = [
     "argpartition", "argsort", "digitize", "lexsort", "partition", "searchsorted", "sort", "sort_complex",
@@ -71,7 +71,7 @@ def argsort(
 ) -> Tensor:
     """The positions that would sort `a` along an axis."""
     x = _axis_last(a, axis)
-    positions = cast(_order(x, descending, kind, order), dtype_or(dtype, dtypes.INT32))
+    positions = cast(_order(x, descending, kind, order), dtype_or(dtype, dtypes.default(int)))
     check_dtype("The result of argsort", positions.type, dtypes.INTEGERS)
     if x.shape[-1] - 1 > dtypes.extremes(positions.dtype)[1]:
         raise ArgumentError(f"argsort cannot number {x.shape[-1]} elements with {positions.dtype}.")
@@ -85,12 +85,12 @@ def lexsort(keys: Sequence[ArrayLike], axis: int = -1) -> Tensor:
     if len({key.shape for key in tensors}) > 1:
         raise ShapeError(f"lexsort needs keys of one shape, but got {listed([key.type for key in tensors])}.")
     if not tensors[0].ndim:
-        return cast(0, dtypes.INT32)
+        return cast(0, dtypes.default(int))
     first, *others = (_axis_last(key, axis) for key in tensors)
     order = _order(first)
     for key in others:
         order = take_along_last(order, _order(take_along_last(key, order)))
-    return views.move_axis(order, -1, axis)
+    return as_position(views.move_axis(order, -1, axis))
 
 
 def _split_at(ordered: Tensor, kth: int) -> tuple[Tensor, Tensor]:
@@ -103,6 +103,7 @@ def _split_at(ordered: Tensor, kth: int) -> tuple[Tensor, Tensor]:
 @fused("a")
 def partition(a: ArrayLike, kth: int, axis: int = -1) -> Tensor:
     """`a` with its `kth` smallest element in its sorted place, and none that is larger before it."""
+    check_real("partition", type_of(a))
     low, high = _split_at(sort(_axis_last(a, axis)), kth)
     return views.move_axis(views.concatenate([low, high[..., ::-1]], low.ndim - 1), -1, axis or 0)
 
@@ -110,16 +111,23 @@ def partition(a: ArrayLike, kth: int, axis: int = -1) -> Tensor:
 @fused("a")
 def argpartition(a: ArrayLike, kth: int, axis: int = -1) -> Tensor:
     """Positions that would partition `a`: those of the smallest in order of value, then the others."""
+    check_real("argpartition", type_of(a))
     low, high = _split_at(_order(_axis_last(a, axis)), kth)
     return views.move_axis(views.concatenate([low, sort(high)], low.ndim - 1), -1, axis or 0)
 
 
+@fused("a")
 def sort_complex(a: ArrayLike) -> Tensor:
-    """Refused, because its result is complex."""
-    raise UnsupportedError("sort_complex needs complex numbers, which vktrace lacks.", "use `jnp.sort`.")
+    """The elements as complex numbers, in order of real and then of imaginary part along the last axis."""
+    ordered = sort(a)
+    return cast(ordered, dtypes.complex_of(inexact(ordered.dtype)))
 
 
 def _sorts_before(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        return _sorts_before(x.real, y.real) | (
+            ~_sorts_before(y.real, x.real) & _sorts_before(x.imag, y.imag)
+        )
     return (x < y) | (isnan(y) & ~isnan(x)) if x.dtype in dtypes.FLOATS else x < y
 
 
@@ -138,7 +146,7 @@ def searchsorted(
         return _sorts_before(element, value) if side == "left" else ~_sorts_before(value, element)
 
     if len(ordered) <= _SHORT_SEARCH:
-        return passed(ordered, values[..., None]).sum(-1)
+        return passed(ordered, values[..., None]).sum(-1, dtypes.INT32)
     # A binary search, which settles one bit of the answer in each round.
     count = views.zeros(values.type.with_dtype(dtypes.INT32))
     for bit in reversed(range(len(ordered).bit_length())):

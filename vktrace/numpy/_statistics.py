@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from vktrace.calls.eager import fused
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.types import ArrayType
 from vktrace.numpy._conversion import asarray
 from vktrace.numpy._creation import diagonal, full_like
 from vktrace.numpy._joining import concatenate
@@ -17,7 +20,8 @@ from vktrace.numpy._shapes import atleast_2d, expand_dims
 from vktrace.numpy._sorting import argsort
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental, views
-from vktrace.ops.checks import check_dtype
+from vktrace.ops.checks import check_dtype, check_real
+from vktrace.ops.complex import adjoint, by_parts
 from vktrace.ops.indexing import take_along_last
 from vktrace.ops.options import check_choice, check_rank
 from vktrace.ops.promotion import (
@@ -28,8 +32,7 @@ from vktrace.ops.promotion import (
     common_dtype,
     inexact,
     many_axes,
-    wide_float,
-    widened,
+    working_dtype,
 )
 
 __all__ = [
@@ -42,7 +45,7 @@ _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
 
 def _spread_weights(weights: ArrayLike, x: Tensor, axis: Axes) -> Tensor:
     """Weights for the whole array, or for the reduced axes only, in the array's shape."""
-    weights, axes = widened(weights), many_axes(axis, x.ndim)
+    weights, axes = cast(weights, working_dtype(x, weights)), many_axes(axis, x.ndim)
     if weights.shape == x.shape:
         return weights
     if axis is None or weights.shape != tuple(x.shape[one] for one in axes):
@@ -57,7 +60,7 @@ def average(
 ) -> Any:
     """The weighted mean, and with `returned` the sum of the weights too."""
     dtype = inexact(common_dtype(a, a if weights is None else weights)[0])
-    x = widened(a)
+    x = cast(a, working_dtype(a, weights))
     if weights is None:
         mean = x.mean(axis, keepdims=keepdims)
         total = full_like(mean, math.prod(x.shape[one] for one in many_axes(axis, x.ndim)))
@@ -77,7 +80,7 @@ def _rows(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def _between(rows: Tensor, count: Tensor, q: Tensor, method: str) -> Tensor:
     """The quantiles `q` of the `count` smallest elements of each row."""
-    order = argsort(rows)
+    order = argsort(rows, dtype=dtypes.INT32)
 
     def at(position: Tensor) -> Tensor:
         return take_along_last(rows, take_along_last(order, cast(position.clip(0, count - 1), dtypes.INT32)))
@@ -95,9 +98,9 @@ def _between(rows: Tensor, count: Tensor, q: Tensor, method: str) -> Tensor:
 
 
 def _weighted(rows: Tensor, weights: Tensor, q: Tensor) -> Tensor:
-    order = argsort(rows)
+    order = argsort(rows, dtype=dtypes.INT32)
     totals = take_along_last(where(isnan(rows), 0, weights), order).cumsum(-1)[..., None, :]
-    below = ((totals < q[:, None] * totals[..., -1:]) | (totals == 0)).sum(-1)
+    below = ((totals < q[:, None] * totals[..., -1:]) | (totals == 0)).sum(-1, dtypes.INT32)
     return take_along_last(rows, take_along_last(order, below))
 
 
@@ -113,7 +116,9 @@ def _quantile(
     skip_nan: bool,
 ) -> Tensor:
     check_choice("A quantile", "method", method, _METHODS if weights is None else _METHODS[-1:])
-    x, q = widened(a), widened(q) / unit
+    check_real("A quantile", type_of(a), type_of(q))
+    x = cast(a, working_dtype(a))
+    q = cast(q, working_dtype(x, q)) / unit
     axes = many_axes(axis, x.ndim)
     rows, shares = _rows(x, axes), q.ravel()
     if not rows.shape[-1]:
@@ -126,7 +131,7 @@ def _quantile(
             if skip_nan
             else views.full(rows.type.with_shape((*rows.shape[:-1], 1)), rows.shape[-1])
         )
-        found = _between(rows, widened(counted.sum(-1, keepdims=True)), shares, method)
+        found = _between(rows, cast(counted.sum(-1, keepdims=True), q.dtype), shares, method)
     if not skip_nan:
         found = where(isnan(rows).any(-1, keepdims=True), math.nan, found)
     found = views.reshape(views.move_axis(found, -1, 0), q.shape + rows.shape[:-1])
@@ -176,22 +181,23 @@ def nanmedian(
     return nanquantile(a, 0.5, axis, out, overwrite_input, "midpoint", keepdims)
 
 
-def _variables(m: ArrayLike, rowvar: bool) -> Tensor:
+def _variables(m: ArrayLike, rowvar: bool, dtype: np.dtype) -> Tensor:
     check_rank("cov", m, 0, 2)
-    x = atleast_2d(widened(m))
+    x = atleast_2d(cast(m, dtype))
     return x if rowvar or type_of(m).ndim < 2 else x.T
 
 
-def _observation_weights(name: str, weights: ArrayLike, count: int) -> Tensor:
+def _observation_weights(name: str, weights: ArrayLike, x: Tensor) -> Tensor:
+    count = x.shape[1]
     if type_of(weights).shape != (count,):
         raise ShapeError(f"cov needs {count} {name}, one for each observation, but got {type_of(weights)}.")
-    return abs(widened(weights))
+    return cast(abs(cast(weights, working_dtype(x.real, weights))), dtypes.real_of(x.dtype))
 
 
 def _result_dtype(operation: str, dtype: DTypeLike, m: ArrayLike, y: ArrayLike) -> Any:
     dtype = dtype_or(dtype, inexact(common_dtype(m, m if y is None else y)[0]))
-    if dtype not in dtypes.FLOATS:
-        raise ArgumentError(f"{operation} needs a floating dtype, not {dtype}.")
+    if dtype not in dtypes.INEXACT:
+        raise ArgumentError(f"{operation} needs a floating or complex dtype, not {dtype}.")
     return dtype
 
 
@@ -207,30 +213,30 @@ def cov(
     dtype: DTypeLike = None,
 ) -> Tensor:
     """The covariance matrix of variables that are rows, or without `rowvar` columns."""
-    x = concatenate([_variables(part, rowvar) for part in (m, y) if part is not None])
-    count = x.shape[1]
-    weights = importance = views.full(x.type.with_shape([count]), 1)
+    dtype = _result_dtype("cov", dtype, m, y)
+    work = working_dtype(m, y, ArrayType((), dtype))
+    x = concatenate([_variables(part, rowvar, work) for part in (m, y) if part is not None])
+    weights = importance = views.full(ArrayType(x.shape[1:], dtypes.real_of(work)), 1)
     if fweights is not None:
         check_dtype("The fweights of cov", type_of(fweights), dtypes.INTEGERS)
-        weights = _observation_weights("fweights", fweights, count)
+        weights = _observation_weights("fweights", fweights, x)
     if aweights is not None:
-        importance = _observation_weights("aweights", aweights, count)
+        importance = _observation_weights("aweights", aweights, x)
         weights = weights * importance
     total = weights.sum()
     centred = x - (x * weights).sum(1, keepdims=True) / total
     freedom = total - (int(not bias) if ddof is None else ddof) * ((weights * importance).sum() / total)
-    return cast(
-        (centred @ (centred * weights).T / freedom.clip(0)).squeeze(), _result_dtype("cov", dtype, m, y)
-    )
+    return cast((centred @ adjoint(centred * weights) / freedom.clip(0)).squeeze(), dtype)
 
 
 @fused("x", "y")
 def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True, dtype: DTypeLike = None) -> Tensor:
     """The matrix of Pearson's correlation coefficients."""
-    covariance = cov(x, y, rowvar, dtype=wide_float(common_dtype(x, x if y is None else y)[0]))
+    dtype = _result_dtype("corrcoef", dtype, x, y)
+    covariance = cov(x, y, rowvar, dtype=working_dtype(x, y, ArrayType((), dtype)))
     if covariance.ndim:
-        deviation = transcendental.sqrt(diagonal(covariance))
-        correlation = (covariance / deviation[:, None] / deviation).clip(-1, 1)
+        deviation = transcendental.sqrt(diagonal(covariance).real)
+        correlation = by_parts(lambda part: (part / deviation[:, None] / deviation).clip(-1, 1), covariance)
     else:
         correlation = covariance / covariance
-    return cast(correlation, _result_dtype("corrcoef", dtype, x, y))
+    return cast(correlation, dtype)

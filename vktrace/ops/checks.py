@@ -32,6 +32,12 @@ def check_dtype(operation: str, type: ArrayType, allowed: Collection[np.dtype]) 
         )
 
 
+def check_real(operation: str, *types: ArrayType) -> None:
+    for type in types:
+        if type.dtype in dtypes.COMPLEX:
+            raise DTypeError(f"{operation} needs real values, but got {type}.", "take `.real` or `abs(...)`.")
+
+
 def check_same_dtype(operation: str, types: Sequence[ArrayType]) -> None:
     if any(type.dtype != types[0].dtype for type in types):
         raise DTypeError(

@@ -10,6 +10,7 @@ from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, IndexingError, ShapeError
 from vktrace.core.key_dtype import KEY
 from vktrace.core.primitive import as_tensor, user_literal
+from vktrace.core.source import warn_user
 from vktrace.core.tensor import Tensor, host_data, type_of
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops import views
@@ -38,11 +39,25 @@ def wide_float(dtype: np.dtype) -> np.dtype:
     return dtypes.widened(inexact(dtype))
 
 
+def working_dtype(*operands: ArrayLike) -> np.dtype:
+    """`wide_float` of what the operands promote to. Any that is None does not count."""
+    return wide_float(common_dtype(*(x for x in operands if x is not None))[0])
+
+
+def warn_if_imaginary_part_is_lost(source: np.dtype, target: np.dtype) -> None:
+    if source in dtypes.COMPLEX and target in dtypes.REAL_NUMBERS:
+        warn_user(
+            f"Casting {source} to {target} discards the imaginary part. If that is meant, take `.real`.",
+            np.exceptions.ComplexWarning,
+        )
+
+
 def cast(x: ArrayLike, dtype: np.dtype, weak_type: bool = False) -> Tensor:
     """`x` as a tensor of this dtype. Host numbers go there directly, so they need not fit in 32 bits."""
+    declared = type_of(x)
+    warn_if_imaginary_part_is_lost(declared.dtype, dtype)
     if isinstance(x, Tensor):
         return convert(x, dtype, weak_type)
-    declared = type_of(x)
     if dtypes.real_of(dtype) == dtypes.FLOAT64 and (
         declared.dtype not in dtypes.COMPLEX or dtype.kind == "c"
     ):
@@ -182,7 +197,7 @@ def narrowed_if_half(result: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def like(x: Tensor, model: Tensor) -> Tensor:
-    return convert(x, model.dtype, model.weak_type)
+    return cast(x, model.dtype, model.weak_type)
 
 
 def as_position(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from vktrace import nn
 from vktrace.core import dtypes
 from vktrace.core.errors import DTypeError, ShapeError
 from vktrace.core.tensor import type_of
-from vktrace.ops.promotion import cast, common_dtype, inexact, widened
+from vktrace.ops.complex import is_complex, squared_magnitude
+from vktrace.ops.promotion import cast, common_dtype, inexact, wide_float, widened
 
 
 def _require_same_shape(name: str, predictions: Any, targets: Any) -> None:
@@ -37,19 +38,20 @@ def _require_labels(name: str, logits: Any, labels: Any) -> None:
 
 
 def _rounded(loss: Any, *operands: Any) -> Any:
-    """A loss that was worked out in float32, in the dtype of its operands."""
+    """A loss that was worked out in at least 32 bits, in the dtype of its operands."""
     return cast(loss, inexact(common_dtype(*operands)[0]))
 
 
 def squared_error(predictions: Any, targets: Any = None) -> Any:
-    """`(predictions - targets) ** 2`."""
-    return jnp.square(_error("squared_error", predictions, targets))
+    """`abs(predictions - targets) ** 2`."""
+    error = _error("squared_error", predictions, targets)
+    return squared_magnitude(error) if is_complex(error) else jnp.square(error)
 
 
 def l2_loss(predictions: Any, targets: Any = None) -> Any:
     """Half the squared error."""
     error = _error("l2_loss", predictions, targets)
-    return 0.5 * error * error
+    return (0.5 * error * error.conj()).real
 
 
 def absolute_error(predictions: Any, targets: Any = None) -> Any:
@@ -97,4 +99,4 @@ def accuracy(logits: Any, labels: Any) -> Any:
         )
     # argmax picks a NaN, so a model that has diverged would be right about every label 0.
     hits = (jnp.argmax(logits, axis=-1) == labels) & ~jnp.isnan(logits).any(axis=-1)
-    return hits.astype(jnp.float32)
+    return hits.astype(wide_float(type_of(logits).dtype))

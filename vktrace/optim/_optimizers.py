@@ -1,4 +1,7 @@
-"""SGD, Adam and AdamW, and the clipping of gradients."""
+"""SGD, Adam and AdamW, and the clipping of gradients.
+
+As in Optax, complex parameters descend when they are given the conjugate of what `grad` returns.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,8 +9,11 @@ from typing import Any
 
 import vktrace.numpy as jnp
 from vktrace import tree
+from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
+from vktrace.ops.complex import squared_magnitude
+from vktrace.ops.promotion import cast, widened, working_dtype
 from vktrace.optim._base import GradientTransformation, Tree, chain, for_each_group, recorded
 from vktrace.optim._schedules import Schedule
 
@@ -23,15 +29,24 @@ def _require_range(name: str, value: Any, limit: float = math.inf) -> None:
         raise ArgumentError(f"{name} must be a number, at least 0 and {bound}, not {value!r}.")
 
 
-def _zeros(params: Tree) -> Tree:
+def _zeros(params: Tree, is_real: bool = False) -> Tree:
     # Running averages of 16-bit gradients would underflow or stall.
-    return tree.map(lambda p: jnp.zeros_like(p, jnp.float32), params)
+    def zeros(p: Any) -> Tensor:
+        dtype = working_dtype(p)
+        return jnp.zeros_like(p, dtypes.real_of(dtype) if is_real else dtype)
+
+    return tree.map(zeros, params)
 
 
 def _stateless(change: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     return GradientTransformation(
         lambda params: (), lambda gradients, state, params=None: (change(gradients, params), state)
     )
+
+
+def _no_wider_than(g: Any, rate: Any) -> Any:
+    is_wide = isinstance(rate, Tensor) and rate.dtype == dtypes.FLOAT64
+    return cast(rate, dtypes.real_of(working_dtype(g))) if is_wide else rate
 
 
 def _descend(learning_rate: Rate) -> GradientTransformation:
@@ -41,7 +56,7 @@ def _descend(learning_rate: Rate) -> GradientTransformation:
 
     def update(gradients: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         rate = learning_rate(state["count"])
-        return tree.map(lambda g: -rate * g, gradients), {"count": state["count"] + 1}
+        return tree.map(lambda g: -_no_wider_than(g, rate) * g, gradients), {"count": state["count"] + 1}
 
     return GradientTransformation(lambda params: {"count": jnp.zeros((), jnp.int32)}, update)
 
@@ -78,13 +93,13 @@ def _adaptive(b1: float, b2: float, eps: float, eps_root: float) -> GradientTran
         _require_range(name, value, limit)
 
     def init(params: Tree) -> Tree:
-        return {"count": jnp.zeros((), jnp.int32), "mean": _zeros(params), "square": _zeros(params)}
+        return {"count": jnp.zeros((), jnp.int32), "mean": _zeros(params), "square": _zeros(params, True)}
 
     def update(gradients: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        gradients = tree.map(lambda g: jnp.asarray(g, jnp.float32), gradients)
+        gradients = tree.map(lambda g, m: cast(g, m.dtype), gradients, state["mean"])
         count = state["count"] + 1
         mean = tree.map(lambda m, g: b1 * m + (1 - b1) * g, state["mean"], gradients)
-        square = tree.map(lambda s, g: b2 * s + (1 - b2) * g * g, state["square"], gradients)
+        square = tree.map(lambda s, g: b2 * s + ((1 - b2) * g * g.conj()).real, state["square"], gradients)
         first, second = 1 / _filled_share(b1, count), 1 / _filled_share(b2, count)
         updates = tree.map(lambda m, s: m * first / (jnp.sqrt(s * second + eps_root) + eps), mean, square)
         return updates, {"count": count, "mean": mean, "square": square}
@@ -128,7 +143,7 @@ def adamw(
 
 def global_norm(updates: Tree) -> Any:
     """The Euclidean length of all leaves together."""
-    return jnp.sqrt(sum(jnp.sum(jnp.square(jnp.asarray(x, jnp.float32))) for x in tree.leaves(updates)))
+    return jnp.sqrt(sum(jnp.sum(squared_magnitude(widened(x))) for x in tree.leaves(updates)))
 
 
 @recorded

@@ -16,8 +16,13 @@ def _require_steps(name: str, steps: int) -> None:
         raise ArgumentError(f"{name} must be positive, not {steps!r}.")
 
 
+def _ratio(count: Any, steps: int) -> Any:
+    """An int32 count would give float32 even with `jax_enable_x64`."""
+    return (count if count.weak_type else count.astype(float)) / steps
+
+
 def _progress(count: Any, begin: int, steps: int) -> Any:
-    return jnp.clip(jnp.subtract(count, begin) / steps, 0.0, 1.0)
+    return jnp.clip(_ratio(jnp.subtract(count, begin), steps), 0.0, 1.0)
 
 
 def _half_cosine(progress: Any) -> Any:
@@ -84,8 +89,8 @@ def exponential_decay(
 
     def schedule(count: Any) -> Any:
         elapsed = jnp.maximum(count - transition_begin, 0)
-        periods = elapsed // transition_steps if staircase else elapsed / transition_steps
-        value = init_value * jnp.power(decay_rate, periods.astype(jnp.float32))
+        periods = elapsed // transition_steps if staircase else _ratio(elapsed, transition_steps)
+        value = init_value * jnp.power(decay_rate, periods.astype(float))
         if end_value is None:
             return value
         return jnp.maximum(value, end_value) if decay_rate < 1 else jnp.minimum(value, end_value)

@@ -1,6 +1,7 @@
 """Continuous distributions that are a formula of uniform samples."""
 
 import math
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,30 +13,45 @@ from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.ops import elementwise as ew
-from vktrace.ops.promotion import ArrayLike, DTypeLike, as_shape, cast, widened
-from vktrace.random._keys import Key, bits, split
-from vktrace.random._parameters import ShapeLike, float_dtype, parameters, rounded, sample_shape
+from vktrace.ops.complex import divided, from_parts
+from vktrace.ops.promotion import ArrayLike, DTypeLike, as_shape, cast
+from vktrace.random._keys import Key, bits, dtype_in, split
+from vktrace.random._parameters import (
+    ShapeLike,
+    float_dtype,
+    noise_dtype,
+    parameter,
+    parameters,
+    rounded,
+    sample_shape,
+)
 
-_LIMITS = np.finfo(np.float32)
 # JAX makes a 16-bit uniform sample from this many low bits of a word.
 _LOW_BITS = {dtypes.FLOAT16: 16, dtypes.BFLOAT16: 8}
 # From here on, erf is too close to 1 to tell a Gaussian's quantiles apart.
 _FAR_TAIL = 3.5
 
 
+def _limits(dtype: DTypeLike) -> Any:
+    return np.finfo(noise_dtype(dtype))
+
+
 def _fraction(words: Tensor) -> Tensor:
     """The words' high bits become the fraction of a number from 1 to 2."""
-    pattern = (words >> (32 - _LIMITS.nmant)) | np.ones((), np.float32).view(np.uint32)
-    return ew.bitcast(pattern, dtype=dtypes.FLOAT32) - 1
+    limits = np.finfo(f"f{words.itemsize}")
+    pattern = (words >> (limits.bits - limits.nmant)) | cast(
+        np.ones((), limits.dtype).view(words.dtype), words.dtype
+    )
+    return ew.bitcast(pattern, dtype=limits.dtype) - 1
 
 
-def _unit(key: Key, shape: ShapeLike) -> Tensor:
+def _unit(key: Key, shape: ShapeLike, dtype: DTypeLike) -> Tensor:
     """Uniform in [0, 1)."""
-    return _fraction(bits(key, shape))
+    return _fraction(bits(key, shape, f"u{noise_dtype(dtype).itemsize}"))
 
 
 def _stretched(unit: Tensor, low: ArrayLike, high: ArrayLike) -> Tensor:
-    low, high = widened(low), widened(high)
+    low, high = parameter(low, unit.dtype), parameter(high, unit.dtype)
     return jnp.maximum(low, unit * (high - low) + low)
 
 
@@ -59,32 +75,37 @@ def uniform(
     """
     shape, dtype = sample_shape(shape, type_of(minval).shape, type_of(maxval).shape), float_dtype(dtype)
     if dtype in dtypes.HALVES:
-        return _narrow_uniform(bits(key, shape), cast(minval, dtype), cast(maxval, dtype))
+        return _narrow_uniform(bits(key, shape, dtypes.UINT32), cast(minval, dtype), cast(maxval, dtype))
     if type(minval) is float and type(maxval) is float and (minval, maxval) == (0, 1):
-        return _unit(key, shape)
-    return _stretched(_unit(key, shape), minval, maxval)
+        return _unit(key, shape, dtype)
+    return _stretched(_unit(key, shape, dtype), minval, maxval)
 
 
-def _open_unit(key: Key, shape: ShapeLike) -> Tensor:
+def _open_unit(key: Key, shape: ShapeLike, dtype: DTypeLike) -> Tensor:
     """Uniform, and never 0."""
-    return jnp.maximum(_unit(key, shape), _LIMITS.tiny)
+    return jnp.maximum(_unit(key, shape, dtype), _limits(dtype).tiny)
 
 
-def _open_symmetric(key: Key, shape: ShapeLike) -> Tensor:
+def _open_symmetric(key: Key, shape: ShapeLike, dtype: DTypeLike) -> Tensor:
     """Uniform between -1 and 1, and never either."""
-    return _stretched(_unit(key, shape), float(_LIMITS.epsneg) - 1, 1.0)
+    return _stretched(_unit(key, shape, dtype), float(_limits(dtype).epsneg) - 1, 1.0)
 
 
 @fused("key")
 def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
-    """Gaussian, with mean 0 and variance 1."""
-    return rounded(math.sqrt(2) * lax.erf_inv(_open_symmetric(key, shape)), dtype)
+    """Gaussian, with mean 0 and variance 1. The parts of a complex one have half of that each."""
+    dtype = dtype_in(dtypes.INEXACT, "a complex or floating-point", float if dtype is None else dtype)
+    if dtype in dtypes.COMPLEX:
+        return divided(
+            from_parts(*(normal(own, shape, dtypes.real_of(dtype)) for own in split(key))), math.sqrt(2)
+        )
+    return rounded(math.sqrt(2) * lax.erf_inv(_open_symmetric(key, shape, dtype)), dtype)
 
 
 def _hazard(x: Tensor) -> Tensor:
     """A Gaussian's density over its mass beyond `x`, by Laplace's continued fraction. For the far tail."""
     fraction = x + 1.5
-    for depth in range(6, 0, -1):
+    for depth in range(40 if x.dtype == dtypes.FLOAT64 else 6, 0, -1):
         fraction = x + depth / fraction
     return fraction
 
@@ -98,10 +119,12 @@ def _tail_quantile(share: Tensor, start: Tensor, width: Tensor) -> Tensor:
         return distance * (start + distance / 2) + lax.log(hazard / first)
 
     target = -lax.log1p(share * lax.expm1(-decay(width, _hazard(start + width))))
-    # The decay is nearly a parabola, so one step of Newton's method from that one's root is enough.
+    # The decay is nearly a parabola, so one step of Newton's method from that one's root suits float32.
     distance = 2 * target / (first * (1 + lax.sqrt(1 + 2 * target / first * (first - start))))
-    hazard = _hazard(start + distance)
-    return start + (distance - (decay(distance, hazard) - target) / hazard)
+    for _ in range(3 if start.dtype == dtypes.FLOAT64 else 1):
+        hazard = _hazard(start + distance)
+        distance = distance - (decay(distance, hazard) - target) / hazard
+    return start + distance
 
 
 @fused("key", "lower", "upper")
@@ -109,8 +132,8 @@ def truncated_normal(
     key: Key, lower: ArrayLike, upper: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None
 ) -> Tensor:
     """Standard Gaussian, kept strictly between `lower` and `upper`."""
-    unit = _unit(key, sample_shape(shape, type_of(lower).shape, type_of(upper).shape))
-    low, high = widened(lower), widened(upper)
+    unit = _unit(key, sample_shape(shape, type_of(lower).shape, type_of(upper).shape), dtype)
+    low, high = parameter(lower, dtype), parameter(upper, dtype)
     is_left = high < -_FAR_TAIL
     is_far = is_left | (low > _FAR_TAIL)
     # Each formula gets harmless bounds where the other is chosen, or its NaN would reach the gradient.
@@ -126,46 +149,46 @@ def truncated_normal(
 @fused("key", "sigma")
 def lognormal(key: Key, sigma: ArrayLike = 1.0, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """The exponential of a Gaussian with standard deviation `sigma`."""
-    (sigma,) = parameters(shape, sigma)
-    return rounded(lax.exp(normal(key, sigma.shape) * sigma), dtype)
+    (sigma,) = parameters(shape, dtype, sigma)
+    return rounded(lax.exp(normal(key, sigma.shape, sigma.dtype) * sigma), dtype)
 
 
 @fused("key")
 def exponential(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """Exponential, with mean 1."""
-    return rounded(-lax.log1p(-_unit(key, shape)), dtype)
+    return rounded(-lax.log1p(-_unit(key, shape, dtype)), dtype)
 
 
 @fused("key")
 def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None, mode: str | None = None) -> Tensor:
     """Standard Gumbel. With `mode="high"`, a second sample lengthens the upper tail."""
     if mode in (None, "low"):
-        return rounded(-lax.log(-lax.log(_open_unit(key, shape))), dtype)
+        return rounded(-lax.log(-lax.log(_open_unit(key, shape, dtype))), dtype)
     if mode != "high":
         raise ArgumentError(f'mode must be "low" or "high", not {mode!r}.')
-    coarse, fine = _unit(key, (2, *as_shape(shape)))
-    refined = coarse + _LIMITS.eps * fine + _LIMITS.tiny
+    coarse, fine = _unit(key, (2, *as_shape(shape)), dtype)
+    refined = coarse + _limits(dtype).eps * fine + _limits(dtype).tiny
     return rounded(-lax.log(-lax.log1p(-jnp.where(coarse < 0.5, refined, coarse))), dtype)
 
 
 @fused("key")
 def laplace(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """Laplace, with density `exp(-abs(x)) / 2`."""
-    signed = _open_symmetric(key, shape)
+    signed = _open_symmetric(key, shape, dtype)
     return rounded(lax.sign(signed) * lax.log1p(-abs(signed)), dtype)
 
 
 @fused("key")
 def logistic(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """Standard logistic."""
-    unit = _open_unit(key, shape)
+    unit = _open_unit(key, shape, dtype)
     return rounded(lax.log(unit) - lax.log1p(-unit), dtype)
 
 
 @fused("key")
 def cauchy(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """Standard Cauchy. Samples stay finite, though one in 100,000 lies beyond float16's range."""
-    sample = lax.tan(math.pi * (_stretched(_unit(key, shape), _LIMITS.eps, 1.0) - 0.5))
+    sample = lax.tan(math.pi * (_stretched(_unit(key, shape, dtype), _limits(dtype).eps, 1.0) - 0.5))
     largest = float(ml_dtypes.finfo(float_dtype(dtype)).max)
     return rounded(jnp.clip(sample, -largest, largest), dtype)
 
@@ -173,21 +196,23 @@ def cauchy(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
 @fused("key", "b")
 def pareto(key: Key, b: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Pareto, with density `b / x ** (b + 1)` from 1 on."""
-    (b,) = parameters(shape, b)
-    return rounded(lax.exp(exponential(key, b.shape) / b), dtype)
+    (b,) = parameters(shape, dtype, b)
+    return rounded(lax.exp(exponential(key, b.shape, b.dtype) / b), dtype)
 
 
 @fused("key", "scale")
 def rayleigh(key: Key, scale: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Rayleigh: the length of a Gaussian vector in the plane."""
-    (scale,) = parameters(shape, scale)
-    return rounded(scale * lax.sqrt(-2 * lax.log(_open_unit(key, scale.shape))), dtype)
+    (scale,) = parameters(shape, dtype, scale)
+    return rounded(scale * lax.sqrt(-2 * lax.log(_open_unit(key, scale.shape, dtype))), dtype)
 
 
 @fused("key")
 def maxwell(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """Maxwell: the length of a Gaussian vector in space."""
-    return rounded(lax.sqrt(lax.square(normal(key, (*as_shape(shape), 3))).sum(-1)), dtype)
+    return rounded(
+        lax.sqrt(lax.square(normal(key, (*as_shape(shape), 3), noise_dtype(dtype))).sum(-1)), dtype
+    )
 
 
 @fused("key", "scale", "concentration")
@@ -195,7 +220,7 @@ def weibull_min(
     key: Key, scale: ArrayLike, concentration: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None
 ) -> Tensor:
     """Weibull."""
-    sample = exponential(key, shape) ** (1 / widened(concentration)) * scale
+    sample = exponential(key, shape, noise_dtype(dtype)) ** (1 / parameter(concentration, dtype)) * scale
     return rounded(sample, dtype, scale, concentration)
 
 
@@ -209,8 +234,8 @@ def triangular(
     dtype: DTypeLike = None,
 ) -> Tensor:
     """A density that rises from `left` to `mode`, and falls to `right`."""
-    left, mode, right = parameters(shape, left, mode, right)
-    unit, width = _unit(key, left.shape), right - left
+    left, mode, right = parameters(shape, dtype, left, mode, right)
+    unit, width = _unit(key, left.shape, dtype), right - left
     rising = unit < (mode - left) / width
     distance = lax.sqrt(width * jnp.where(rising, unit * (mode - left), (1 - unit) * (right - mode)))
     return rounded(jnp.where(rising, left + distance, right - distance), dtype)
@@ -219,10 +244,10 @@ def triangular(
 @fused("key", "mean")
 def wald(key: Key, mean: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Inverse Gaussian, with shape parameter 1."""
-    (mean,) = parameters(shape, mean)
+    (mean,) = parameters(shape, dtype, mean)
     normal_key, choice_key = split(key)
-    half = mean * lax.square(normal(normal_key, mean.shape)) / 2
+    half = mean * lax.square(normal(normal_key, mean.shape, mean.dtype)) / 2
     # The two roots of Michael, Schucany and Haas are the mean over and times this, with no cancellation.
     ratio = 1 + half + lax.sqrt(half * (half + 2))
-    is_lower = _unit(choice_key, mean.shape) <= ratio / (ratio + 1)
+    is_lower = _unit(choice_key, mean.shape, dtype) <= ratio / (ratio + 1)
     return rounded(jnp.where(is_lower, mean / ratio, mean * ratio), dtype)

@@ -15,11 +15,10 @@ from vktrace.calls.eager import fused
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import Tensor
-from vktrace.core.types import Shape
 from vktrace.ops.promotion import ArrayLike, DTypeLike, cast
 from vktrace.random._continuous import uniform
 from vktrace.random._keys import Key, split
-from vktrace.random._parameters import ShapeLike, integer_dtype, parameters, rounded
+from vktrace.random._parameters import ShapeLike, integer_dtype, noise_like, parameters, rounded
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 # Every count at this rate is past the largest integer.
@@ -36,27 +35,29 @@ def _arrivals(
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         keys = split(state[0])
-        elapsed = state[1] + wait(uniform(keys[drawn], horizon.shape))
+        elapsed = state[1] + wait(uniform(keys[drawn], horizon.shape, horizon.dtype))
         return keys[1 - drawn], elapsed, state[2] + is_open(state)
 
     start = jnp.zeros_like(horizon)
     return lax.while_loop(lambda state: is_open(state).any(), step, (key, start, start - 1))[2]
 
 
-def _transformed_rejection(key: Key, shape: Shape, propose: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
-    """Hörmann's scheme, until every element has a count.
+def _transformed_rejection(key: Key, mean: Tensor, propose: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
+    """Hörmann's scheme, until every element of `mean` has a count.
 
     `propose` maps a uniform sample around 0, its distance from the nearer end, and another uniform sample
     to a count and whether it is accepted.
     """
 
+    shape, dtype = mean.shape, mean.dtype
+
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         key, offset_key, height_key = split(state[0], 3)
-        offset = uniform(offset_key, shape) - 0.5
-        count, accepted = propose(offset, 0.5 - abs(offset), uniform(height_key, shape))
+        offset = uniform(offset_key, shape, dtype) - 0.5
+        count, accepted = propose(offset, 0.5 - abs(offset), uniform(height_key, shape, dtype))
         return key, jnp.where(accepted, count, state[1]), state[2] | accepted
 
-    start = key, jnp.zeros(shape), jnp.zeros(shape, bool)
+    start = key, jnp.zeros(shape, dtype), jnp.zeros(shape, bool)
     return lax.while_loop(lambda state: ~state[2].all(), step, start)[1]
 
 
@@ -91,7 +92,8 @@ def _exact_sum(whole: Tensor, step: Tensor, dtype: np.dtype) -> Tensor:
 @fused("key", "lam")
 def poisson(key: Key, lam: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Poisson, with mean `lam`. A mean that is negative or NaN gives -1."""
-    (lam,) = lax.stop_gradient(parameters(shape, lam))
+    # In float32 whatever the mean's dtype, which gives JAX's counts.
+    (lam,) = lax.stop_gradient(parameters(shape, dtypes.FLOAT32, lam))
     is_large = lam >= 10
     few = _arrivals(key, jnp.where(is_large, 0, lam), lambda unit: -lax.log(unit), drawn=1, inclusive=False)
     mean = jnp.where(is_large, jnp.minimum(lam, _SATURATING_RATE), 1e5)
@@ -107,7 +109,7 @@ def poisson(key: Key, lam: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike 
         return step, is_central | (is_below & (step >= -whole) & ((margin >= 0.013) | (height <= margin)))
 
     dtype = integer_dtype(dtype)
-    many = _exact_sum(whole, _transformed_rejection(key, lam.shape, propose), dtype)
+    many = _exact_sum(whole, _transformed_rejection(key, mean, propose), dtype)
     return jnp.where(is_large, many, cast(jnp.where(lam == 0, 0, few), dtype))
 
 
@@ -130,7 +132,7 @@ def _many_successes(key: Key, n: Tensor, p: Tensor) -> Tensor:
         is_central = (margin >= 0.07) & (height <= 0.92 - 4.2 / width)
         return step, is_central | (is_below & (step >= -whole) & (step <= n - whole))
 
-    return whole + _transformed_rejection(key, n.shape, propose)
+    return whole + _transformed_rejection(key, mean, propose)
 
 
 @fused("key", "n", "p")
@@ -138,7 +140,7 @@ def binomial(
     key: Key, n: ArrayLike, p: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None
 ) -> Tensor:
     """The number of successes in `n` trials, as a float. Impossible parameters give NaN."""
-    n, p = lax.stop_gradient(parameters(shape, n, p))
+    n, p = lax.stop_gradient(parameters(shape, noise_like(p), n, p))
     rarer = jnp.minimum(p, 1 - p)
     is_valid = (n >= 0) & (rarer >= 0)
     is_plain = is_valid & (n < np.inf) & (rarer > 0)
@@ -157,17 +159,17 @@ def multinomial(
     key: Key, n: ArrayLike, p: ArrayLike, *, shape: ShapeLike = None, dtype: DTypeLike = None
 ) -> Tensor:
     """How `n` trials fall among the categories on the last axis of `p`, as floats."""
-    (p,) = parameters(shape, p)
+    (p,) = parameters(shape, noise_like(p), p)
     if not p.ndim:
         raise ShapeError(f"multinomial needs a probability for each category, but got the scalar {p.type}.")
-    (n,), p = parameters(p.shape[:-1], n), jnp.moveaxis(p, -1, 0)
+    (n,), p = parameters(p.shape[:-1], p.dtype, n), jnp.moveaxis(p, -1, 0)
     left = lax.cumsum(p, reverse=True)
 
     def take(trials: Tensor, category: tuple[Key, Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         key, share, later_share = category
         # A share near 1 has lost the digits of what it leaves, so the rarer side is the one to draw.
         is_likely = share > 0.5
-        few = binomial(key, trials, jnp.where(is_likely, later_share, share))
+        few = binomial(key, trials, jnp.where(is_likely, later_share, share), dtype=trials.dtype)
         return jnp.where(is_likely, few, trials - few), jnp.where(is_likely, trials - few, few)
 
     later = jnp.concatenate([left[1:], jnp.zeros_like(left[:1])])

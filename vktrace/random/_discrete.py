@@ -12,10 +12,10 @@ from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.ops import elementwise as ew
 from vktrace.ops.checks import check_dtype
-from vktrace.ops.promotion import ArrayLike, DTypeLike, cast, widened
+from vktrace.ops.promotion import ArrayLike, DTypeLike, cast, wide_float, widened
 from vktrace.random._continuous import uniform
 from vktrace.random._keys import Key, bits, split
-from vktrace.random._parameters import ShapeLike, integer_dtype, parameters, sample_shape
+from vktrace.random._parameters import ShapeLike, integer_dtype, noise_like, parameters, sample_shape
 
 
 @fused("key", "p")
@@ -24,12 +24,13 @@ def bernoulli(key: Key, p: ArrayLike = 0.5, shape: ShapeLike = None, mode: str =
     declared = type_of(p)
     check_dtype("bernoulli", declared, dtypes.FLOATS)
     shape = sample_shape(shape, declared.shape)
+    work = wide_float(declared.dtype)
     if mode == "low":
-        return uniform(key, shape) < widened(p)
+        return uniform(key, shape, work) < widened(p)
     if mode != "high":
         raise ArgumentError(f'mode must be "low" or "high", not {mode!r}.')
-    coarse, fine = uniform(key, (2, *shape))
-    return fine * np.finfo(np.float32).eps < widened(p) - coarse
+    coarse, fine = uniform(key, (2, *shape), work)
+    return fine * np.finfo(work).eps < widened(p) - coarse
 
 
 @fused("key")
@@ -45,7 +46,7 @@ def _bound(value: ArrayLike, dtype: np.dtype, low: int, high: int) -> tuple[Tens
     if not isinstance(value, Tensor):
         exact = np.vectorize(int, otypes=[object])(value)
         return cast(np.array(np.clip(exact, low, high), dtype), dtype), np.asarray(exact > high, bool)
-    value = value if value.dtype in dtypes.INTEGERS else ew.convert(value, dtypes.INT32)
+    value = value if value.dtype in dtypes.INTEGERS else cast(value, dtypes.default(int))
     lowest, highest = dtypes.extremes(value.dtype)
     floor, ceiling = (cast(end, value.dtype) for end in (max(low, lowest), min(high, highest)))
     return ew.convert(jnp.minimum(jnp.maximum(value, floor), ceiling), dtype), value > ceiling
@@ -76,7 +77,7 @@ def randint(
 @fused("key", "p")
 def geometric(key: Key, p: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """The number of trials up to and including the first success."""
-    (p,) = parameters(shape, p)
-    unit = uniform(key, p.shape)
+    (p,) = parameters(shape, noise_like(p), p)
+    unit = uniform(key, p.shape, p.dtype)
     failures = lax.floor(lax.log(jnp.where(unit == 0, 1, unit)) / lax.log1p(-p))
     return cast(failures + 1, integer_dtype(dtype))

@@ -7,19 +7,20 @@ from typing import Any
 from vktrace import lax
 from vktrace import numpy as jnp
 from vktrace.calls.eager import fused
+from vktrace.core.dtypes import FLOAT32, FLOAT64
 from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import Tensor, type_of
-from vktrace.ops.promotion import ArrayLike, DTypeLike, as_shape, widened
+from vktrace.ops.promotion import ArrayLike, DTypeLike, as_shape
 from vktrace.random._continuous import exponential, normal, uniform
 from vktrace.random._discrete import rademacher
 from vktrace.random._keys import Key, split
-from vktrace.random._parameters import ShapeLike, parameters, rounded, sample_shape
+from vktrace.random._parameters import ShapeLike, noise_dtype, parameter, parameters, rounded, sample_shape
 from vktrace.transforms.batching import vmap
 from vktrace.transforms.custom import custom_jvp
 from vktrace.transforms.forward import jvp
 
 # From this shape on, a sample's slope has a short expansion, and its series would be long and would cancel.
-_LARGE_SHAPE = 1e4
+_LARGE_SHAPE = {FLOAT32: 1e4, FLOAT64: 1e7}
 
 
 def _scale(a: Tensor) -> Tensor:
@@ -30,7 +31,8 @@ def _scale(a: Tensor) -> Tensor:
 def _log_acceptance(center: Tensor, y: Tensor) -> Tensor:
     """The bound of Marsaglia and Tsang's test: `3 * center` times log1p(y) without its first three terms."""
     series = -(center * y * y) * y * y * (1 / 4 - y * (1 / 5 - y * (1 / 6 - y / 7)))
-    return 3 * jnp.where(abs(y) < 0.1, series, center * (lax.log1p(y) - y * (1 - y * (1 / 2 - y / 3))))
+    is_near = abs(y) < (1e-3 if y.dtype == FLOAT64 else 0.1)
+    return 3 * jnp.where(is_near, series, center * (lax.log1p(y) - y * (1 - y * (1 / 2 - y / 3))))
 
 
 def _one_sample(key: Key, a: Tensor, in_logs: bool) -> Tensor:
@@ -45,19 +47,21 @@ def _one_sample(key: Key, a: Tensor, in_logs: bool) -> Tensor:
         fresh = split(key, 3)
         key, stream, test_key = lax.cond(is_retry, lambda: (key, stream, test_key), lambda: tuple(fresh))
         stream, drawn = split(stream)
-        x, test = normal(drawn), uniform(test_key)
+        x, test = normal(drawn, (), a.dtype), uniform(test_key, (), a.dtype)
         y, square = x * spread, x * x
         is_outside = (lax.log(test) >= _log_acceptance(center, y)) & (test >= 1 - 0.0331 * (square * square))
         return key, stream, test_key, y <= -1, (y <= -1) | is_outside, y
 
     key, scale_key = split(key)
     y = lax.while_loop(lambda state: state[4], attempt, (key, key, key, False, True, a))[5]
-    unit = 1 - uniform(scale_key)
+    unit = 1 - uniform(scale_key, (), a.dtype)
     if in_logs:
         shrinking = jnp.where(is_small & (unit < 1), lax.log(unit) / a, 0)
         return lax.log(center / _scale(a)) + 3 * lax.log1p(y) + shrinking
     # Rounding 1 + y would leave a large `a` only every third float.
-    cube = jnp.where(abs(y) < 1e-4, 1 + 3 * y * (1 + y), (1 + y) * (1 + y) * (1 + y))
+    cube = jnp.where(
+        abs(y) < (1e-6 if y.dtype == FLOAT64 else 1e-4), 1 + 3 * y * (1 + y), (1 + y) * (1 + y) * (1 + y)
+    )
     return center * cube * jnp.where(is_small, unit ** (1 / a), 1)
 
 
@@ -71,7 +75,8 @@ def _summed_log_slope(a: Tensor, log_x: Tensor) -> Tensor:
     is_low = x < a + 1
     low, high = jnp.where(is_low, x, 0), jnp.where(is_low, a + 1, x)
     largest = jnp.max(jnp.where(lax.is_finite(a), lax.stop_gradient(a), 0), initial=0)
-    terms = (30 + 6 * lax.sqrt(largest)).astype(int)
+    least, per_deviation = (110, 10) if a.dtype == FLOAT64 else (30, 6)
+    terms = (least + per_deviation * lax.sqrt(largest)).astype(int)
 
     def expansions(a: Tensor) -> tuple[Tensor, Tensor]:
         def add_term(done: Tensor, tails: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -87,11 +92,11 @@ def _summed_log_slope(a: Tensor, log_x: Tensor) -> Tensor:
 
 
 def _log_slope(a: Tensor, scaled_log: Tensor) -> Tensor:
-    is_large = a >= _LARGE_SHAPE
+    is_large = a >= _LARGE_SHAPE[a.dtype]
     log_x = scaled_log + lax.log(_scale(a))
     summed = _summed_log_slope(jnp.where(is_large, 1, a), jnp.where(is_large, 0, log_x))
     # With r = log(x / a), a * (exp(r) - 1 - r) all but fixes the quantile, which gives r / expm1(r) / a.
-    large = jnp.where(is_large, a, _LARGE_SHAPE)
+    large = jnp.where(is_large, a, _LARGE_SHAPE[a.dtype])
     r = jnp.where(is_large, scaled_log, 0) - lax.log(large / _scale(large))
     return jnp.where(is_large, (1 - r / 2 + r * r / 12 + 1 / (6 * large)) / large, summed)
 
@@ -117,20 +122,20 @@ def _log_ratio(key: Key, a: Tensor, unit: ArrayLike) -> Tensor:
 @fused("key", "a")
 def gamma(key: Key, a: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Gamma, with shape parameter `a` and scale 1."""
-    return rounded(_samples(False, key, *parameters(shape, a)), dtype)
+    return rounded(_samples(False, key, *parameters(shape, dtype, a)), dtype)
 
 
 @fused("key", "a")
 def loggamma(key: Key, a: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """The logarithm of `gamma`, which stays accurate where a small `a` makes that underflow."""
-    (a,) = parameters(shape, a)
+    (a,) = parameters(shape, dtype, a)
     return rounded(_log_ratio(key, a, 1), dtype)
 
 
 @fused("key", "a", "b")
 def beta(key: Key, a: ArrayLike, b: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Beta."""
-    (a, b), (first, second) = parameters(shape, a, b), split(key)
+    (a, b), (first, second) = parameters(shape, dtype, a, b), split(key)
     return rounded(lax.logistic(_log_ratio(first, a, _scale(b)) - _log_ratio(second, b, _scale(b))), dtype)
 
 
@@ -140,7 +145,7 @@ def dirichlet(key: Key, alpha: ArrayLike, shape: ShapeLike = None, dtype: DTypeL
     declared = type_of(alpha)
     if not declared.ndim:
         raise ShapeError(f"dirichlet needs a concentration for each category, but got the scalar {declared}.")
-    (alpha,) = parameters(sample_shape(shape, declared.shape[:-1]) + declared.shape[-1:], alpha)
+    (alpha,) = parameters(sample_shape(shape, declared.shape[:-1]) + declared.shape[-1:], dtype, alpha)
     logs = _log_ratio(key, alpha, jnp.max(_scale(alpha), -1, keepdims=True, initial=1))
     weights = lax.exp(logs - lax.stop_gradient(jnp.max(logs, -1, keepdims=True, initial=-math.inf)))
     return rounded(weights / weights.sum(-1, keepdims=True), dtype)
@@ -149,7 +154,7 @@ def dirichlet(key: Key, alpha: ArrayLike, shape: ShapeLike = None, dtype: DTypeL
 @fused("key", "df")
 def chisquare(key: Key, df: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Chi-square, with `df` degrees of freedom."""
-    return rounded(2 * gamma(key, widened(df) / 2, shape), dtype)
+    return rounded(2 * gamma(key, parameter(df, dtype) / 2, shape, noise_dtype(dtype)), dtype)
 
 
 def _log_mean_square(key: Key, df: Tensor) -> Tensor:
@@ -160,8 +165,10 @@ def _log_mean_square(key: Key, df: Tensor) -> Tensor:
 @fused("key", "df")
 def t(key: Key, df: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None) -> Tensor:
     """Student's t, with `df` degrees of freedom."""
-    (df,), (normal_key, scale_key) = parameters(shape, df), split(key)
-    return rounded(normal(normal_key, df.shape) * lax.exp(-_log_mean_square(scale_key, df) / 2), dtype)
+    (df,), (normal_key, scale_key) = parameters(shape, dtype, df), split(key)
+    return rounded(
+        normal(normal_key, df.shape, df.dtype) * lax.exp(-_log_mean_square(scale_key, df) / 2), dtype
+    )
 
 
 @fused("key", "dfnum", "dfden")
@@ -169,20 +176,20 @@ def f(
     key: Key, dfnum: ArrayLike, dfden: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike = None
 ) -> Tensor:
     """Fisher's F: the ratio of two chi-squares, each over its degrees of freedom."""
-    denominator, numerator = map(_log_mean_square, split(key), parameters(shape, dfden, dfnum))
+    denominator, numerator = map(_log_mean_square, split(key), parameters(shape, dtype, dfden, dfnum))
     return rounded(lax.exp(numerator - denominator), dtype)
 
 
 def _signs_and_log_powers(key: Key, p: Tensor, shape: ShapeLike) -> tuple[Tensor, Tensor]:
     """sign(x) and log(abs(x) ** p) of generalised Gaussians. The power itself underflows for a large `p`."""
     size_key, sign_key = split(key)
-    return rademacher(sign_key, shape, float), loggamma(size_key, 1 / p, shape)
+    return rademacher(sign_key, shape, p.dtype), loggamma(size_key, 1 / p, shape, p.dtype)
 
 
 @fused("key", "p")
 def generalized_normal(key: Key, p: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """A density in proportion to `exp(-abs(x) ** p)`."""
-    signs, logs = _signs_and_log_powers(key, widened(p), shape)
+    signs, logs = _signs_and_log_powers(key, parameter(p, dtype), shape)
     return rounded(signs * lax.exp(logs / p), dtype, p)
 
 
@@ -190,6 +197,6 @@ def generalized_normal(key: Key, p: ArrayLike, shape: ShapeLike = (), dtype: DTy
 def ball(key: Key, d: int, p: ArrayLike = 2, shape: ShapeLike = (), dtype: DTypeLike = None) -> Tensor:
     """Uniform in the `d`-dimensional unit ball of the `p`-norm. The result has the shape `(*shape, d)`."""
     direction_key, depth_key = split(key)
-    signs, logs = _signs_and_log_powers(direction_key, widened(p), (*as_shape(shape), d))
-    total = lax.exp(logs).sum(-1) + exponential(depth_key, shape)
+    signs, logs = _signs_and_log_powers(direction_key, parameter(p, dtype), (*as_shape(shape), d))
+    total = lax.exp(logs).sum(-1) + exponential(depth_key, shape, logs.dtype)
     return rounded(signs * lax.exp((logs - lax.log(total)[..., None]) / p), dtype, p)

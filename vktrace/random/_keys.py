@@ -79,7 +79,7 @@ def _check_generator(impl: str | None) -> None:
 
 
 def _words(x: ArrayLike, role: str) -> tuple[Tensor, Tensor]:
-    """The high and the low word of an integer scalar. Only 64-bit tensors have a high one, as in JAX."""
+    """The high and the low word of an integer scalar. Only one of 64 bits has a high one, as in JAX."""
     declared = type_of(x)
     if declared.ndim or declared.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"{role} must be an integer scalar, not {declared}.", "use `vmap` for many of them.")
@@ -87,7 +87,8 @@ def _words(x: ArrayLike, role: str) -> tuple[Tensor, Tensor]:
     if not isinstance(x, Tensor):
         if not -(2**63) <= int(x) < 2**64:
             raise IntegerOverflowError(f"{role} must fit in 64 bits, but is {x}.")
-        return zero, literal(np.array(int(x) % 2**32, np.uint32))
+        high, low = (literal(np.array(word, np.uint32)) for word in divmod(int(x) % 2**64, 2**32))
+        return high if declared.dtype.itemsize == 8 else zero, low
     return ew.convert(x >> 32, dtypes.UINT32) if x.itemsize == 8 else zero, ew.convert(x, dtypes.UINT32)
 
 
@@ -179,8 +180,8 @@ def fold_in(key: Key, data: ArrayLike) -> Key:
 
 @fused("key")
 def bits(key: Key, shape: Sequence[int] = (), dtype: DTypeLike = None) -> Tensor:
-    """Uniformly random unsigned integers, by default uint32."""
-    dtype = dtype_in(dtypes.UNSIGNED, "an unsigned", dtypes.UINT32 if dtype is None else dtype)
+    """Uniformly random unsigned integers, by default uint32, or with `jax_enable_x64` uint64."""
+    dtype = dtype_in(dtypes.UNSIGNED, "an unsigned", jnp.uint if dtype is None else dtype)
     operands = _hash(key, _counters(shape))
     mixed = threefry_mixed(*operands)
     if dtype.itemsize < 8:

@@ -10,7 +10,7 @@ from vktrace.core.errors import ArgumentError, DTypeError, ShapeError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.ops.checks import check_dtype, replaced
-from vktrace.ops.promotion import ArrayLike, as_shape, one_axis, widened
+from vktrace.ops.promotion import ArrayLike, as_position, as_shape, one_axis, widened
 from vktrace.random._continuous import gumbel, uniform
 from vktrace.random._discrete import randint
 from vktrace.random._keys import Key, bits, split
@@ -38,11 +38,11 @@ def categorical(
     extra = len(shape) - len(batch)
     if replace:
         noise_shape = (*shape[: extra + axis], logits.shape[axis], *shape[extra + axis :])
-        return lax.argmax(gumbel(key, noise_shape, mode=mode) + logits, extra + axis, int)
+        return lax.argmax(gumbel(key, noise_shape, logits.dtype, mode) + logits, extra + axis, int)
     draws = math.prod(shape[:extra])
     if draws > logits.shape[axis] or shape[extra:] != batch:
         raise ShapeError(f"categorical cannot draw the shape {shape} from {logits.type} without replacement.")
-    _, picks = lax.top_k(logits + gumbel(key, logits.shape, mode=mode), draws, axis=axis)
+    _, picks = lax.top_k(logits + gumbel(key, logits.shape, logits.dtype, mode), draws, axis=axis)
     return jnp.moveaxis(picks, axis, 0).reshape(shape)
 
 
@@ -51,7 +51,7 @@ def _shuffled(key: Key, x: ArrayLike, axis: int) -> Tensor:
     """Sort by random words, in enough rounds that a tie in all of them is unlikely."""
     for _ in range(math.ceil(3 * math.log(max(x.size, 1)) / math.log(2**32 - 1))):
         key, own = split(key)
-        _, x = lax.sort_key_val(bits(own, x.shape), x, axis)
+        _, x = lax.sort_key_val(bits(own, x.shape, dtypes.UINT32), x, axis)
     return x
 
 
@@ -88,9 +88,11 @@ def _positions(
     if p.shape != (count,):
         raise ShapeError(f"choice needs a probability for each of {count} elements, but got {p.type}.")
     if not replace:
-        return lax.top_k(gumbel(key, p.shape, mode=mode) + lax.log(p), draws)[1].reshape(shape)
+        return as_position(lax.top_k(gumbel(key, p.shape, p.dtype, mode) + lax.log(p), draws)[1]).reshape(
+            shape
+        )
     totals = lax.cumsum(p)
-    return jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape)))
+    return as_position(jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, p.dtype))))
 
 
 def choice(

@@ -10,8 +10,8 @@ from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import align, like, widened
 
 
-def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Give the function float32 operands of one shape, and round its result to their promoted dtype."""
+def at_least_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Give the function operands of one shape and at least 32 bits, and round its result to their dtype."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)

@@ -43,8 +43,8 @@ def convolve(
 def correlate(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", precision: Any = None
 ) -> Tensor:
-    """The cross-correlation over all axes: `convolve` with `in2` mirrored."""
-    return convolve(in1, jnp.flip(in2), mode, method, precision)
+    """The cross-correlation over all axes: `convolve` with `in2` mirrored and conjugated."""
+    return convolve(in1, jnp.flip(in2).conj(), mode, method, precision)
 
 
 def _check_planar(name: str, x: ArrayLike, boundary: str, fillvalue: float) -> None:
@@ -78,4 +78,4 @@ def correlate2d(
 ) -> Tensor:
     """`correlate` for matrices, except that "same" centres an even length one element later, as in SciPy."""
     _check_planar("correlate2d", in1, boundary, fillvalue)
-    return jnp.flip(convolve(jnp.flip(in1), in2, mode, precision=precision))
+    return jnp.flip(convolve(jnp.flip(in1), jnp.conj(in2), mode, precision=precision))

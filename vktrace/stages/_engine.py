@@ -38,8 +38,8 @@ def _scaled(leaves: Sequence[Any], share: Any) -> list[Any]:
 def weighted_sum_over_ranks(x: Any, share: float) -> Any:
     """Only floating leaves are exchanged, and bare, since each rank has node ids of its own."""
     leaves, structure = tree.flatten(x)
-    floating = [n for n, leaf in enumerate(leaves) if leaf.dtype in dtypes.FLOATS]
-    sums = distributed.all_sum(_scaled([leaves[n] for n in floating], np.float32(share)))
+    floating = [n for n, leaf in enumerate(leaves) if leaf.dtype in dtypes.INEXACT]
+    sums = distributed.all_sum(_scaled([leaves[n] for n in floating], np.float64(share)))
     for n, total in zip(floating, sums, strict=True):
         leaves[n] = total
     return tree.unflatten(structure, leaves)

@@ -10,6 +10,7 @@ import vktrace.numpy as jnp
 from vktrace import lax, random, tree
 from vktrace.calls.jit import jit
 from vktrace.layers import Layer
+from vktrace.ops.promotion import wide_float
 from vktrace.optim._base import Groups, apply_updates
 from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._routing import blaming, used_features, value_along, value_inputs
@@ -99,7 +100,8 @@ class Part:
                     inputs[own:] = map(lax.stop_gradient, inputs[own:])
                 if isinstance(node, AppliedLoss):
                     operands = inputs if len(inputs) == 2 else [*inputs, feed.targets[node.id]]
-                    values[node.id] = jnp.mean(node.loss(*operands), dtype=jnp.float32)
+                    losses = jnp.asarray(node.loss(*operands))
+                    values[node.id] = jnp.mean(losses, dtype=wide_float(losses.dtype))
                 elif isinstance(node, MergeNode):
                     values[node.id] = node.merge(inputs)
                 else:

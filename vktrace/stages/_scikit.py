@@ -55,16 +55,21 @@ class ScikitModel(ForeignModel):
                 found = type_of(self.predict(np.zeros(x.shape, x.dtype)))
             except ValueError as error:
                 raise ShapeError(f"scikit-learn says: {error}") from error
+            if found.dtype in (dtypes.FLOAT32, dtypes.INT32) and not self._predicts_classes():
+                found = found.with_dtype(dtypes.default(float if found.dtype == dtypes.FLOAT32 else int))
             # Estimators give [n] for a target of [n, 1], but fitting must not change what consumers get.
             keeps_axis = found.ndim == 1 and self._declares_one_column(target)
             return found.with_shape((*found.shape, 1)) if keeps_axis else found
-        dtype = dtypes.FLOAT32
-        if self.method == "predict" and self._is("classifier") and target is not None:
+        dtype = dtypes.default(float)
+        if self._predicts_classes() and target is not None:
             dtype = type_of(target).dtype
         elif self.method == "predict" and self._is("clusterer"):
-            dtype = dtypes.INT32
+            dtype = dtypes.default(int)
         shape = self._sample_shape(x, target) if self.output_shape is None else self.output_shape
         return ArrayType((x.shape[0], *shape), dtype)
+
+    def _predicts_classes(self) -> bool:
+        return self.method == "predict" and self._is("classifier")
 
     def _declares_one_column(self, target: np.ndarray | None) -> bool:
         if self.output_shape is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vktrace.core import dtypes
 from vktrace.core.errors import GraphError, ShapeError
 from vktrace.core.tensor import type_of
 from vktrace.core.types import ArrayType
@@ -96,8 +97,12 @@ class TorchModel(ForeignModel):
         if x.dtype.kind in "biu":
             tensor = torch.from_numpy(x.astype(bool if x.dtype == bool else np.int64))
             return tensor if weight is None else tensor.to(weight.device)
-        tensor = torch.from_numpy(x.astype(np.float32))
-        return tensor if weight is None else tensor.to(weight)
+        tensor = torch.from_numpy(x.astype(dtypes.widened(x.dtype)))
+        if weight is None:
+            return tensor
+        return (
+            tensor.to(weight.device) if tensor.is_complex() and not weight.is_complex() else tensor.to(weight)
+        )
 
     @contextlib.contextmanager
     def _mode(self, training: bool) -> Iterator[None]:

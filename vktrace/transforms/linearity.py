@@ -75,7 +75,7 @@ def _finiteness_tests(graph: Graph) -> set[Value]:
     tests: set[Value] = set()
     for node in graph.nodes:
         if node.primitive is constant and not node.outputs[0].type.ndim:
-            is_infinite = node.outputs[0].type.dtype in dtypes.FLOATS and np.isinf(
+            is_infinite = node.outputs[0].type.dtype in dtypes.INEXACT and np.isinf(
                 node.params["value"].to_host()
             )
             infinities.update(node.outputs if is_infinite else ())

@@ -11,7 +11,7 @@ import numpy as np
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from vktrace.core.primitive import Primitive, as_tensor
-from vktrace.core.tensor import Tensor
+from vktrace.core.tensor import Tensor, declared_type
 from vktrace.core.types import ArrayType
 from vktrace.transforms.loops import scan_p
 from vktrace.transforms.subgraphs import chosen, split, subgraph, types_of
@@ -45,8 +45,13 @@ def _kernel_type(*operands: ArrayType, kernel: UserKernel) -> Sequence[ArrayType
     arrays = (*operands, *kernel.results)
     if len(arrays) > MAX_ARRAYS:
         raise UnsupportedError(f"A kernel has at most {MAX_ARRAYS} inputs and outputs, not {len(arrays)}.")
+    if any(array.dtype.kind == "c" for array in arrays):
+        raise DTypeError(
+            f"The kernel `{kernel}` cannot take or return complex numbers.",
+            "pass `x.real` and `x.imag`, and join the results with `lax.complex`.",
+        )
     if any(array.dtype.itemsize > 4 for array in arrays):
-        raise DTypeError(f"The kernel `{kernel}` cannot take or return 64-bit integers.")
+        raise DTypeError(f"The kernel `{kernel}` cannot take or return 64-bit integers or floats.")
     if not kernel.results or not all(result.size for result in kernel.results):
         raise ShapeError(f"The kernel `{kernel}` needs at least one output, and none may be empty.")
     return kernel.results
@@ -141,7 +146,7 @@ def kernel(
             f"A kernel's out_shape needs shapes and dtypes, but is {out_shape!r:.60}.",
             "use `vktrace.ShapeDtypeStruct(shape, dtype)`.",
         )
-    results = tuple(ArrayType(leaf.shape, leaf.dtype) for leaf in leaves)
+    results = tuple(map(declared_type, leaves))
     own = UserKernel(name, glsl, results, extent("grid", grid), extent("workgroup", workgroup), reference)
 
     def launch(*arrays: Any) -> Any:
