@@ -102,8 +102,8 @@ CASES = NUMPY_CASES + [
 ]
 
 
-# We promote Python scalars in `lax`, and JAX does not.
-MORE_LENIENT = ("lax.add", "lax.pad", "lax.reduce", "lax.reduce_window")
+# We promote Python scalars in `lax`, and JAX does not. Its weighted quantile takes only one width of float.
+MORE_LENIENT = ("lax.add", "lax.pad", "lax.reduce", "quantile(x, array(")
 # JAX casts complex parameters to real ones, and its attention takes the softmax of their real parts.
 REFUSERS = ("random.", "nn.dot_product_attention")
 # Here JAX works in float32, or is less accurate than we are. test_accuracy.py has better answers.
@@ -172,7 +172,7 @@ def compare(case, mode, device):
     try:
         types = run_jax() if case.is_eager else jax.eval_shape(theirs, *arrays)
     except (TypeError, ValueError):
-        assert case.name in MORE_LENIENT
+        assert case.name.startswith(MORE_LENIENT)
         return
     if case.name not in WIDENED_BY_JAX or mode.tolerance:
         assert [x.dtype for x in found] == [x.dtype for x in types]

@@ -124,7 +124,8 @@ def isneginf(x: ArrayLike, /, out: None = None) -> Tensor:
 @fused("x")
 def isreal(x: ArrayLike) -> Tensor:
     """Whether each element's imaginary part is zero."""
-    return equal(complex.imag(as_tensor(x)), False)
+    x = as_tensor(x)
+    return x.imag == 0 if complex.is_complex(x) else views.full(x.type.with_dtype(dtypes.BOOL), True)
 
 
 @fused("x")

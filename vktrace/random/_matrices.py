@@ -36,6 +36,7 @@ def multivariate_normal(
         raise ShapeError(
             f"multivariate_normal needs [..., n] and [..., n, n], but got {mean.type} and {cov.type}."
         )
+    dtype = dtypes.widened(mean.dtype) if dtype is None else dtype
     noise = normal(
         key,
         sample_shape(shape, mean.shape[:-1], cov.shape[:-2]) + mean.shape[-1:],
