@@ -1,7 +1,7 @@
 // Signs, classes, comparisons and conversions of float64.
 //
-// This folder has what kernels/maths has for float32, under the same names. It asks the device for no float
-// controls and no 64-bit integers, so classes are read from the two words of a number.
+// This folder has what kernels/maths has for float32, under the same names. It must do without float
+// controls and 64-bit integers, so classes are read from the two words of a number.
 
 #define NP_INFINITY64 packDouble2x32(uvec2(0u, 0x7ff00000u))
 
@@ -72,9 +72,12 @@ double np_maximum(double x, double y) { return np_isnan(x) || np_less(y, x) ? x 
 
 double np_minimum(double x, double y) { return np_isnan(x) || np_less(x, y) ? x : y; }
 
+// lavapipe 26 drops a conversion to float32 and back. Grids have two dimensions, so this hides it behind a zero.
+float np_narrow(double x) { return uintBitsToFloat(floatBitsToUint(float(x)) | gl_WorkGroupID.z); }
+
 // An inexact result gets an odd last bit, so that rounding it to 16 bits does not take it for a tie.
 float np_narrow_to_odd(double x) {
-    precise float nearest = float(x);
+    float nearest = np_narrow(x);
     precise double back = double(nearest);
     uint bits = floatBitsToUint(nearest) - uint(np_less(abs(x), abs(back)));
     return np_isfinite(back) && back != x ? uintBitsToFloat(bits | 1u) : nearest;

@@ -139,3 +139,10 @@ def test_literals_keep_every_bit(dtype):
         return result
 
     assert_same(on_device(look_up, np.arange(values.size, dtype=np.int32), np.ones_like(values)), values)
+
+
+def test_a_cast_from_float64_rounds_even_inside_a_kernel(rng):
+    x, narrow = samples(FLOAT64, rng), [FLOAT32, FLOAT16, BFLOAT16]
+    results = on_device(lambda x: [convert(convert(x, dtype), FLOAT64) for dtype in narrow], x)
+    for actual, dtype in zip(results, narrow, strict=True):
+        assert_same(actual, converted(x, dtype).astype(FLOAT64), x)

@@ -1,4 +1,4 @@
-"""Each function of float64 against long double or mpmath, over its whole range. `pytest -rP` shows the errors."""
+"""Each function against long double or mpmath, over all of float64. `pytest -rP` shows the errors."""
 
 import mpmath
 import numpy as np
@@ -226,7 +226,7 @@ def test_comparisons_signs_classes_and_rounding(rng):
 
 
 def test_the_driver_does_not_apply_the_algebra_of_real_numbers():
-    functions = [*TEMPTATIONS.values(), lambda x, y: x * 1e300 * 1e-300, lambda x, y: x * y - y * 3]
+    functions = [*TEMPTATIONS.values(), lambda x, y: x * 1e300 * 1e-300, lambda x, y: x * x - y * 3]
     x, y = all_pairs(np.concatenate([SPECIAL, [0.1, 3.3]]))
     results = on_device(lambda x, y: [function(x, y) for function in functions], x, y)
     for actual, function in zip(results, functions, strict=True):

@@ -38,6 +38,8 @@ class Target:
     float_atomics: bool = False
     # Whether the SignedZeroInfNanPreserve execution mode may be requested for float32.
     preserves_nan: bool = False
+    # And for float64 beside it.
+    preserves_nan_in_float64: bool = False
     # Whether conversion to float16 can be told to round to nearest even, and keep NaN and subnormal numbers.
     rounds_float16: bool = False
     # Whether `fma` is known to round only once. Vulkan does not promise that.

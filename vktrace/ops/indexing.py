@@ -314,10 +314,17 @@ def _argsort_type(keys: ArrayType) -> ArrayType:
     return keys.with_dtype(dtypes.INT32)
 
 
+def _argsort_numpy(keys: np.ndarray) -> np.ndarray:
+    """As in JAX, a complex number's imaginary part only breaks ties, even if it is NaN."""
+    if keys.dtype.kind == "c" and keys.size:
+        return np.lexsort((keys.imag, keys.real))
+    return np.argsort(widened(keys), axis=-1, kind="stable")
+
+
 # The stable ascending order of the last axis. NaNs come last, and -0 equals 0.
 argsort: Primitive = Primitive(
     "argsort",
     infer=_argsort_type,
-    numpy=lambda keys: np.argsort(widened(keys), axis=-1, kind="stable"),
+    numpy=_argsort_numpy,
     batch=lambda keys: argsort(keys),
 )

@@ -1,21 +1,25 @@
-"""Turns a case's float32 into float64, so that the same seeds and programs try both."""
+"""Turns a case's floats into float64, so that the same seeds and programs try both."""
 
 import re
-from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
+import vktrace
+from tests.compiler.fuzzing.cases import check_case, compile_case
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace.core import reference
 from vktrace.core.dtypes import FLOAT32, FLOAT64, HALVES
 from vktrace.core.graph import remove_dead_nodes, uses, with_subgraphs
-from vktrace.core.options import exact_dtypes
+from vktrace.core.options import exact_dtypes, overridden
 from vktrace.core.primitive import PRIMITIVES, constant, literal
 from vktrace.core.tracing import trace
 
 _ONLY_SINGLE = [
-    primitive for name, primitive in PRIMITIVES.items() if re.match("bitcast|attention|unpack", name)
+    primitive for name, primitive in PRIMITIVES.items() if re.match("bitcast|attention|unpack|kernel", name)
 ]
+# A type, or a literal without float64's suffix that is no whole number.
+_SINGLE = re.compile(r"\b(float|vec\d|\w+ToFloat|np_narrow\w*|\d+\.\d*[1-9]\d*(?![\del]))\b")
 
 
 def _wide(dtype):
@@ -37,10 +41,11 @@ def _doubled(graph):
     return trace(lambda *inputs: graph.interpret(inputs, _visit), types).graph
 
 
+def can_double(case):
+    return not uses(case.graph, _ONLY_SINGLE)
+
+
 def doubled(case):
-    """None if it has an operation that float64 lacks."""
-    if uses(case.graph, _ONLY_SINGLE):
-        return None
     with exact_dtypes(), unrecognised():
         graph = _doubled(remove_dead_nodes(case.graph))
     arguments = [x.astype(_wide(x.dtype)) for x in case.arguments]
@@ -51,8 +56,7 @@ def doubled(case):
             (x, slack and 1e-12 * (1 + abs(x[np.isfinite(x)]).max(initial=0))) for x, (_, slack) in results
         ]
 
-    target = replace(case.target, float64=True)
-    return case._replace(graph=graph, arguments=arguments, expected=expected, target=target)
+    return case._replace(graph=graph, arguments=arguments, expected=expected)
 
 
 def single_precision_in(program):
@@ -61,7 +65,13 @@ def single_precision_in(program):
     for kernel in (dispatch.kernel for dispatch in program.dispatches):
         source = re.sub(r"//.*", "", kernel.source)
         source = re.sub(r"(?ms)^\w+ np_\w+\([^\n]*?(\}$|\{$.*?^\})|^#define [^\n]*", "", source)
-        found += [
-            f"{kernel.name}: {line}" for line in re.findall(r".*\b(?:float|vec\d|\w+ToFloat)\b.*", source)
-        ]
+        found += [f"{kernel.name}: {line}" for line in source.splitlines() if _SINGLE.search(line)]
     return found
+
+
+def check_doubled(case, device):
+    case = doubled(case)
+    assert not single_precision_in(compile_case(case))
+    # The arguments stay wide, while the callbacks' int64 results still narrow as they were declared to.
+    with mock.patch.object(vktrace, "device_put", overridden("jax_enable_x64", True)(vktrace.device_put)):
+        check_case(case, device)

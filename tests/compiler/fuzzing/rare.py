@@ -8,6 +8,7 @@ import numpy as np
 import vktrace
 import vktrace.numpy as jnp
 from tests.compiler.fuzzing import (
+    float64,
     loop_nests,
     ordering,
     recurrences,
@@ -170,4 +171,5 @@ PROGRAMS = [
     *training.PROGRAMS,
     *tensorfloat32.PROGRAMS,
     *solvers.PROGRAMS,
+    *float64.PROGRAMS,
 ]

@@ -16,7 +16,7 @@ _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 _BETWEEN_DEFINITIONS = re.compile(r"\n\n+(?=\S)")
 _DEFINED_NAME = re.compile(r"#define (\w+)|(\w+)\s*[(\[={]")
 _WIDE_TYPES = frozenset({"int64_t", "uint64_t"})
-_USES_FLOAT64 = re.compile(FLOAT64_FEATURE.sign)
+USES_FLOAT64 = re.compile(FLOAT64_FEATURE.sign)
 
 
 class _Definition(NamedTuple):
@@ -98,7 +98,7 @@ def definitions_for(source: str, fuses: bool = False) -> str:
 
 def float64_definitions_for(source: str) -> str:
     """The same from the library for float64, which uses nothing of the other."""
-    return _picked(_mentions(source), "float64", False) if _USES_FLOAT64.search(source) else ""
+    return _picked(_mentions(source), "float64", False) if USES_FLOAT64.search(source) else ""
 
 
 def _picked(mentions: frozenset[str], folder: str, fuses: bool) -> str:

@@ -86,8 +86,8 @@ def _converted(x: str, source: np.dtype, result: np.dtype) -> str:
     kind = glsl_type(result)
     if result == BOOL:
         return RECORDS[source].is_nonzero.format(x=x)
-    if source == FLOAT64 and result in HALVES:
-        return rounded(f"np_narrow_to_odd({x})", result)
+    if source == FLOAT64 and result in COMPUTED_IN_FLOAT32:
+        return rounded(f"np_narrow_to_odd({x})", result) if result in HALVES else f"np_narrow({x})"
     if result in FLOATS:
         return rounded(x if glsl_type(source) == kind else f"{kind}({x})", result)
     if kind == "int64_t" and glsl_type(source) == "int":

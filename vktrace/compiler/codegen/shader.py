@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vktrace.compiler.codegen.library import (
+    USES_FLOAT64,
     definitions_for,
     float64_definitions_for,
     read_kernel_file,
@@ -56,6 +57,8 @@ def assemble(text: str, target: Target, buffer_count: int, **slots: Any) -> str:
     parts = extensions_for(body, target)
     if target.preserves_nan:
         parts.append(read_kernel_file("common/preserve_nan.glsl"))
+        if target.preserves_nan_in_float64 and USES_FLOAT64.search(body):
+            parts.append(read_kernel_file("common/preserve_nan_in_float64.glsl"))
     if target.rounds_float16 and _USES_FLOAT16.search(body):
         parts.append(read_kernel_file("common/round_float16.glsl"))
     parts += [read_kernel_file("common/prelude.glsl"), read_kernel_file("common/buffers.glsl")]

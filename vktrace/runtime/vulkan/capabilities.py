@@ -174,6 +174,8 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         float64="float64" in usable,
         float_atomics="float_atomics" in usable,
         preserves_nan="preserves_nan" in usable,
+        preserves_nan_in_float64={"preserves_nan", "float64"} <= usable
+        and bool(adapter.properties_12.shaderSignedZeroInfNanPreserveFloat64),
         rounds_float16="rounds_float16" in usable,
         fuses_multiply_add=adapter.driver.startswith("NVIDIA"),
         overlooks_minus_infinity="Mesa" in adapter.driver,

@@ -1,5 +1,6 @@
 """Finds and binds the libraries that compile GLSL to SPIR-V."""
 
+import array
 import ctypes
 import functools
 import importlib.util
@@ -18,10 +19,22 @@ _SHADERC_NAMES = {
     "win32": ("shaderc_shared.dll", "shaderc.dll"),
     "darwin": ("libshaderc_shared.1.dylib", "libshaderc_shared.dylib", "libshaderc.dylib"),
 }.get(sys.platform, ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.so"))
+_HEADER_WORDS = 5
+# An OpExecutionMode of four words, less the second, which names the entry point.
+_PRESERVE_NAN_IN_FLOAT32 = (4 << 16 | 16, 4461, 32)
 
 
 class GlslError(DeviceError):
     """The compiler rejected a shader. The message is the compiler's log."""
+
+
+def _with_nan_preserved_in_float64(spirv: bytes) -> bytes:
+    """Repeats the module's request of SignedZeroInfNanPreserve for float32, with the other width."""
+    words, start = array.array("I", spirv), _HEADER_WORDS
+    while (words[start], *words[start + 2 : start + 4]) != _PRESERVE_NAN_IN_FLOAT32:
+        start += words[start] >> 16
+    words[start:start] = array.array("I", [*words[start : start + 3], 64])
+    return words.tobytes()
 
 
 class ShaderCompiler(ABC):
@@ -39,11 +52,12 @@ class ShaderCompiler(ABC):
         Some extensions, such as GL_NV_cooperative_matrix2, compile only to SPIR-V 1.6, for Vulkan 1.3.
         """
         try:
-            return self._compile(source, 5)
+            spirv = self._compile(source, 5)
         except GlslError as error:
             if not (allow_1_6 and "SPIR-V version" in str(error)):
                 raise
-        return self._compile(source, 6)
+            spirv = self._compile(source, 6)
+        return _with_nan_preserved_in_float64(spirv) if "#define PRESERVE_NAN_IN_FLOAT64" in source else spirv
 
     @abstractmethod
     def _compile(self, source: str, minor_version: int) -> bytes: ...

@@ -37,7 +37,9 @@ def describe(
         "Workgroups": f"{target.max_invocations} invocations, {describe_bytes(target.shared_bytes)} shared",
         "Subgroups": status("subgroups", target.subgroup_size, f"of {target.subgroup_size}"),
         "int64": status("int64", target.int64),
-        "float64": status("float64", target.float64),
+        "float64": status(
+            "float64", target.float64, "" if target.preserves_nan_in_float64 else "without NaN preservation"
+        ),
         "Float atomics": status("float_atomics", target.float_atomics),
         "NaN preservation": status("preserves_nan", target.preserves_nan),
         "float16 rounding": status("rounds_float16", target.rounds_float16),

@@ -71,7 +71,8 @@ class Tuner:
 
 
 def _agree(got: Any, expected: Any) -> bool:
-    got, expected = got.astype(np.float32), expected.astype(np.float32)
+    wide = np.result_type(got, np.float32)
+    got, expected = got.astype(wide), expected.astype(wide)
     finite = np.isfinite(expected)
     if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
         return False

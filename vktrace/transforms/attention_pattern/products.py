@@ -109,7 +109,7 @@ class Attention:
         )
         require(
             x.value.type.dtype in dtypes.COMPUTED_IN_FLOAT32,
-            f"{described(node)} reads its weights as integers",
+            f"{described(node)} reads its weights as {x.value.type.dtype}",
         )
         features = softmax.features(node.outputs[0].type.shape[-1 - side])
         inner, outer = (

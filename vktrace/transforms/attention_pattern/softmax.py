@@ -118,7 +118,7 @@ class Softmax:
         left, right = product.inputs
         require(covered(*batch) == covered(*self.batch) and self.keys in (first, second), MIXED_AXES)
         require(x.value.type.size == self.size and left.type.size, MIXED_AXES)
-        require(left.type.dtype in dtypes.COMPUTED_IN_FLOAT32, "its first product is one of integers")
+        require(left.type.dtype in dtypes.COMPUTED_IN_FLOAT32, f"its first product is in {left.type.dtype}")
         features = self.features(left.type.shape[-1])
         found = Placed(left, joined(*batch, first, features)), Placed(right, joined(*batch, features, second))
         return found if second == self.keys else (found[1], found[0])

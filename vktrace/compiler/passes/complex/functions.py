@@ -6,6 +6,7 @@ inverse functions follow Kahan, "Branch Cuts for Complex Elementary Functions" (
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -46,21 +47,21 @@ def _times(factor: Tensor, wave: Tensor) -> Tensor:
     return choose((wave == 0) & ~ew.is_finite(factor), choose(factor < 0, -wave, wave), factor * wave)
 
 
-def _turned(function: Rule) -> Rule:
-    """`z -> -i function(iz)`, which makes a circular function of an odd hyperbolic one, and the reverse."""
+def _turned(function: Rule, z: Tensor) -> Tensor:
+    """`-i function(iz)`, which makes a circular function of an odd hyperbolic one, and the reverse."""
+    x, y = _parts(function(from_parts(-imag(z), real(z))))
+    return from_parts(y, -x)
 
-    def turned(z: Tensor) -> Tensor:
-        x, y = _parts(function(from_parts(-imag(z), real(z))))
-        return from_parts(y, -x)
 
-    return turned
+def _larger_part(z: Tensor) -> Tensor:
+    return ew.maximum(abs(real(z)), abs(imag(z)))
 
 
 def _scale_for(z: Tensor) -> Tensor:
-    """An even power of two, after which the squares of the parts neither overflow nor vanish."""
-    larger, edge = ew.maximum(abs(real(z)), abs(imag(z))), np.finfo(z.dtype).maxexp // 4
-    up, down = (full(larger.type, 2.0**power) for power in (3 * edge, -3 * edge))
-    return choose(larger > 2.0**edge, down, choose(larger < 2.0**-edge, up, 1))
+    """An even power of two, after which the squares of the parts neither overflow nor turn subnormal."""
+    larger, step = _larger_part(z), np.finfo(z.dtype).maxexp // 16
+    up, down = (full(larger.type, 2.0**power) for power in (11 * step, -11 * step))
+    return choose(larger > 2.0 ** (6 * step), down, choose(larger < 2.0 ** (-6 * step), up, 1))
 
 
 def _unless_infinite(z: Tensor, size: Tensor) -> Tensor:
@@ -78,20 +79,25 @@ def _multiply(z: Tensor, w: Tensor) -> Tensor:
     return from_parts(a * c - b * d, a * d + b * c)
 
 
+def _room_for(z: Tensor) -> Tensor:
+    """A factor after which the parts' sum cannot overflow, and no term that matters is subnormal."""
+    limits, larger = np.finfo(z.dtype), _larger_part(z)
+    up = 4.0**limits.nmant
+    inside = choose(larger < float(limits.tiny) * up, up, full(larger.type, 1))
+    return choose(larger > float(limits.max) / 2, 0.5, inside)
+
+
 def _divide(z: Tensor, w: Tensor) -> Tensor:
-    """Smith's method, which divides by the divisor's larger part first. Halving leaves room for the sums."""
-    most = float(np.finfo(z.dtype).max) / 2
-    halves = [
-        choose((abs(real(v)) > most) | (abs(imag(v)) > most), 0.5, full(real(v).type, 1)) for v in (z, w)
-    ]
-    (a, b), (c, d) = _parts(scaled(z, halves[0])), _parts(scaled(w, halves[1]))
+    """Smith's method, which divides by the divisor's larger part first."""
+    z_room, w_room = _room_for(z), _room_for(w)
+    (a, b), (c, d) = _parts(scaled(z, z_room)), _parts(scaled(w, w_room))
     is_flat = abs(c) >= abs(d)
     large, small = choose(is_flat, c, d), choose(is_flat, d, c)
     ratio = small / large
     above = choose(
         is_flat, from_parts(a + b * ratio, b - a * ratio), from_parts(a * ratio + b, b * ratio - a)
     )
-    quotient = scaled(divided(above, large + small * ratio), halves[1] / halves[0])
+    quotient = scaled(divided(above, large + small * ratio), w_room / z_room)
     return choose(large == 0, divided(z, abs(large)), quotient)
 
 
@@ -231,14 +237,10 @@ def _equal(z: Tensor, w: Tensor) -> Tensor:
     return (real(z) == real(w)) & (imag(z) == imag(w))
 
 
-def _ordering(compare: Rule) -> Rule:
+def _ordered(compare: Rule, z: Tensor, w: Tensor) -> Tensor:
     """By the real parts, and then by the imaginary ones. A NaN in either makes it false."""
-
-    def ordering(z: Tensor, w: Tensor) -> Tensor:
-        (a, b), (c, d) = _parts(z), _parts(w)
-        return choose(a == c, compare(b, d), (a < c) & ~ew.is_nan(b) & ~ew.is_nan(d))
-
-    return ordering
+    (a, b), (c, d) = _parts(z), _parts(w)
+    return choose(a == c, compare(b, d), (a < c) & ~ew.is_nan(b) & ~ew.is_nan(d))
 
 
 def _convert(x: Tensor, dtype: np.dtype, weak_type: bool) -> Tensor:
@@ -257,8 +259,8 @@ RULES: dict[Primitive, Rule] = {
     ew.convert_p: _convert,
     ew.equal: _equal,
     ew.not_equal: lambda z, w: ~_equal(z, w),
-    ew.less: _ordering(ew.less),
-    ew.less_equal: _ordering(ew.less_equal),
+    ew.less: partial(_ordered, ew.less),
+    ew.less_equal: partial(_ordered, ew.less_equal),
     ew.maximum: lambda z, w: choose(ew.is_nan(z) | ((z >= w) & ~ew.is_nan(w)), z, w),
     ew.minimum: lambda z, w: choose(ew.is_nan(z) | ((z <= w) & ~ew.is_nan(w)), z, w),
     ew.is_nan: lambda z: ew.is_nan(real(z)) | ew.is_nan(imag(z)),
@@ -278,13 +280,13 @@ RULES: dict[Primitive, Rule] = {
     of.sinh: lambda z: _grown(real(z), (of.sinh, of.cosh), imag(z)),
     of.cosh: lambda z: _grown(real(z), (of.cosh, of.sinh), imag(z)),
     of.tanh: _tanh,
-    of.sin: _turned(of.sinh),
+    of.sin: partial(_turned, of.sinh),
     of.cos: lambda z: of.cosh(from_parts(-imag(z), real(z))),
-    of.tan: _turned(of.tanh),
+    of.tan: partial(_turned, of.tanh),
     of.arcsin: _arcsin,
     of.arccos: _arccos,
-    of.arctan: _turned(_arctanh),
-    of.arcsinh: _turned(_arcsin),
+    of.arctan: partial(_turned, _arctanh),
+    of.arcsinh: partial(_turned, _arcsin),
     of.arccosh: _arccosh,
     of.arctanh: _arctanh,
     of.arctan2: _arctan2,
