@@ -125,8 +125,10 @@ double np_lgamma_of_positive(double a) {
     double whole = roundEven(a);
     precise double t = a - whole, product = whole == 0.0lf ? a * (1.0lf + a) : (whole == 1.0lf ? a : 1.0lf);
     for (double factor = 2.0lf; factor < whole; factor += 1.0lf) product *= factor + t;
-    double logarithm = np_log(product);
-    return np_total(dvec2(np_lgamma_near_two(t), whole < 2.0lf ? -logarithm : logarithm));
+    // Extended, because the two terms cancel in part between 1 and 1.5.
+    dvec2 logarithm = np_log_extended(product) * (whole < 2.0lf ? -1.0lf : 1.0lf);
+    precise double result = (np_lgamma_near_two(t) + logarithm.x) + logarithm.y;
+    return np_is_zero(a) ? NP_INFINITY64 : result;
 }
 
 double np_lgamma(double x) {

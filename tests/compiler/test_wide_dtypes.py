@@ -19,7 +19,7 @@ from tests.compiler.fuzzing.doubled import can_double, check_doubled, single_pre
 from tests.compiler.fuzzing.reach import COMPLEX_PASSES, Unreached
 from tests.compiler.fuzzing.targets import RICHEST
 from tests.compiler.wide_programs import PROGRAMS
-from vktrace import lax
+from vktrace import lax, nn
 from vktrace.compiler.passes.algorithms import with_algorithms
 from vktrace.compiler.passes.complex import complex_as_pairs, functions
 from vktrace.compiler.pipeline import compile_graph
@@ -95,6 +95,13 @@ def test_random_graphs_in_float64(device):
         print(make.__name__, seed)
         if can_double(case := make(seed, device.target)):
             check_doubled(case, device)
+
+
+def test_attention_in_float64_keeps_every_digit(rng, x64):
+    q, k, v, bias = rng.normal(size=(4, 1, 8, 8, 8))
+    powers = np.exp(np.einsum("btnh,bsnh->bnts", q, k) / 8**0.5 + bias) * np.tri(8)
+    expected = np.einsum("bnts,bsnh->btnh", powers / powers.sum(-1, keepdims=True), v)
+    assert_close([nn.dot_product_attention(q, k, v, bias, is_causal=True)], [expected])
 
 
 def test_a_loop_that_is_interrupted_keeps_its_wide_carry(x64):

@@ -102,7 +102,7 @@ def arguments(real):
 @functools.cache
 def results(name, real):
     groups = arguments(real)
-    actual = on_device(lambda z: FUNCTIONS[name](z), np.concatenate(list(groups.values())))
+    actual = on_device(functools.partial(FUNCTIONS[name]), np.concatenate(list(groups.values())))
     return dict(zip(groups, np.split(actual, np.cumsum([len(z) for z in groups.values()])), strict=False))
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import vktrace
 import vktrace.numpy as jnp
 from tests.compiler.fuzzing import (
-    float64,
     loop_nests,
     ordering,
     recurrences,
+    scientific,
     solvers,
     stretching,
     tensorfloat32,
@@ -171,5 +171,5 @@ PROGRAMS = [
     *training.PROGRAMS,
     *tensorfloat32.PROGRAMS,
     *solvers.PROGRAMS,
-    *float64.PROGRAMS,
+    *scientific.PROGRAMS,
 ]
