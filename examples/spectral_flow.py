@@ -54,11 +54,11 @@ def save_picture(field, path):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
 
 
-def main(n=256, steps=1200, path=Path("out/spectral_flow.png")):
+def main(n=128, steps=600, path=Path("out/spectral_flow.png")):
     start = shear_layers(n)
-    end = simulate(start, viscosity=5e-4, dt=0.005, steps=steps)
+    end = simulate(start, viscosity=1e-3, dt=0.01, steps=steps)
     print(f"enstrophy {jnp.mean(start**2) / 2:.4f} at the start, {jnp.mean(end**2) / 2:.4f} at the end")
-    save_picture(end, path)
+    save_picture(jax.image.resize(end, (4 * n, 4 * n), "cubic"), path)
     print(f"Saved {path}")
     return end
 

@@ -39,6 +39,7 @@ def convolve(x, taps):
         (fft.rfft, [reals(48000, 400)], 1),
         (fft.irfft, [complexes(512, 513)], 1),
         (lambda a, b: fft.irfft(a * b), [complexes(512, 513)] * 2, 1),
+        (lambda z, k: fft.ifft(z / k), [complexes(512, 512), reals(512)], 1),
         (fft.ifft2, [complexes(1024, 1024)], 2),
         (fft.fft, [complexes(512, 101)], 2),
         (convolve, [reals(64, 1 << 17), reals(1 << 17)], 6),

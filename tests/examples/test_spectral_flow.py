@@ -21,8 +21,8 @@ def test_two_waves_carry_each_other_while_viscosity_damps_both():
 
 def test_it_saves_a_picture(tmp_path):
     with vktrace.default_device(NUMPY):
-        end = spectral_flow.main(32, 3, tmp_path / "flow.png")
+        end = vktrace.image.resize(spectral_flow.main(32, 3, tmp_path / "flow.png"), (128, 128), "cubic")
     data = (tmp_path / "flow.png").read_bytes()
-    rows = np.frombuffer(zlib.decompress(data[data.index(b"IDAT") + 4 :]), np.uint8).reshape(32, 97)
+    rows = np.frombuffer(zlib.decompress(data[data.index(b"IDAT") + 4 :]), np.uint8).reshape(128, 385)
     red, blue = rows[::-1, 1::3].astype(int), rows[::-1, 3::3]
     assert data.startswith(b"\x89PNG") and ((red - blue) * np.asarray(end) >= 0).all() and (red != blue).any()

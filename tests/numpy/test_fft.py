@@ -106,6 +106,13 @@ def test_empty_arrays():
     assert fft.fft(np.zeros(0), 2).tolist() == [0, 0]
 
 
+def test_a_spectrum_divided_by_reals():
+    x, k = signal(3, 10, dtype=np.float32), np.arange(1, 7, dtype=np.float32)
+    found = np.asarray(vktrace.jit(lambda x, k: fft.rfft(x) / k)(x, k))
+    assert_accurate(found, np.fft.rfft(widest(x)) / k)
+    assert not found[:, [0, -1]].imag.any()
+
+
 def test_nan_stays_in_its_own_line():
     x = signal(5, 20, dtype=np.float32)
     x[1, 3], x[4, 0] = np.nan, np.inf

@@ -26,20 +26,21 @@ MAX_TWOS_IN_A_RADIX = 4
 def passes(length: int) -> list[tuple[int, int]]:
     """The radix of each pass, and its span, which is the product of those before it.
 
-    The twos come first, in few and even groups, and then each odd prime.
+    The twos come last, in few and even groups. So the highest frequency of a real signal is exactly real.
     """
     twos = (length & -length).bit_length() - 1
     groups = sizes.ceil_div(twos, MAX_TWOS_IN_A_RADIX)
-    radices, rest = [1 << (twos + n) // groups for n in reversed(range(groups))], length >> twos
+    radices, rest = [], length >> twos
     for prime in PRIMES[1:]:
         while rest % prime == 0:
             radices.append(prime)
             rest //= prime
+    radices += [1 << (twos + n) // groups for n in reversed(range(groups))]
     return [(radix, math.prod(radices[:number])) for number, radix in enumerate(radices)]
 
 
 def room_for_line(length: int) -> int:
-    """With its gaps. It is odd, so that the same point of neighbouring lines falls into different banks too."""
+    """With its gaps. It is odd, so the same point of neighbouring lines falls into different banks too."""
     return (length + length // POINTS_BETWEEN_GAPS) | 1
 
 

@@ -10,8 +10,9 @@ from functools import partial
 
 import numpy as np
 
+from vktrace.compiler.passes.simplify import producer
 from vktrace.core import dtypes
-from vktrace.core.primitive import Primitive, Rule
+from vktrace.core.primitive import Primitive, Rule, constant
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental as of
@@ -26,7 +27,7 @@ from vktrace.ops.complex import (
     squared_magnitude,
 )
 from vktrace.ops.promotion import choose
-from vktrace.ops.views import full, zeros
+from vktrace.ops.views import broadcast_p, full, reshape_p, zeros
 
 
 def _parts(z: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,8 +88,18 @@ def _room_for(z: Tensor) -> Tensor:
     return choose(larger > float(limits.max) / 2, 0.5, inside)
 
 
+def _is_known_zero(x: Tensor) -> bool:
+    """As the imaginary part of a real operand is, after promotion and broadcasting."""
+    while made := producer(x, broadcast_p) or producer(x, reshape_p):
+        x = made.operand
+    made = producer(x, constant)
+    return made is not None and not x.ndim and not made.params["value"].to_host()
+
+
 def _divide(z: Tensor, w: Tensor) -> Tensor:
     """Smith's method, which divides by the divisor's larger part first."""
+    if _is_known_zero(imag(w)):
+        return divided(z, real(w))
     z_room, w_room = _room_for(z), _room_for(w)
     (a, b), (c, d) = _parts(scaled(z, z_room)), _parts(scaled(w, w_room))
     is_flat = abs(c) >= abs(d)
