@@ -22,8 +22,7 @@ def public_names(module: ModuleType, prefix: str = "") -> dict[str, object]:
 
 def only_raises(name: str, value: object) -> bool:
     """Whether the name exists just to say that it is not supported."""
-    is_complex = isinstance(value, type) and getattr(getattr(value, "dtype", None), "kind", "") == "c"
-    if not is_complex and not (inspect.getdoc(value) or "").startswith("Refused"):
+    if not (inspect.getdoc(value) or "").startswith("Refused"):
         return False
     try:
         value(0)  # type: ignore[operator]

@@ -215,7 +215,9 @@ def _quantize(weights: Any, bits: int, group_size: int, axis: int) -> QuantizedA
     levels = jnp.clip(jnp.round((x - offsets) / step), jnp.maximum(lowest, 0), jnp.minimum(highest, top))
     levels = levels.astype(dtypes.UINT32)
     shifts = jnp.arange(per_word, dtype=dtypes.UINT32) * bits
-    words = (levels.reshape(*lines, groups * group_size // per_word, per_word) << shifts).sum(-1)
+    words = (levels.reshape(*lines, groups * group_size // per_word, per_word) << shifts).sum(
+        -1, dtypes.UINT32
+    )
     scales, offsets = (part[..., 0].astype(dtypes.BFLOAT16) for part in (scales, offsets))
     return QuantizedArray(words, scales, offsets, bits, group_size, axis, length, weights.dtype)
 
@@ -264,6 +266,6 @@ def _matmul(a: Any, b: Any) -> Tensor:
             return x
         check_layout(x)
         # Unpacking straight to the product's dtype spares the kernel a cast, which would have to round.
-        return _oriented(x, _lines(x, dtype))
+        return _oriented(x, _lines(x, dtype if dtype in dtypes.COMPUTED_IN_FLOAT32 else dtypes.FLOAT32))
 
     return jnp.matmul(operand(a), operand(b))

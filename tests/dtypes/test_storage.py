@@ -11,6 +11,7 @@ from tests import parity
 from vktrace import distributed, io, layers, optim, random
 from vktrace.core import options
 from vktrace.errors import DTypeError
+from vktrace.quantization import quantize
 from vktrace.stages import AppliedLoss, FeatureSet, ModelGraph, ModelNode, Sampler
 
 THIRDS = np.arange(1, 7).reshape(2, 3) / 3
@@ -136,3 +137,10 @@ def test_a_model_graph_trains_and_resumes_in_float64(tmp_path):
         graph.save(tmp_path)
         (after,) = vktrace.tree.leaves(ModelGraph.load(tmp_path, {"data": data}).weights("dense"))
     np.testing.assert_allclose(after, before - 0.1 * THIRDS.T @ (THIRDS @ before - THIRDS[:, :2]) / 2, 1e-13)
+
+
+def test_quantised_weights_keep_their_layout():
+    with vktrace.default_device(parity.NUMPY):
+        found = np.ones(3) @ quantize(THIRDS).T
+    assert found.dtype == np.float64
+    np.testing.assert_allclose(found, THIRDS.sum(1), 1e-2)

@@ -6,7 +6,9 @@ The default run takes a sample, and `-m all_dtypes` the rest.
 
 import ast
 import contextlib
+import itertools
 import warnings
+import zlib
 from typing import NamedTuple
 
 import jax
@@ -23,8 +25,14 @@ from tests.random import test_distributions as random_table
 from tests.scipy import test_functions as scipy_table
 from vktrace.core import dtypes, options
 
-# One case in the first number runs by default, and one in the second also on the device under test.
-DEFAULT_SHARE, SAMPLE = 13, 78
+# One case in this many runs by default.
+DEFAULT_SHARE = 40
+# These run by default, and on the device under test too.
+ON_DEVICE = {
+    "complex64": ("var(x)", "vdot(x, y)", "sort(x)", "x.view(uint16)", "nan_to_num(odd)", "nn.log_softmax"),
+    "float64": ("median(x)", "cumsum(b, 1)", "argmax(x)", "random.normal", "nn.standardize"),
+    "complex128": ("cov(x)", "isinf(odd)"),
+}
 
 
 class Mode(NamedTuple):
@@ -78,6 +86,11 @@ searchsorted(sort(i.ravel() + 1j * j.ravel()), j + 1j * i) ; unique(i + 1j * j) 
 x.view(x.real.dtype) ; x.real[:, :4].copy().view(x.dtype) ; x.view(uint16)
 x.byteswap().byteswap() ; half * 1j
 nan_to_num(where(b, x, nan)) ; var(x, mean=s) ; pad(x, 1, constant_values=s) ; arange(0j, 3 + 3j, 1 + 1j)
+sort_complex(i) ; sum(x * 1j, where=b) ; mean(x * 1j, where=b) ; max(x * 1j, 0, where=b, initial=0)
+nanmax(where(b, x * 1j, nan), 0) ; nanvar(where(b, x * 1j, nan)) ; sign(i + 1j * j) ; (i + 1j * j) ** j
+round(x * 1j, 2) ; isclose(x * 1j, x * 1.000001j) ; where(i * 1j) ; (x * 1j).astype(bool) ; 1j**x ; 1j * i
+lexsort((i * 1j, j % 2)) ; gradient(x, 1j) ; trapezoid(x, dx=1j) ; isin(i * 1j, arange(-40, 40) * 1j)
+zeros(2, complex) ; eye(2, dtype=complex) ; arange(3, dtype=complex) ; asarray([1, 1j])
 """
 NUMPY_CASES = [
     *(
@@ -91,10 +104,18 @@ NUMPY_CASES = [
     ),
     *(expression(text, ("numpy", "eager")) for text in MIXED.strip().replace("\n", " ; ").split(" ; ")),
 ]
+# A narrow sample is drawn from narrow noise, whatever the option and the parameters are.
+NARROW_SAMPLES = [
+    *(random_table.row(name, (9,), np.float32) for name in ("normal", "gumbel", "laplace", "maxwell")),
+    *(random_table.row(name, 2.5, (9,), np.float32) for name in ("gamma", "t", "pareto", "chisquare")),
+    random_table.row("truncated_normal", -1, 2, (9,), np.float32),
+    random_table.row("randint", (9,), 0, 99, np.int32),
+    random_table.row("randint", (9,), -(2**20), 2**30),
+]
 TABLES = {
     "lax": lax_table.ROWS,
     "nn": nn_table.ROWS + nn_table.INITIALIZERS,
-    "random": random_table.ROWS,
+    "random": random_table.ROWS + NARROW_SAMPLES,
     "scipy": scipy_table.ROWS,
 }
 CASES = NUMPY_CASES + [
@@ -197,11 +218,13 @@ def applies(case, mode):
 
 
 def parameters():
-    pairs = [(mode, case) for mode in MODES for case in CASES if applies(case, mode)]
-    for number, (mode, case) in enumerate(pairs):
-        is_cheap = mode == "complex64" and case.has_numpy_values and "1j" in case.name
-        marks = () if is_cheap or number % DEFAULT_SHARE == 0 else pytest.mark.all_dtypes
-        yield pytest.param(mode, case, number % SAMPLE == 0, id=f"{mode}: {case.name[:70]}", marks=marks)
+    for mode, case in itertools.product(MODES, CASES):
+        name, is_on_device = f"{mode}: {case.name[:70]}", case.name in ON_DEVICE.get(mode, ())
+        is_default = is_on_device or zlib.crc32(name.encode()) % DEFAULT_SHARE == 0
+        if applies(case, mode):
+            yield pytest.param(
+                mode, case, is_on_device, id=name, marks=() if is_default else pytest.mark.all_dtypes
+            )
 
 
 @pytest.mark.parametrize(("mode", "case", "is_on_device"), list(parameters()))

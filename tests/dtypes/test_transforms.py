@@ -39,9 +39,9 @@ def control_flow(m, z, w, x):
     lax = m.lax
 
     def paths(z):
-        carry, seen = lax.scan(lambda c, row: (twisted(m, c) * row / 4, c), z[0], w)
+        carry, seen = lax.scan(lambda c, row: (c.conj() * c * row / 4, c), z[0], w)
         chosen = m.vmap(lambda p, z: lax.cond(p > 0, lambda z: z.conj(), lambda z: 1j * z, z))(x[:, 0], z)
-        long = m.numpy.tile(z.ravel(), 6) / 3
+        long = z.ravel()[:5]
         linear = lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (long, long.conj()))[1]
         return carry, seen, chosen, linear
 

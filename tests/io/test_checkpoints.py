@@ -163,6 +163,7 @@ def test_dtype_device_and_transform(path, rng):
 
 def test_the_safetensors_library_reads_our_files_and_we_read_its_own(tmp_path, rng):
     tree = every_dtype(rng)
+    del tree["complex128"]  # The format has none.
     save_checkpoint(tmp_path / "ours.safetensors", {"layers": [tree]})
     expected = {f"layers.0.{name}": x for name, x in tree.items()}
     assert_same(safetensors.numpy.load_file(tmp_path / "ours.safetensors"), expected)

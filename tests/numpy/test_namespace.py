@@ -57,6 +57,8 @@ def test_wide_dtypes():
     for wide in (jnp.complex128, jnp.cdouble):
         with pytest.warns(UserWarning, match="complex128"):
             assert wide(1).dtype == jnp.complex64
+    with pytest.warns(jnp.ComplexWarning):
+        assert jnp.float32(jnp.complex64(2 + 1j)) == 2
     assert (jnp.int64(2**40) + 1).item() == 2**40 + 1
     assert (jnp.uint32(1) + 3_000_000_000).item() == 3_000_000_001
 

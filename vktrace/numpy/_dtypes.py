@@ -15,6 +15,7 @@ from vktrace.numpy._conversion import asarray
 from vktrace.ops.promotion import DTypeLike
 
 __all__ = [
+    "ComplexWarning",
     "bfloat16", "bool", "bool_", "can_cast", "cdouble", "character", "complex64", "complex128", "complex_",
     "complexfloating", "csingle", "double", "dtype", "e", "euler_gamma", "finfo", "flexible", "float16",
     "float32", "float64", "float_", "floating", "generic", "iinfo", "inexact", "inf", "int8", "int16",
@@ -80,7 +81,7 @@ single, double, csingle, cdouble = float32, float64, complex64, complex128
 int_, uint = _default_type("int_", int32, int64), _default_type("uint", uint32, uint64)
 float_, complex_ = _default_type("float_", float32, float64), _default_type("complex_", complex64, complex128)
 
-dtype, ndarray = np.dtype, Tensor
+dtype, ndarray, ComplexWarning = np.dtype, Tensor, np.exceptions.ComplexWarning
 generic, number, inexact, floating = np.generic, np.number, np.inexact, np.floating
 integer, signedinteger, unsignedinteger = np.integer, np.signedinteger, np.unsignedinteger
 complexfloating, flexible, character, object_ = np.complexfloating, np.flexible, np.character, np.object_
