@@ -1,5 +1,7 @@
 """Every function of `lax`, against JAX, differences and a loop over examples."""
 
+from types import ModuleType
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -214,7 +216,7 @@ every_row = pytest.mark.parametrize("case", ROWS, ids=parity.ids(ROWS))
 
 
 def test_every_function_has_a_row():
-    functions = {name for name in lax.__all__ if not isinstance(getattr(lax, name), type)}
+    functions = {name for name in lax.__all__ if not isinstance(getattr(lax, name), type | ModuleType)}
     # Collectives and solvers have files of their own.
     apart = {
         name for name in functions if getattr(lax, name).__module__.endswith(("_collectives", "_solvers"))
