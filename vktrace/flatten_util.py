@@ -9,6 +9,7 @@ from vktrace.core import tree
 from vktrace.core.errors import DTypeError, ShapeError
 from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor
+from vktrace.ops.elementwise import convert
 
 __all__ = ["ravel_pytree"]
 
@@ -35,7 +36,9 @@ def ravel_pytree(pytree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
         if is_mixed and vector.dtype != whole.dtype:
             raise DTypeError(f"This pytree mixes dtypes, so it needs {whole}, not {vector.type}.")
         return structure.unflatten(
-            vector[start : start + type.size].reshape(type.shape).astype((type if is_mixed else vector).dtype)
+            convert(
+                vector[start : start + type.size].reshape(type.shape), (type if is_mixed else vector).dtype
+            )
             for start, type in zip(starts, types, strict=False)
         )
 

@@ -136,6 +136,8 @@ def test_defaults_follow_the_option():
         lambda z: lax.convert_element_type(z, float),
         lambda z: z.real.at[0].set(z[1]),
         lambda z: z.sum(dtype=float),
+        lambda z: jnp.dot(z, z, preferred_element_type=jnp.float32),
+        lambda z: lax.dot(z, z, preferred_element_type=jnp.float32),
         lambda z: jnp.full_like(z.real, 1j),
         lambda z: jnp.pad(z.real, 1, constant_values=1j),
     ],
@@ -143,3 +145,9 @@ def test_defaults_follow_the_option():
 def test_losing_an_imaginary_part_warns(cast):
     with pytest.warns(np.exceptions.ComplexWarning, match="discards the imaginary part"):
         vktrace.eval_shape(cast, np.ones(3, np.complex64))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_real_leaf_comes_back_from_a_complex_vector_without_a_warning():
+    flat, unravel = vktrace.flatten_util.ravel_pytree((np.array([1j]), np.array([0.1])))
+    assert [x.tolist() for x in unravel(flat)] == [[1j], [0.1]]

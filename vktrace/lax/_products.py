@@ -12,7 +12,7 @@ from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.ops.elementwise import convert
 from vktrace.ops.matmul import contract
-from vktrace.ops.promotion import ArrayLike, DTypeLike, many_axes, promote
+from vktrace.ops.promotion import ArrayLike, DTypeLike, many_axes, promote, warn_if_imaginary_part_is_lost
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 
@@ -26,7 +26,9 @@ class Precision(enum.Enum):
 
 
 def result_dtype(operand: Tensor, preferred: DTypeLike) -> np.dtype:
-    return operand.dtype if preferred is None else dtypes.canonical(preferred)
+    dtype = operand.dtype if preferred is None else dtypes.canonical(preferred)
+    warn_if_imaginary_part_is_lost(operand.dtype, dtype)
+    return dtype
 
 
 @fused("lhs", "rhs")

@@ -7,7 +7,7 @@ from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
 from vktrace.numpy._options import dtype_or
 from vktrace.ops import matmul, views
-from vktrace.ops.promotion import DTypeLike, cast
+from vktrace.ops.promotion import DTypeLike, cast, warn_if_imaginary_part_is_lost
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 
@@ -18,6 +18,7 @@ def contract(
     """`ops.matmul.contract` for operands of any one dtype, with a user's `dtype`."""
     weak = a.weak_type and b.weak_type and dtype is None
     dtype = dtype_or(dtype, a.dtype)
+    warn_if_imaginary_part_is_lost(a.dtype, dtype)
     if a.dtype == dtypes.BOOL:
         return cast(
             contract(cast(a, dtypes.INT32), cast(b, dtypes.INT32), summed, batch, None, precision), dtype
