@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,7 +97,7 @@ def _nearest(image: Tensor, axis: int, new: int) -> Tensor:
 def _resize(image: ArrayLike, shape: Shape, method: ResizeMethod, antialias: bool, precision: Any) -> Tensor:
     x = as_tensor(image) if method is ResizeMethod.NEAREST else floating(image)
     dtype = x.dtype
-    if not math.prod(shape):
+    if 0 in shape:
         return views.zeros(x.type.with_shape(shape))
     changed = [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]]
     # Axes that shrink go first, which leaves the others less to do.
@@ -129,7 +128,7 @@ def resize(
     [0.0, 1.0, 3.0, 4.0]
     """
     given, lengths = type_of(image), as_shape(shape)
-    if len(lengths) != given.ndim or any(n < 0 for n in lengths) or (math.prod(lengths) and not given.size):
+    if len(lengths) != given.ndim or any(n < 0 for n in lengths) or (all(lengths) and not given.size):
         hint = (
             "give a length for every axis, batches and channels too." if len(lengths) < given.ndim else None
         )

@@ -118,8 +118,8 @@ def custom_root(
     ...     def newton(f, x):
     ...         return lax.while_loop(lambda x: abs(f(x)) > 1e-5, lambda x: x - f(x) / (2 * x), x)
     ...     return lax.custom_root(lambda x: x * x - a, 1.0, newton, lambda g, y: y / g(1.0))
-    >>> round(float(vktrace.grad(square_root)(4.0)), 4)
-    0.25
+    >>> print(f"{vktrace.grad(square_root)(4.0):.4f}")
+    0.2500
     """
     check_callable("custom_root", f, solve, tangent_solve)
     problem = _Problem("custom_root", "initial_guess", initial_guess)

@@ -54,11 +54,11 @@ class _Butterfly:
 
     def _of_odd_length(self, xs: Sequence[str]) -> list[str]:
         """Frequencies k and -k have the same cosines, and opposite sines."""
-        steps = np.arange(1, len(xs) // 2 + 1)
+        steps = range(1, len(xs) // 2 + 1)
         sums, differences = ([self._let(f"{xs[j]} {sign} {xs[-j]}") for j in steps] for sign in "+-")
         results = [self._let(" + ".join([xs[0], *sums]))] * len(xs)
         for k in steps:
-            roots = fourier.unit_roots(k * steps, len(xs))
+            roots = fourier.unit_roots(k * np.array(steps), len(xs))
             cosines = self._let(f"{xs[0]} + {self._weighted(roots.real, sums)}")
             sines = self._let(f"times_minus_i({self._weighted(-roots.imag, differences)})")
             results[k], results[-k] = self._let(f"{cosines} + {sines}"), self._let(f"{cosines} - {sines}")
@@ -83,7 +83,7 @@ def _pass(radix: int, span: int, dtype: np.dtype, loads: bool, stores: bool, is_
     )
 
 
-def _steps(points: int, dtype: np.dtype, loads_across: bool, stores_across: bool, run: int) -> dict[str, str]:
+def _steps(points: int, dtype: np.dtype, loads_across: bool, stores_across: bool, run: int) -> dict[str, Any]:
     """The first pass loads for itself, and the last stores, if `run` neighbours then touch neighbours."""
     passes = fourier.passes(points)
     loads = loads_across or points // passes[0][0] >= run
