@@ -9,8 +9,8 @@ import vktrace
 from tests.compiler.fuzzing.cases import check_case, compile_case
 from tests.compiler.fuzzing.foreign import unrecognised
 from vktrace.core import reference
-from vktrace.core.dtypes import FLOAT32, FLOAT64, HALVES
-from vktrace.core.graph import remove_dead_nodes, uses, with_subgraphs
+from vktrace.core.dtypes import COMPLEX, FLOAT32, FLOAT64, HALVES
+from vktrace.core.graph import has_dtypes, remove_dead_nodes, uses, with_subgraphs
 from vktrace.core.options import exact_dtypes, overridden
 from vktrace.core.primitive import PRIMITIVES, constant, literal
 from vktrace.core.tracing import trace
@@ -42,7 +42,7 @@ def _doubled(graph):
 
 
 def can_double(case):
-    return not uses(case.graph, _ONLY_SINGLE)
+    return not uses(case.graph, _ONLY_SINGLE) and not has_dtypes(case.graph, COMPLEX)
 
 
 def doubled(case):
