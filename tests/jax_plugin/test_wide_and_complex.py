@@ -12,7 +12,7 @@ from jax import lax
 import vktrace
 from tests.compiler.fuzzing.targets import RICHEST
 from tests.jax_plugin.both_ways import translated
-from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, joined, numbers, run_function
+from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, joined, numbers, run_function, run_text
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.core import options
 from vktrace.jax_plugin._translation.registry import OPERATIONS
@@ -88,6 +88,13 @@ def test_operations_that_jax_does_not_write(rng):
         rng.standard_normal(2),
         tolerance=1e-14,
     )
+
+
+def test_the_bits_of_complex_numbers_as_narrower_ones(rng):
+    body = """%0 = stablehlo.bitcast_convert %a : ([3xcomplex<f64>]) -> [3x2xcomplex<f32>]
+        return %0 : [3x2xcomplex<f32>]"""
+    narrow = numbers(rng, "complex64", 3, 2)
+    np.testing.assert_array_equal(run_text("vulkan", body, narrow.view(np.complex128)[:, 0])[0], narrow)
 
 
 def test_a_fused_multiply_add_of_float64_rounds_once(rng):
