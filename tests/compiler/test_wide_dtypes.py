@@ -30,6 +30,7 @@ from vktrace.core.primitive import Primitive
 from vktrace.errors import UnsupportedError
 from vktrace.ops import elementwise as ew
 from vktrace.ops.ordering import after
+from vktrace.runtime.vulkan.report import describe
 
 COUNT = int(os.environ.get("WIDE_GRAPHS", "2"))
 IS_THOROUGH = COUNT > 100
@@ -151,6 +152,15 @@ def test_a_device_without_float64_refuses(x64, function, dtype):
         UnsupportedError, match=r"(?s)has no float64 \(Vulkan's shaderFloat64\).*jax_enable_x64"
     ):
         compile_graph(graph, replace(RICHEST, float64=False))
+
+
+def test_info_says_whether_a_device_has_float64(device):
+    def said(target):
+        bare = replace(device.capabilities, offered=frozenset(), usable=frozenset())
+        return describe(device.adapter, bare, target, device.settings)["float64"]
+
+    assert said(RICHEST) == "yes"
+    assert said(replace(RICHEST, float64=False)) == "no: the device or its driver lacks this"
 
 
 def test_complex64_needs_no_float64():

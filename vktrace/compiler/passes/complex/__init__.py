@@ -1,7 +1,7 @@
 """Turns complex numbers into pairs of real ones, so that no later pass knows of them.
 
-While it traces, every complex value is the result of a `complex` node, and asking for a part gives that node's
-operand. Those nodes die, except where a result or a callback needs the parts interleaved in memory.
+While it traces, every complex value is the result of a `complex` node, and asking for a part gives that
+node's operand. Those nodes die, except where a result or a callback needs the parts interleaved in memory.
 
     functions   formulas for each elementwise function
     arrays      products, folds, sorts and scatters
