@@ -111,9 +111,8 @@ def test_minimal_limits_are_vulkans_minimums(open_device, monkeypatch):
     monkeypatch.setenv("VKTRACE_LIMITS", "minimal")
     settings = Settings.from_environment()
     assert settings.minimal and settings.non_coherent
-    assert open_device(minimal=True, matmul="").target == Target(
-        int64=open_device(minimal=False).target.int64
-    )
+    full = open_device(minimal=False).target
+    assert open_device(minimal=True, matmul="").target == Target(int64=full.int64, float64=full.float64)
 
 
 def test_a_matmul_tier_can_be_forced_only_where_it_exists(open_device):

@@ -118,7 +118,7 @@ divide: Elementwise = elementwise(
     jvp=(lambda tangent, out, x, y: divide(tangent, y), lambda tangent, out, x, y: -tangent * (out / y)),
     cost=4,
 )
-remainder = elementwise(
+remainder: Elementwise = elementwise(
     "remainder",
     dtypes=REAL_NUMBERS,
     numpy=np.fmod,

@@ -79,7 +79,8 @@ def eigvalsh(a: ArrayLike, UPLO: str | None = "L", *, symmetrize_input: bool = T
 @fused("a")
 def eig(a: ArrayLike) -> EigResult:
     """The complex eigenvalues and right eigenvectors of any square matrix. It runs on the host."""
-    return EigResult(*linalg.eig(*as_matrices("eig", a, is_square=True)[0]))
+    (a,), _ = as_matrices("eig", a, is_square=True)
+    return EigResult(*linalg.eig(a))
 
 
 @fused("a")

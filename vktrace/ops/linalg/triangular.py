@@ -189,7 +189,7 @@ def _lu_solve_vjp(operands: Sequence[Tensor], active: Sequence[bool], is_transpo
 lu_solve_p: Primitive = Primitive(
     "lu_solve",
     infer=_lu_solve_type,
-    expand=lambda a, *others, is_transposed: solve_factored(*others, is_transposed=is_transposed),
+    expand=lambda a, packed, order, b, is_transposed: solve_factored(packed, order, b, is_transposed),
     has_kernel=True,
     joint_jvp=_lu_solve_jvp,
     joint_vjp=_lu_solve_vjp,

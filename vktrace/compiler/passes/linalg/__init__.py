@@ -47,18 +47,19 @@ def _eig(target: Target, a: Tensor, has_vectors: bool) -> list[Tensor]:
     )
 
 
+_FOR_ONE_BATCH_AXIS: dict[Primitive, Rule] = {
+    triangular.solve_lower: elimination.solve_lower,
+    triangular.cholesky: elimination.cholesky,
+    triangular.lu_p: elimination.lu,
+    triangular.lu_solve_p: elimination.lu_solve,
+    orthogonal.householder_p: reflections.householder,
+    orthogonal.qr_p: lambda target, a, is_full: orthogonal.qr_by_reflections(a, is_full),
+    orthogonal.reflect_p: reflections.reflect,
+    spectral.eigh_p: spectra.eigh,
+    spectral.svd_p: spectra.svd,
+    spectral.eig_p: _eig,
+}
 ALGORITHMS: dict[Primitive, Rule] = {
     primitive: functools.partial(_with_one_batch_axis, primitive, algorithm)
-    for primitive, algorithm in {
-        triangular.solve_lower: elimination.solve_lower,
-        triangular.cholesky: elimination.cholesky,
-        triangular.lu_p: elimination.lu,
-        triangular.lu_solve_p: elimination.lu_solve,
-        orthogonal.householder_p: reflections.householder,
-        orthogonal.qr_p: lambda target, a, is_full: orthogonal.qr_by_reflections(a, is_full),
-        orthogonal.reflect_p: reflections.reflect,
-        spectral.eigh_p: spectra.eigh,
-        spectral.svd_p: spectra.svd,
-        spectral.eig_p: _eig,
-    }.items()
+    for primitive, algorithm in _FOR_ONE_BATCH_AXIS.items()
 }
