@@ -39,7 +39,7 @@ def _at_the_ends(dtype, matrices):
 
 
 def general(rng, dtype, rows, columns, is_regular=False):
-    """Random, ill-conditioned, with equal and clustered singular values, and unless `is_regular`, of low rank."""
+    """Random, ill-conditioned, with equal or clustered values, and unless `is_regular`, of low rank."""
     depth = min(rows, columns)
     made = [
         _basis(rng, dtype, rows, depth) * values @ adjoint(_basis(rng, dtype, columns, depth))
@@ -163,6 +163,6 @@ def assert_near_lapack(name, operands, results):
     eps = np.finfo(operands[0].dtype).eps
     for kind, errors in ours.items():
         ratios = errors / np.maximum(theirs[kind], eps)
-        report = f"{kind}: {errors.max() / eps:.1f} eps, and {ratios.max():.1f} times LAPACK's for matrix {ratios.argmax()}"
+        report = f"{kind}: {errors.max() / eps:.1f} eps; {ratios.max():.1f} x LAPACK's at {ratios.argmax()}"
         print(report)
         assert (ratios <= 10).all(), report

@@ -1,4 +1,4 @@
-"""The public functions against JAX's, and their derivatives against finite differences, on the NumPy device."""
+"""The public functions against JAX's, and their derivatives against finite differences."""
 
 import jax
 import jax.scipy.linalg
@@ -35,20 +35,23 @@ def on_numpy():
     [
         "la.cholesky(h), la.cholesky(h, upper=True), sl.cholesky(h), ll.cholesky(h)",
         "la.qr(tall), la.qr(tall.T, 'complete'), la.qr(z, 'raw'), la.qr(tall, 'r'), ll.qr(tall)",
-        "la.eigvalsh(z, 'U', symmetrize_input=False), la.svdvals(z), la.svd(h, hermitian=True)[1], ll.eigh(h)[1]",
-        "abs(la.svd(z[0, :3], False)[2]), abs(ll.svd(z[0, :3], full_matrices=False)[0]), ll.svd(a, compute_uv=False)",
+        "la.eigvalsh(z, 'U', symmetrize_input=False), la.svdvals(z)",
+        "la.svd(h, hermitian=True)[1], ll.eigh(h)[1], ll.svd(a, compute_uv=False)",
+        "abs(la.svd(z[0, :3], False)[2]), abs(ll.svd(z[0, :3], full_matrices=False)[0])",
         "la.solve(a, v), la.solve(a[0], b), la.solve(z, b), la.inv(z), la.matrix_power(a, -2)",
         "la.det(z), la.det(a[:, :3, :3]), la.slogdet(z), la.slogdet(a), la.det(np.arange(4).reshape(2, 2))",
         "la.pinv(tall), la.pinv(z, 0.3), la.lstsq(tall, y), la.lstsq(tall.T, tall[:4])[::2]",
         "la.matrix_rank(tall), la.matrix_rank(v), la.matrix_rank(b @ b.mT), la.matrix_rank(a, tol=1.5)",
         "la.cond(a), la.cond(a, 1), la.norm(z, 'nuc', (2, 1), True), la.norm(tall, -2), la.norm(z)",
         "la.tensorinv(tall[:4].reshape(2, 2, 4)), la.tensorsolve(tall[:4].reshape(4, 2, 2), y[:4])",
-        "np.polyfit(y, tall, 2), np.polyfit(y, y**3, 2, full=True), np.polyfit(y, tall, 1, cov=True, w=abs(y))",
+        "np.polyfit(y, tall, 2), np.polyfit(y, y**3, 2, full=True)",
+        "np.polyfit(y, tall, 1, cov=True, w=abs(y))",
         "np.poly(a[0]), np.sort(np.roots(np.pad(v, 1), strip_zeros=False).real), np.sort(la.eigvals(a).real)",
         "sl.solve_triangular(a, b, 1), sl.solve_triangular(z[0], v, 'C', lower=True, unit_diagonal=True)",
-        "ll.triangular_solve(z, z[:, :2], lower=True, transpose_a=True), ll.triangular_solve(a, b, left_side=True)",
-        "sl.cho_solve(sl.cho_factor(h), b), sl.cho_solve(sl.cho_factor(h[0], True), v), sl.solve(h, b, assume_a='pos')",
-        "sl.lu_factor(z), sl.lu_solve(sl.lu_factor(z), b, 2), sl.lu_solve(sl.lu_factor(a[0]), v), ll.lu(tall)",
+        "ll.triangular_solve(z, z[:, :2], lower=True, transpose_a=True)",
+        "ll.triangular_solve(a, b, left_side=True), sl.solve(h, b, assume_a='pos'), ll.lu(tall)",
+        "sl.cho_solve(sl.cho_factor(h), b), sl.cho_solve(sl.cho_factor(h[0], True), v)",
+        "sl.lu_factor(z), sl.lu_solve(sl.lu_factor(z), b, 2), sl.lu_solve(sl.lu_factor(a[0]), v)",
         "sl.expm(3 * z[0]), sl.expm(a[0] * 1e6), sl.block_diag(tall, v, 2.0), sl.block_diag()",
         "lib.grad(lambda a: la.det(a).sum())(a.at[:, 4].set(0))",
         "lib.vmap(la.solve, (None, 2))(a, b[..., None]), lib.vmap(la.qr, 2)(z)",

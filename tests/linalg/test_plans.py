@@ -1,4 +1,4 @@
-"""How many kernels the decompositions come to on a large GPU, and that some program reaches all of their code."""
+"""How many kernels the decompositions come to on a large GPU, and that all their code is reached."""
 
 from dataclasses import replace
 

@@ -26,7 +26,7 @@ def eigh(
 
 @fused("x")
 def lu(x: ArrayLike) -> tuple[Tensor, Tensor, Tensor]:
-    """Both triangles in one matrix, the row that each step swapped in, and the order of the rows in the end."""
+    """Both triangles in one matrix, the row that each step swapped in, and the rows' final order."""
     (x,), rounded = as_matrices("lu", x)
     packed, pivots, order = linalg.lu(x)
     return rounded(packed), pivots, order

@@ -177,7 +177,7 @@ def _roots(p: Tensor) -> Tensor:
 
 
 def roots(p: ArrayLike, *, strip_zeros: bool = True) -> Tensor:
-    """The complex roots, which the host finds. Under `jit`, pass `strip_zeros=False`: leading zeros then give NaN."""
+    """The complex roots, found on the host. `jit` needs `strip_zeros=False`: leading zeros then give NaN."""
     p = atleast_1d(floating(p))
     check_rank("roots", p, 1, 1)
     p = trim_zeros(p, "f") if strip_zeros else p

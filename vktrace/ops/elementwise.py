@@ -155,7 +155,7 @@ def _rounding(name: str, numpy: np.ufunc, built_in: str) -> Elementwise:
 
 floor = _rounding("floor", np.floor, "floor")
 ceil = _rounding("ceil", np.ceil, "ceil")
-round_even = _rounding("round_even", np.rint, "roundEven")
+round_even: Elementwise = _rounding("round_even", np.rint, "roundEven")
 
 
 def _share(tangent: Tensor, out: Tensor, own: Tensor, other: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The common part of `jax.scipy`: linear algebra, special functions, the normal distribution and convolution."""
+"""The common part of `jax.scipy`: solvers, special functions, the normal distribution and convolution."""
 
 from vktrace.scipy import linalg, signal, special, stats
 

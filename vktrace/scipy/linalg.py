@@ -51,7 +51,7 @@ def solve_triangular(
     debug: Any = None,
     check_finite: bool = True,
 ) -> Tensor:
-    """The `x` for which one triangle of `a`, times `x`, is `b`. `trans` 1 transposes `a`, and 2 conjugates it too."""
+    """Solves `a @ x = b` for one triangle of `a`. `trans` 1 transposes it, and 2 conjugates it too."""
     (a, b), rounded = as_matrices("solve_triangular", a, b, is_square=True)
     way = _transposition("solve_triangular", trans)
     solver = functools.partial(
@@ -125,7 +125,7 @@ def lu_solve(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Tensor:
-    """Solves a system, given `lu_factor`'s results. `trans` 1 transposes its matrix, and 2 conjugates it too."""
+    """Solves with `lu_factor`'s results. `trans` 1 transposes the matrix, and 2 conjugates it too."""
     (packed, b), rounded = as_matrices("lu_solve", lu_and_piv[0], b, is_square=True)
     pivots, way = as_index("lu_solve", lu_and_piv[1]), _transposition("lu_solve", trans)
     if pivots.shape != packed.shape[:-1]:

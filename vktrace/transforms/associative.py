@@ -130,7 +130,7 @@ class _Steps:
 
 
 def _recurrence(matrix: Matrix, terms: Sequence[Tangent], axis: int, reverse: bool) -> list[Tangent]:
-    """Solves `z[t] = matrix[t] @ z[t - 1] + terms[t]` in 32 bits or more, leaving out all that is plainly zero."""
+    """Solves `z[t] = matrix[t] @ z[t - 1] + terms[t]` in 32 bits or more, without what is plainly zero."""
     # The product of many steps has an entry wherever a path leads from the column to the row.
     entries = set(matrix)
     for middle in range(len(terms)):
@@ -183,7 +183,7 @@ def _where_first(steps: _Steps, firsts: Sequence[Tangent], others: Sequence[Tang
 
 
 def _rounds_if_complex(xs: Sequence[Tensor], operator: Graph, **params: Any) -> Graph | None:
-    """A step that takes conjugates has no single slope, so complex scans are differentiated as they expand."""
+    """A step that takes conjugates has no single slope, so a complex scan is differentiated in rounds."""
     if not has_dtypes(operator, dtypes.COMPLEX):
         return None
     return trace(lambda *own: _expand(*own, operator=operator, **params), [x.type for x in xs]).graph

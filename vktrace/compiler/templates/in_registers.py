@@ -1,4 +1,4 @@
-"""The template in which each invocation runs a whole graph of scalars, such as one that factors a tiny matrix."""
+"""The template in which each invocation runs a whole graph of scalars, as for a tiny matrix."""
 
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader

@@ -1,4 +1,4 @@
-"""The functions of `jax.numpy.linalg`. A matrix that cannot be decomposed gives NaN or infinity, as in JAX."""
+"""The functions of `jax.numpy.linalg`. A matrix that cannot be decomposed gives NaN or infinity."""
 
 import itertools
 import operator

@@ -63,7 +63,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
 
 @fused("a")
 def eigh(a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True) -> EighResult:
-    """The rising eigenvalues of a Hermitian matrix, and its eigenvectors as columns. Their signs are arbitrary."""
+    """The rising eigenvalues of a Hermitian matrix, and its eigenvectors as columns, of either sign."""
     check_choice("eigh", "UPLO", UPLO, (None, "L", "U"))
     (a,), rounded = as_matrices("eigh", a, is_square=True)
     a = hermitian_part(a) if symmetrize_input else adjoint(a) if UPLO == "U" else a

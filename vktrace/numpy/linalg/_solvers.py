@@ -64,8 +64,7 @@ def _det(a: Tensor) -> Tensor:
 
 @_det.defjvp
 def _det_jvp(primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The slope is `det * inverse`, which is accurate even where the inverse is not. So a pivot of zero may be
-    replaced by a negligible one."""
+    """`det * inverse` is accurate even where the inverse is not, so a negligible pivot may replace a zero."""
     packed, pivots, order = linalg.lu(*primals)
     size = ew.stop_gradient(abs(packed).max((-2, -1), keepdims=True, initial=0))
     nudge = float(np.finfo(packed.dtype).eps) * where(size == 0, 1, size)
@@ -168,7 +167,7 @@ def _lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike) -> tuple[Tensor, Tensor
 def lstsq(
     a: ArrayLike, b: ArrayLike, rcond: float | None = None, *, numpy_resid: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The shortest `x` that brings `a @ x` nearest to `b`, the squared misses, the rank and the singular values.
+    """The shortest `x` with `a @ x` nearest to `b`, the squared misses, the rank and the singular values.
 
     With `numpy_resid`, which cannot be jitted, the misses are empty unless `a` is tall and has full rank.
     """

@@ -41,7 +41,7 @@ def solve_broadcast(
     if batch is None or sides.shape[-2:-1] != a.shape[-1:]:
         raise ShapeError(
             f"{operation} cannot solve {a.type} for {b.type}.\n"
-            f"The right side must be [{a.shape[-1]}] or [..., {a.shape[-1]}, k], with a batch that broadcasts."
+            f"The right side needs [{a.shape[-1]}] or [..., {a.shape[-1]}, k], with a batch that broadcasts."
         )
     if rank:
         stretched = (views.broadcast_to(x, batch + x.shape[rank:]) for x in factors)

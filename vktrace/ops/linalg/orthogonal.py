@@ -48,7 +48,7 @@ def _reflect_type(packed: ArrayType, taus: ArrayType, c: ArrayType, is_transpose
 
 
 def reflect_at_once(packed: Tensor, taus: Tensor, c: Tensor, is_transposed: bool) -> Tensor:
-    """Each v is taken from c with a weight that depends on the earlier weights, which a triangular solve finds."""
+    """Each v is taken from c with a weight that depends on the earlier ones: a triangular solve."""
     vectors, taus = matrices.unit_lower(packed), (conj(taus) if is_transposed else taus)[..., None]
     overlaps, shares = (taus * product(adjoint(vectors), x) for x in (vectors, c))
     return c - product(vectors, solve_triangular(overlaps, shares, lower=is_transposed, is_unit=True))

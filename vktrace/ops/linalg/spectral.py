@@ -35,7 +35,7 @@ def _eigh_jvp(operands: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
     return [values, vectors], [real(matrices.diagonal(inner)), product(vectors, mixing)]
 
 
-# a -> (rising eigenvalues, orthonormal eigenvectors as columns), for the Hermitian matrix with a's lower triangle.
+# a -> (rising eigenvalues, orthonormal eigenvectors as columns), from a Hermitian a's lower triangle.
 eigh_p: Primitive = Primitive(
     "eigh",
     infer=lambda a: [

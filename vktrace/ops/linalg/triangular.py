@@ -39,7 +39,7 @@ def _solve_lower_vjp(operands: Sequence[Tensor], active: Sequence[bool], is_unit
     return [x], pullback
 
 
-# The x for which a @ x is b. It reads only the lower triangle, and with `is_unit` takes the diagonal for ones.
+# The x for which a @ x is b. It reads only the lower triangle, and `is_unit` puts ones on the diagonal.
 solve_lower: Primitive = Primitive(
     "solve_lower",
     infer=lambda a, b, is_unit: solution_type(
@@ -122,7 +122,7 @@ def _lu_numpy(given: np.ndarray) -> list[np.ndarray]:
 
 
 def _lu_jvp(operands: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
-    """inverse(l) @ tangent @ inverse(u) holds both slopes. Ones on the diagonal make both triangles square."""
+    """inverse(l) @ tangent @ inverse(u) holds both slopes. Ones on the diagonal make l and u square."""
     packed, _, order = results = lu(operands[0])
     (rows, columns), depth = packed.shape[-2:], min(packed.shape[-2:])
     left = matrices.unit_lower(views.grow(packed[..., :depth], rows, rows))
@@ -137,7 +137,7 @@ def _lu_jvp(operands: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
     ]
 
 
-# a -> (l and u in one matrix, the row that each step swapped in, the order of rows that l @ u has), as LAPACK's.
+# a -> (l and u in one matrix, the row that each step swapped in, the order of rows that l @ u has).
 lu_p: Primitive = Primitive(
     "lu", infer=_lu_types, numpy=_lu_numpy, joint_jvp=_lu_jvp, joint_batch=matrices.for_each_matrix("lu")
 )
@@ -184,8 +184,8 @@ def _lu_solve_vjp(operands: Sequence[Tensor], active: Sequence[bool], is_transpo
     return [x], pullback
 
 
-# The x for which a @ x, or a.mT @ x, is b. `packed` and `order` are what `lu` gives for a. Derivatives of every
-# order use those again, and do not pass through them.
+# The x for which a @ x, or a.mT @ x, is b. `packed` and `order` are what `lu` gives for a. Derivatives of
+# every order use those again, and do not pass through them.
 lu_solve_p: Primitive = Primitive(
     "lu_solve",
     infer=_lu_solve_type,

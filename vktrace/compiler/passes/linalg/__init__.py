@@ -1,7 +1,8 @@
 """The algorithms behind ops/linalg/, as traced code for real and complex numbers alike.
 
-Each has three sizes. A tiny matrix is scalars in one invocation's registers. A panel of up to 64 columns is a loop
-over them, which `whole_loops` gives a workgroup if it fits. Anything wider is halved, with products in between.
+Each has three sizes. A tiny matrix is scalars in one invocation's registers. A panel of up to 64 columns is
+a loop over them, which `whole_loops` gives a workgroup if it fits. Anything wider is halved, with products in
+between.
 
     tiny, rotations       matrices in registers
     steps                 what the loops share

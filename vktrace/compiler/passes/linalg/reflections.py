@@ -1,4 +1,4 @@
-"""Householder's reflections: the QR decomposition, and the reduction of a Hermitian matrix to three diagonals."""
+"""Householder's reflections: QR, and the reduction of a Hermitian matrix to three diagonals."""
 
 from vktrace.compiler.passes.linalg import tiny
 from vktrace.compiler.passes.linalg.steps import (
@@ -64,7 +64,7 @@ def _factor_panel(a: Tensor) -> list[Tensor]:
 
 
 def tridiagonal(a: Tensor) -> list[Tensor]:
-    """The real diagonal and the one below it, and the reflections of all rows but the first that lead there."""
+    """The real diagonal, the one below it, and the reflections that lead there. They skip the first row."""
     (batch, order, _), (rows, columns) = a.shape, numbers(a)
 
     def step(k: Tensor, a: Tensor, taus: Tensor) -> list[Tensor]:

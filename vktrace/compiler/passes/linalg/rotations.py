@@ -41,7 +41,7 @@ def _rotation(first: Tensor, second: Tensor, coupling: Tensor) -> _Rotation:
 
 
 def _pairs(order: int, dtype: np.dtype) -> Iterator[tuple[int, ...]]:
-    """Convergence is quadratic, so a fixed number of sweeps does for any matrix, and float64 takes one more."""
+    """Convergence is quadratic, so a fixed number of sweeps is enough. float64 takes one more."""
     sweeps = 2 if order == 2 else order + 2 + (dtypes.real_of(dtype) == dtypes.FLOAT64)
     return itertools.chain(*(itertools.combinations(range(order), 2) for _ in range(sweeps)))
 
@@ -82,7 +82,7 @@ def eigh(a: Matrix) -> list[Any]:
 
 
 def svd(a: Matrix, is_full: bool) -> list[Any]:
-    """Rotations make the columns orthogonal. Reflections then give their directions, even of those that vanish."""
+    """Rotations make the columns orthogonal. Reflections then give a direction even to those that vanish."""
     height, width, like = len(a), len(a[0]), a[0][0]
     a, unit, is_finite = _normalised(a)
     # Each line is a column of the matrix, and then the right vector that makes it.

@@ -2,7 +2,7 @@
 
 The matrix is torn into single elements. Each round joins neighbouring blocks, whose eigenvalues become the
 *poles* p of `diag(p) + rho z z^T`. That has one eigenvalue between every two poles, where
-`1 / rho + sum(z^2 / (p - x))` is zero. Gu and Eisenstat's correction of z (1994) keeps the vectors orthogonal.
+`1 / rho + sum(z^2 / (p - x))` is zero. Gu and Eisenstat's new z (1994) keeps the vectors orthogonal.
 
 LAPACK sets equal poles and vanishing z aside, one at a time. Here they are moved apart and away from zero
 instead, by far less than a rounding error. So all elements take the same steps, and a fixed number of them.
@@ -21,7 +21,7 @@ from vktrace.ops.linalg import matrices
 from vktrace.ops.promotion import choose
 from vktrace.ops.reductions import cumulative_max
 
-# A root may lie 2^-130 of the matrix's size from its pole. With this size, float32 can still hold that distance.
+# A root may lie 2^-130 of the matrix's size from its pole. At this size, float32 still holds that.
 SIZE = 2.0**40
 
 

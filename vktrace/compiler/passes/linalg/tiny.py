@@ -1,4 +1,4 @@
-"""Decompositions of matrices that are lists of scalars. `for_each` runs one in each invocation's registers."""
+"""Decompositions of matrices that are lists of scalars. `for_each` runs one in each invocation."""
 
 import functools
 import math
@@ -111,7 +111,7 @@ def cholesky(a: Matrix) -> list[Matrix]:
 
 
 def _eliminate(lines: Matrix, steps: int, width: int) -> Vector:
-    """Gauss's elimination in place, on the first `width` columns. Swaps move whole lines. Returns the pivots."""
+    """Eliminates in place, in the first `width` columns. Swaps move whole lines. Returns the pivots."""
     pivots = []
     for k in range(steps):
         best, pivot = size_of(lines[k][k]), as_tensor(np.int32(k))
