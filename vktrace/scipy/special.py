@@ -165,6 +165,7 @@ def factorial(n: ArrayLike, exact: bool = False) -> Tensor:
     if exact:
         raise UnsupportedError("factorial has no exact form.", "use `math.factorial` on Python integers.")
     n = floating(n)
+    check_real("factorial", n.type)
     return like(jnp.where(n < 0, 0, gamma(jnp.where(n < 0, 0, widened(n)) + 1)), n)
 
 
