@@ -9,6 +9,8 @@ from tests.compiler.fuzzing.reach import PASSES, TEMPLATES, Unreached
 from tests.compiler.fuzzing.targets import RICHEST
 from tests.compiler.fuzzing.training import DEPTHWISE
 
+pytestmark = pytest.mark.slow
+
 # Together they reach what the directed programs leave.
 REACHING_SEEDS = [
     *(0, 3, 10, 12, 15, 18, 20, 21, 27, 39, 42, 56, 62, 63, 64, 70, 83, 84, 94, 106),

@@ -64,7 +64,7 @@ def test_the_bundled_digits_reach_93_percent(example, device, tmp_path):
     check_training(example, device, tmp_path, run_example(tmp_path), example.bundled_digits()[1], 0.93)
 
 
-@pytest.mark.training
+@pytest.mark.slow
 @pytest.mark.skipif(not FULL_SET.is_dir(), reason="MNIST_DIR does not name the full set")
 def test_the_full_set_reaches_97_5_percent(example, device, tmp_path):
     test = example.read_digits(FULL_SET, "t10k")

@@ -62,7 +62,7 @@ def test_the_flax_example_takes_the_steps_that_the_cpu_does(on_both):
     assert_allclose(actual, expected, rtol=1e-3)
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_the_flax_example_learns_as_a_script(device):
     environment = {**os.environ, "JAX_PLATFORMS": "vulkan", "PYTHONPATH": PYTHON_PATH, "MNIST_DIR": ""}
     command = [sys.executable, ROOT / "examples" / "flax_mnist.py", "--steps", "60"]
@@ -71,6 +71,7 @@ def test_the_flax_example_learns_as_a_script(device):
     assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) > 88
 
 
+@pytest.mark.slow
 def test_the_numpyro_example_finds_the_posterior_that_the_cpu_does(on_both):
     regression = example("numpyro_regression")
     point = {"slope": 1.0, "noise": 0.7, "spread": 1.2, "offset": np.linspace(-1, 1, regression.GROUPS)}
