@@ -55,6 +55,7 @@ def test_the_examples_are_plain_jax(name):
     assert "vktrace" not in (ROOT / "examples" / f"{name}.py").read_text()
 
 
+@pytest.mark.slow
 def test_the_flax_example_takes_the_steps_that_the_cpu_does(on_both):
     flax_mnist = example("flax_mnist")
     training, _ = flax_mnist.load_digits(None)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.paths import ROOT
 
 CASES = """
@@ -51,6 +53,7 @@ class Cases(unittest.TestCase):
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_outcome_is_counted_against_the_cpu(tmp_path, monkeypatch):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "small_test.py").write_text(CASES)
