@@ -20,8 +20,8 @@ _SHADERC_NAMES = {
     "darwin": ("libshaderc_shared.1.dylib", "libshaderc_shared.dylib", "libshaderc.dylib"),
 }.get(sys.platform, ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.so"))
 _HEADER_WORDS = 5
-# An OpExecutionMode of four words, less the second, which names the entry point.
-_PRESERVE_NAN_IN_FLOAT32 = (4 << 16 | 16, 4461, 32)
+# An OpExecutionMode of four words: this one, the entry point, the mode and a width.
+_EXECUTION_MODE, _PRESERVE_NAN = 4 << 16 | 16, 4461
 
 
 class GlslError(DeviceError):
@@ -29,11 +29,15 @@ class GlslError(DeviceError):
 
 
 def _with_nan_preserved_in_float64(spirv: bytes) -> bytes:
-    """Repeats the module's request of SignedZeroInfNanPreserve for float32, with the other width."""
+    """Repeats the one request to preserve NaN, which may be for float16, for 32 and 64 bits."""
     words, start = array.array("I", spirv), _HEADER_WORDS
-    while (words[start], *words[start + 2 : start + 4]) != _PRESERVE_NAN_IN_FLOAT32:
-        start += words[start] >> 16
-    words[start:start] = array.array("I", [*words[start : start + 3], 64])
+    while start < len(words):
+        request = words[start : start + (words[start] >> 16)]
+        if request[0] == _EXECUTION_MODE and request[2] == _PRESERVE_NAN:
+            added = (word for width in (32, 64) if width != request[3] for word in (*request[:3], width))
+            words[start:start] = array.array("I", added)
+            break
+        start += len(request)
     return words.tobytes()
 
 
