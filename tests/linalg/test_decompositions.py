@@ -117,3 +117,25 @@ def test_empty_matrices_and_batches(shape):
         vktrace.jit(lambda a: everything(jnp.linalg, a))(a), everything(np.linalg, a), strict=True
     ):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_empty_complex_results():
+    values, inverses = vktrace.jit(lambda a: (jnp.linalg.eigvals(a), jnp.linalg.inv(a * 1j)))(
+        np.zeros((0, 3, 3), F32)
+    )
+    np.testing.assert_array_equal(values, np.zeros((0, 3), C64), strict=True)
+    np.testing.assert_array_equal(inverses, np.zeros((0, 3, 3), C64), strict=True)
+
+
+def _halvings(a):
+    return vktrace.lax.while_loop(lambda c: c[0] >= 1, lambda c: (c[0] / 2, c[1] + 1), (a[0, 0], 0))[1]
+
+
+@pytest.mark.parametrize("measure", [lambda a: jnp.linalg.slogdet(a)[1], vktrace.jit(_halvings)])
+@pytest.mark.parametrize(("start", "end"), [(6, 1.5), (0.5, 0.5)])
+def test_a_loops_condition_may_hold_loops(measure, start, end):
+    def shrink(a):
+        return vktrace.lax.while_loop(lambda a: measure(a * 0.6) > 0, lambda a: a / 2, a)
+
+    a = np.eye(7, dtype=F32)
+    np.testing.assert_array_equal(vktrace.jit(shrink)(a * start), a * end)

@@ -85,6 +85,7 @@ def test_some_program_reaches_every_statement():
     programs += [
         (wider_than_a_panel, (20, 20)),
         (jnp.linalg.svd, (0, 3)),
+        (lax.linalg.lu, (3, 0)),
         (lambda a: jnp.linalg.qr(a, "raw"), (9, 20)),
     ]
     programs += [(lambda a: lax.fori_loop(0, 2, lambda _, x: jnp.fft.fft(x).real, a), (4,))]

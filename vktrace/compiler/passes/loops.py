@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from vktrace.compiler.passes.in_place import with_reads_before_updates
-from vktrace.compiler.passes.simplify import Rewrite
+from vktrace.compiler.passes.simplify import Rewrite, simplify
 from vktrace.compiler.primitives import cond_in_place, copy, empty, repeat, repeat_while
 from vktrace.core import dtypes
 from vktrace.core.graph import Graph, Node, Value, remove_dead_nodes
@@ -85,17 +85,24 @@ def _scan(
     return _bind_loop(repeat, step, flat, count=length)[1:]
 
 
+def _with_plain_loops(condition: Graph) -> Graph:
+    """The first test joins the graph around the loop, where `plain_loop` will not come by again."""
+    inlined = simplify(condition)
+    has_loop = any(node.primitive in (scan_p, while_p) for node in inlined.nodes)
+    return simplify(inlined, plain_loop) if has_loop else condition
+
+
 def _while(operands: list[Tensor], condition: Graph, body: Graph, const_count: int) -> list[Tensor]:
     """The body also tests the condition for its next run, so that the two fuse."""
 
-    def test(*values: Tensor) -> Tensor:
-        return convert(condition.apply(values)[0], dtypes.INT32)
+    def test(graph: Graph, *values: Tensor) -> Tensor:
+        return convert(graph.apply(values)[0], dtypes.INT32)
 
     def step(*flat: Tensor) -> list[Tensor]:
         carry = body.apply([*flat[:const_count], *flat[const_count + 1 :]])
-        return [test(*flat[:const_count], *carry), *carry]
+        return [test(condition, *flat[:const_count], *carry), *carry]
 
-    flat = [*operands[:const_count], test(*operands), *operands[const_count:]]
+    flat = [*operands[:const_count], test(_with_plain_loops(condition), *operands), *operands[const_count:]]
     return _bind_loop(repeat_while, step, flat)[1:]
 
 

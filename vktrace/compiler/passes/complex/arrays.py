@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from vktrace.compiler.primitives import empty
 from vktrace.core import dtypes
 from vktrace.core.primitive import Primitive, Rule
 from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
 from vktrace.ops.complex import from_parts, imag, is_complex, real
@@ -31,6 +33,11 @@ def _each_part(primitive: Primitive, *operands: Tensor, **params: Any) -> Tensor
         return primitive(*(part(x) if is_complex(x) else x for x in operands), **own)
 
     return from_parts(apply(real, "real"), apply(imag, "imag"))
+
+
+def _empty(type: ArrayType) -> Tensor:
+    part = ArrayType(type.shape, dtypes.real_of(type.dtype), type.weak_type)
+    return from_parts(empty(type=part), empty(type=part))
 
 
 def _bilinear(primitive: Primitive, z: Tensor, w: Tensor, dtype: np.dtype, **params: Any) -> Tensor:
@@ -94,6 +101,7 @@ _ALIKE_ALONG_AXES = (indexing.update_slice, reduce_sum, cumulative_sum)
 RULES: dict[Primitive, Rule] = {
     **{primitive: functools.partial(_each_part, primitive) for primitive in (*_ALIKE, *_ALIKE_ALONG_AXES)},
     **{primitive: functools.partial(_bilinear, primitive) for primitive in (matmul_p, *CONVOLUTIONS)},
+    empty: _empty,
     indexing.argsort: _argsort,
     indexing.scatter: _scatter,
 }
