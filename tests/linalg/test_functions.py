@@ -50,10 +50,13 @@ def on_numpy():
         "sl.solve_triangular(a, b, 1), sl.solve_triangular(z[0], v, 'C', lower=True, unit_diagonal=True)",
         "ll.triangular_solve(z, z[:, :2], lower=True, transpose_a=True)",
         "ll.triangular_solve(a, b, left_side=True), sl.solve(h, b, assume_a='pos'), ll.lu(tall)",
+        "sl.solve(a[:, :2, :2], tall[:2, :2]), sl.solve(a, a[0])",
         "sl.cho_solve(sl.cho_factor(h), b), sl.cho_solve(sl.cho_factor(h[0], True), v)",
         "sl.lu_factor(z), sl.lu_solve(sl.lu_factor(z), b, 2), sl.lu_solve(sl.lu_factor(a[0]), v)",
         "sl.expm(3 * z[0]), sl.expm(a[0] * 1e6), sl.block_diag(tall, v, 2.0), sl.block_diag()",
         "lib.grad(lambda a: la.det(a).sum())(a.at[:, 4].set(0))",
+        "lib.grad(lambda h: sl.solve(h, v, assume_a='pos')[0])(h[0].real)",
+        "sl.expm(np.diag(np.array([-4e5, 0]))), sl.expm(-5 * np.eye(2), max_squarings=0)",
         "lib.vmap(la.solve, (None, 2))(a, b[..., None]), lib.vmap(la.qr, 2)(z)",
         "lib.random.orthogonal(lib.random.key(0), 3, (2,), m=5)",
     ],
@@ -79,6 +82,7 @@ def test_values_and_dtypes_are_jaxs(text):
             (3, 5),
         ),
         ("la.solve(x[:, :4], x[:, 4:]), la.det(x[:, :4]), la.slogdet(x[:, :4])", (4, 6)),
+        ("sl.solve(x @ x.conj().mT + np.eye(2), x[0], assume_a='pos')", (2, 2, 3)),
         ("sl.lu_factor(x)[0], sl.lu_factor(x.T)[0]", (3, 5)),
         ("la.qr(x), la.qr(x.T)", (3, 5)),
         ("la.eigvalsh(x), abs(la.eigh(x)[1])", (4, 4)),
@@ -98,6 +102,32 @@ def test_derivatives_to_second_order(text, shape, dtype, rng):
 
 def test_the_pseudo_inverse_has_a_slope_where_singular_values_are_equal():
     check_grads(jnp.linalg.pinv, (np.eye(4, 3, dtype=F32),))
+
+
+_SINGULAR = np.array([[1, 2, 3, 4], [2, 4, 6, 8], [1, 0, 2, 1], [0, 1, 1, 3]])
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        *(_SINGULAR * 2.0**power for power in (-35, -24, 0, 35)),
+        *((_SINGULAR + np.eye(4)) * 2.0**power for power in (-40, 35)),
+        np.diag([1e8, 1, 1, 0]),
+        np.eye(4, k=1) * 1e-6,
+        np.zeros((4, 4)),
+    ],
+)
+def test_the_determinants_gradient_holds_the_cofactors_at_any_scale(a):
+    minors = [[np.delete(np.delete(a, i, 0), j, 1) for j in range(4)] for i in range(4)]
+    cofactors = np.linalg.det(minors) * (-1) ** np.add.outer(range(4), range(4))
+    found = vktrace.grad(jnp.linalg.det)(a.astype(F32))
+    np.testing.assert_allclose(found, cofactors, rtol=0, atol=1e-5 * abs(cofactors).max())
+
+
+def test_a_weak_int64_keeps_its_digits_once_64_bit_types_are_off():
+    with options.overridden("jax_enable_x64", True):
+        large = jnp.asarray(2**40 + 1)
+    assert int(large + 1) == 2**40 + 2 and large > 5
 
 
 def test_general_eigenvalues_have_a_first_derivative():

@@ -178,8 +178,9 @@ def _promote(operands: frozenset[tuple[np.dtype, bool]], has_x64: bool) -> tuple
     least = max(common, key=lambda kind: len(_at_least(kind)))
     for python_type, (narrow, wide) in PYTHON_TYPES.items():
         if least == python_type.__name__:
-            # A weak float64 that exists is never narrowed, though the option may be off by now.
-            is_wide = has_x64 or any(real_of(dtype) == FLOAT64 for dtype, _ in operands)
+            # A weak 64-bit number that exists is never narrowed, though the option may be off by now.
+            kept = (INT64, UINT64) if python_type is int else (FLOAT64, COMPLEX128)
+            is_wide = has_x64 or any(dtype in kept for dtype, _ in operands)
             return wide if is_wide else narrow, python_type is not bool
     if least == "int64" and least not in kinds and not has_x64:
         return INT32, False  # 64-bit integers appear only when asked for.

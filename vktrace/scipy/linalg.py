@@ -135,6 +135,16 @@ def lu_solve(
     return rounded(solve_broadcast("lu_solve", solver, factors, b, _is_vector(packed, b)))
 
 
+def _solve_definite(a: Tensor, factor: Tensor, b: Tensor, lower: bool) -> Tensor:
+    """Derivatives follow from the equation, and not through the factor, which needs a Hermitian tangent."""
+    return lax.custom_linear_solve(
+        lambda x: product(a, x),
+        b,
+        solve=lambda _, b: _cho_solve(factor, b, lower),
+        transpose_solve=lambda _, b: _cho_solve(conj(factor), b, lower),
+    )
+
+
 @fused("a", "b")
 def solve(
     a: ArrayLike,
@@ -150,8 +160,10 @@ def solve(
     check_choice("solve", "assume_a", assume_a, ("gen", "sym", "her", "pos"))
     (a, b), rounded = as_matrices("solve", a, b, is_square=True)
     if assume_a == "pos":
-        return rounded(cho_solve(cho_factor(a, lower), b))
-    return rounded(jnp.linalg.solve(a, b[..., None])[..., 0] if _is_vector(a, b) else jnp.linalg.solve(a, b))
+        solver = functools.partial(_solve_definite, lower=bool(lower))
+        factors = [a, cholesky(lax.stop_gradient(a), lower)]
+        return rounded(solve_broadcast("solve", solver, factors, b, _is_vector(a, b)))
+    return rounded(jnp.linalg.solve(a, b))
 
 
 def _pade(a: Tensor, degree: int) -> Tensor:
@@ -171,7 +183,9 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
     (a,), rounded = as_matrices("expm", A, is_square=True)
     degree, reach = _PADE[dtypes.real_of(a.dtype)]
     size = jnp.linalg.matrix_norm(lax.stop_gradient(a), ord=1, keepdims=True)
-    squarings = jnp.ceil(jnp.log2(size / reach)).clip(0)
+    needed, limit = jnp.log2(size / reach), count_of("expm", "max_squarings", max_squarings)
+    # JAX rounds down, which costs digits. So that serves only at the limit, where it gives a result too.
+    squarings = jnp.ceil(needed).clip(0, limit)
 
     def square(x: Tensor, step: Tensor) -> tuple[Tensor, None]:
         def where_needed(x: Tensor) -> Tensor:
@@ -181,9 +195,10 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
 
         return lax.cond((step < squarings).any(), where_needed, lambda x: x, x), None
 
-    steps = views.iota([count_of("expm", "max_squarings", max_squarings)])
-    result = lax.scan(square, _pade(scaled(a, jnp.exp2(-squarings)), degree), steps)[0]
-    return rounded(jnp.where(squarings > max_squarings, math.nan, result))
+    is_too_large = jnp.floor(needed) > limit
+    small = scaled(a, jnp.where(is_too_large, 0, jnp.exp2(-squarings)))
+    result = lax.scan(square, _pade(small, degree), views.iota([limit]))[0]
+    return rounded(jnp.where(is_too_large, math.nan, result))
 
 
 def block_diag(*arrs: ArrayLike) -> Tensor:

@@ -17,7 +17,7 @@ from vktrace.numpy.linalg._factors import svd
 from vktrace.ops import elementwise as ew
 from vktrace.ops import linalg, views
 from vktrace.ops.complex import adjoint, divided, real, scaled, squared_magnitude
-from vktrace.ops.linalg.matrices import diagonal, identity, product, with_diagonal
+from vktrace.ops.linalg.matrices import diagonal, identity, product, upper, with_diagonal
 from vktrace.ops.linalg.operands import as_matrices, solve_broadcast
 from vktrace.ops.options import check_choice, check_rank
 from vktrace.ops.promotion import ArrayLike, many_axes
@@ -62,15 +62,27 @@ def _det(a: Tensor) -> Tensor:
     return diagonal(packed).prod(-1) * _sign_of_swaps(pivots)
 
 
+def _without_zero_pivots(packed: Tensor) -> Tensor:
+    """A zero becomes negligible beside every other pivot, or if there is none, beside the upper triangle."""
+    sizes, limits = upper(abs(ew.stop_gradient(packed))), np.finfo(packed.dtype)
+    largest = sizes.max((-2, -1), initial=0)[..., None]
+    least = where(diagonal(sizes) == 0, largest, diagonal(sizes)).min(-1, initial=math.inf)
+    nudge = (float(limits.eps) * least).clip(float(limits.tiny))[..., None, None]
+    return with_diagonal(packed, where(packed == 0, packed + nudge, packed))
+
+
 @_det.defjvp
 def _det_jvp(primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """`det * inverse` is accurate even where the inverse is not, so a negligible pivot may replace a zero."""
     packed, pivots, order = linalg.lu(*primals)
-    size = ew.stop_gradient(abs(packed).max((-2, -1), keepdims=True, initial=0))
-    nudge = float(np.finfo(packed.dtype).eps) * where(size == 0, 1, size)
-    packed = with_diagonal(packed, where(packed == 0, packed + nudge, packed))
-    inverse = linalg.triangular.solve_factored(packed, order, identity(packed, packed.shape[-1]))
-    slopes = inverse.mT * (diagonal(packed).prod(-1) * _sign_of_swaps(pivots))[..., None, None]
+    packed = _without_zero_pivots(packed)
+    # The least pivot's size moves from one factor to the other, or both could be out of range.
+    sizes = abs(ew.stop_gradient(diagonal(packed)))
+    least = sizes.min(-1, keepdims=True, initial=math.inf)
+    is_least = (sizes == least) & ((sizes == least).cumsum(-1) == 1)
+    rest = divided(diagonal(packed), where(is_least, least, 1)).prod(-1) * _sign_of_swaps(pivots)
+    sides = scaled(identity(packed, packed.shape[-1]), least[..., None])
+    slopes = linalg.triangular.solve_factored(packed, order, sides).mT * rest[..., None, None]
     return _det(*primals), (slopes * tangents[0]).sum((-2, -1))
 
 
