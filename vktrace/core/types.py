@@ -43,7 +43,7 @@ class ArrayType:
         shape, dtype = tuple(map(operator.index, shape)), dtypes.exact(dtype)
         if any(length < 0 for length in shape):
             raise ShapeError(f"The shape {shape} has a negative length.")
-        made, size = super().__new__(cls), math.prod(shape)
+        made, size = super().__new__(ShapeDtypeStruct), math.prod(shape)
         weak_type = weak_type and dtype in dtypes.NUMBERS
         fields = {"shape": shape, "dtype": dtype, "weak_type": weak_type, "ndim": len(shape), "size": size}
         for name, field in {**fields, "nbytes": size * dtype.itemsize}.items():
@@ -81,12 +81,8 @@ class ArrayType:
         return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype}{weak})"
 
 
-class _AnyArrayType(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, ArrayType)
-
-
-class ShapeDtypeStruct(ArrayType, metaclass=_AnyArrayType):
+# Every ArrayType is of this class. Only the constructors differ: the compiler's takes a dtype as it is.
+class ShapeDtypeStruct(ArrayType):
     """A shape and a dtype with no data. As for an array, float64 needs `jax_enable_x64`."""
 
     __slots__ = ()
