@@ -21,9 +21,11 @@ from vktrace.jax_plugin._translation import module
 def assert_agrees(function, *args, tolerance=1e-5):
     """`tolerance` is relative to each result's largest finite magnitude. Integers must be equal."""
     results = []
-    for platform in "vulkan", "cpu":
+    # Without optimisation, which the suite turns off, XLA's CPU code gives NaN for some masked softmaxes.
+    for platform, options in ("vulkan", {}), ("cpu", {"xla_backend_optimization_level": 2}):
         with jax.default_device(jax.devices(platform)[0]), jax.default_matmul_precision("highest"):
-            results.append(jax.tree.leaves(jax.jit(lambda *args: function(*args))(*args)))
+            jitted = jax.jit(lambda *args: function(*args), compiler_options=options)
+            results.append(jax.tree.leaves(jitted(*args)))
     for got, expected in zip(*results, strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         if not jax.dtypes.issubdtype(got.dtype, np.floating):
