@@ -12,6 +12,7 @@ import pytest
 
 import vktrace
 from tests.compiler.fuzzing.reach import Unreached
+from tests.lax import test_solvers as solvers
 from tests.transforms.random_nests import build_nest, check_nest
 
 COUNT = int(os.environ.get("RANDOM_NESTS", "12"))
@@ -42,6 +43,11 @@ def test_random_nests_reach_every_rewrite_of_a_loops_gradient():
     unreached = Unreached(
         [f"vktrace.transforms.{name}" for name in ("trails", "undoing", "sparse_sums", "pruning")]
     )
+    # The nests hold no implicit solver. Those are compared with JAX where they are defined.
+    with unreached.watching():
+        vktrace.make_graph(functools.partial(solvers.to_second_order, vktrace, solvers.root))(
+            solvers.A, solvers.B
+        )
     # The first eight are enough, until the generator changes.
     for seed in [35, 48, 7, 94, 74, 119, 56, 0, *range(300)]:
         (function, arguments, _), before = build_nest(seed), len(unreached)

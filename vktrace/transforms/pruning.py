@@ -76,7 +76,6 @@ def _while(node: Node, wanted: Flags) -> Node:
     return _narrowed(node, consts + carry, carry, condition=condition, body=body, const_count=sum(consts))
 
 
-# A call with a custom rule keeps everything, because the rule may read what the function does not.
 def _linear_solve(node: Node, wanted: Flags) -> Node:
     """Only without its auxiliary results is it linear."""
     count = len(node.inputs) - node.params["const_count"]
@@ -86,6 +85,7 @@ def _linear_solve(node: Node, wanted: Flags) -> Node:
     )
 
 
+# A call with a custom rule keeps everything, because the rule may read what the function does not.
 _RULES: dict[str, Callable[[Node, Flags], Node]] = {
     "cond": _cond,
     "checkpoint": _checkpoint,
