@@ -89,6 +89,7 @@ def test_the_numpyro_example_finds_the_posterior_that_the_cpu_does(on_both):
         assert_allclose(actual[name].std(axis=0), spread, rtol=0.45)
 
 
+@pytest.mark.slow
 def test_a_linen_transformer_with_batch_statistics(on_both, rng):
     class Model(linen.Module):
         @linen.compact
@@ -146,6 +147,7 @@ def test_diffrax_solves_and_differentiates_at_its_defaults(on_both):
     assert_trees_close(*on_both(lambda: solve(np.float32([1.1, 0.9]))), 1e-3)
 
 
+@pytest.mark.slow
 def test_diffrax_solves_a_stiff_system_in_float64(on_both):
     def robertson(t, y, args):
         slow, fast, middle = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]

@@ -37,6 +37,7 @@ def test_random_nests_match_jax(shard):
         raise ExceptionGroup(f"The seeds {list(failures)} fail", list(failures.values())[:3])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::vktrace.RecompileWarning")
 def test_random_nests_reach_every_rewrite_of_a_loops_gradient():
     """Each nest that reaches something new is also compared with JAX."""
