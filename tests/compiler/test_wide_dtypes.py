@@ -195,6 +195,7 @@ def test_programs_reach_every_statement_of_the_complex_pass():
     z, unreached = np.ones((2, 2), np.complex64), Unreached(COMPLEX_PASSES)
     graphs = [graph_of(subject, "complex64") for subject in PROGRAMS if subject != "attention"]
     graphs += [with_algorithms(vktrace.make_graph(_every_function)(z), RICHEST), graph_of("maps", "float32")]
+    graphs.append(with_algorithms(vktrace.make_graph(jnp.linalg.inv)(z[None][:0]), RICHEST))
     with unreached.watching():
         for graph in graphs:
             complex_as_pairs(graph)
