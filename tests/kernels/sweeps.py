@@ -5,6 +5,8 @@ import numpy as np
 import vktrace
 import vktrace.numpy as jnp
 from vktrace.core.options import exact_dtypes
+from vktrace.ops import transcendental
+from vktrace.ops.views import full
 
 
 def special_values(dtype):
@@ -74,6 +76,18 @@ def assert_within(bound, actual, exact, *operands, floor=0.0):
     report = f"{errors[worst]:.2f} ULP at ({where}): {actual[worst]!s} for {exact[worst]!s}"
     print(report)
     assert errors[worst] <= bound, report
+
+
+def assert_special_literals_within(bound, name, special, wide):
+    """A driver simplifies a function around a literal, and must not lose its special cases."""
+    primitive, literals = getattr(transcendental, name), [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, np.inf, np.nan]
+
+    def cases(x, fill):
+        return [pair for value in literals for pair in ((x, fill(value)), (fill(value), x))]
+
+    results = on_device(lambda x: [primitive(*pair) for pair in cases(x, lambda c: full(x.type, c))], special)
+    for actual, (x, y) in zip(results, cases(special, lambda c: np.full_like(special, c)), strict=True):
+        assert_within(bound, actual, getattr(np, name)(x, y, dtype=wide), x, y)
 
 
 def assert_same(actual, expected, *operands):

@@ -5,11 +5,16 @@ import numpy as np
 import pytest
 
 from tests.kernels import sweeps
-from tests.kernels.sweeps import all_pairs, assert_same, assert_within, on_device
+from tests.kernels.sweeps import (
+    all_pairs,
+    assert_same,
+    assert_special_literals_within,
+    assert_within,
+    on_device,
+)
 from tests.kernels.test_arithmetic import TEMPTATIONS
 from vktrace.ops import elementwise as ops
 from vktrace.ops import transcendental
-from vktrace.ops.views import full
 
 COUNT = 10_000
 F64, WIDE = np.float64, np.longdouble
@@ -199,15 +204,7 @@ def test_results_that_users_expect_to_be_exact():
 
 @pytest.mark.parametrize("name", ["power", "arctan2"])
 def test_special_literals_in_either_place(name):
-    """A driver simplifies a function around a literal, and must not lose its special cases."""
-    primitive, literals = getattr(transcendental, name), [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, np.inf, np.nan]
-
-    def cases(x, fill):
-        return [pair for value in literals for pair in ((x, fill(value)), (fill(value), x))]
-
-    results = on_device(lambda x: [primitive(*pair) for pair in cases(x, lambda c: full(x.type, c))], SPECIAL)
-    for actual, (x, y) in zip(results, cases(SPECIAL, lambda c: np.full_like(SPECIAL, c)), strict=True):
-        assert_within(2, actual, getattr(np, name)(x, y, dtype=WIDE), x, y)
+    assert_special_literals_within(2, name, SPECIAL, WIDE)
 
 
 def test_comparisons_signs_classes_and_rounding(rng):

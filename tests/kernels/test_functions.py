@@ -12,13 +12,13 @@ from tests.kernels.sweeps import (
     any_floats,
     around,
     assert_same,
+    assert_special_literals_within,
     assert_within,
     on_device,
     without_subnormals,
 )
 from vktrace.ops import transcendental
 from vktrace.ops.elementwise import Elementwise
-from vktrace.ops.views import full
 
 COUNT = 50_000
 
@@ -143,15 +143,7 @@ def test_whole_powers_that_fit_are_exact():
 
 @pytest.mark.parametrize("name", ["power", "arctan2"])
 def test_special_literals_in_either_place(name):
-    """A driver simplifies a function around a literal, and must not lose its special cases."""
-    primitive, literals = getattr(transcendental, name), [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, np.inf, np.nan]
-
-    def cases(x, fill):
-        return [pair for value in literals for pair in ((x, fill(value)), (fill(value), x))]
-
-    results = on_device(lambda x: [primitive(*pair) for pair in cases(x, lambda c: full(x.type, c))], SPECIAL)
-    for actual, (x, y) in zip(results, cases(SPECIAL, lambda c: np.full_like(SPECIAL, c)), strict=True):
-        assert_within(3, actual, getattr(np, name)(x, y, dtype=np.float64), x, y)
+    assert_special_literals_within(3, name, SPECIAL, np.float64)
 
 
 @pytest.mark.parametrize("name", UNARY)

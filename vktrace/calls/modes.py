@@ -1,11 +1,11 @@
 """This thread's switches for how jitted functions run: as plain Python, or with checks."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vktrace.core.graph import Graph
+from vktrace.core.per_thread import PerThread
 from vktrace.runtime.device import Device, Executable
 
 
@@ -17,24 +17,9 @@ class Mode(NamedTuple):
     wrap: Callable[[Executable, Device, Graph, bool], Executable] | None = None
 
 
-class _Settings(threading.local):
-    # The class holds what all threads share, and an instance what one of them has overridden.
+class _Settings(PerThread):
     disabled = False
     mode = Mode()
-
-    @contextlib.contextmanager
-    def overridden(self, name: str, value: Any) -> Iterator[None]:
-        outer = {name: vars(self)[name]} if name in vars(self) else {}
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            delattr(self, name)
-            vars(self).update(outer)
-
-    @classmethod
-    def set_everywhere(cls, name: str, value: Any) -> None:
-        setattr(cls, name, value)
 
 
 settings = _Settings()

@@ -18,7 +18,7 @@ from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import ArrayType, Shape
 from vktrace.numpy._options import dtype_or, placed
 from vktrace.ops import fourier, views
-from vktrace.ops.complex import conj, from_parts, imag, real
+from vktrace.ops.complex import conj, scaled
 from vktrace.ops.options import check_choice, count_of
 from vktrace.ops.promotion import (
     ArrayLike,
@@ -39,13 +39,6 @@ __all__ = [
 ]  # fmt: skip
 
 _Integers = Sequence[int] | None
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    """Each part by itself, since a complex product would turn the partner of an infinity into NaN."""
-    if factor == 1:
-        return x
-    return from_parts(real(x) * factor, imag(x) * factor) if x.dtype in dtypes.COMPLEX else x * factor
 
 
 @fused("a")
@@ -73,7 +66,9 @@ def _transform(a: ArrayLike, kind: str, lengths: Shape, axes: Shape, factor: flo
         x = step(fourier.resized(x, axis, n), axis)
     if to_real:
         x = fourier.backward_to_real(x, last, length)
-    return _scaled(conj(x) if kind == "ihfft" else x, factor)
+    x = conj(x) if kind == "ihfft" else x
+    # Each part by itself, since a complex product would turn the partner of an infinity into NaN.
+    return x if factor == 1 else scaled(x, factor)
 
 
 def _along_axes(name: str, a: ArrayLike, s: _Integers, axes: _Integers, norm: str | None) -> Tensor:

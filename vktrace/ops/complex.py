@@ -48,12 +48,16 @@ from_parts: ew.Elementwise = ew.Elementwise(
 )
 
 
+def part_type(z: ArrayType) -> ArrayType:
+    return ArrayType(z.shape, dtypes.real_of(z.dtype), z.weak_type)
+
+
 def _real_valued(
     name: str, numpy: Callable[..., np.ndarray], jvp: Rule, transpose: Rule, glsl: str = ""
 ) -> ew.Elementwise:
     def infer(z: ArrayType) -> ArrayType:
         check_dtype(name, z, dtypes.COMPLEX)
-        return ArrayType(z.shape, dtypes.real_of(z.dtype), z.weak_type)
+        return part_type(z)
 
     primitive: ew.Elementwise = ew.Elementwise(
         name,
@@ -123,6 +127,11 @@ def magnitude(x: Tensor) -> Tensor:
 
 def squared_magnitude(x: Tensor) -> Tensor:
     return real_p(x) * real_p(x) + imag_p(x) * imag_p(x) if is_complex(x) else x * x
+
+
+def size_of(x: Tensor) -> Tensor:
+    """LAPACK's cheap stand-in for a magnitude."""
+    return abs(real(x)) + abs(imag(x)) if is_complex(x) else abs(x)
 
 
 def by_parts(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

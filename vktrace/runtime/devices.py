@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vktrace.core.errors import ArgumentError, DeviceError
+from vktrace.core.per_thread import PerThread
 from vktrace.core.source import warn_user
 from vktrace.runtime.device import Device
 from vktrace.runtime.launcher import local_rank, may_have_peers
@@ -34,8 +35,7 @@ class _Search(NamedTuple):
     problem: str = ""
 
 
-class _Override(threading.local):
-    # The class holds the choice for all threads, and an instance that of a `default_device` block.
+class _Override(PerThread):
     device: Device | None = None
 
 
@@ -92,17 +92,13 @@ def default_device(device: Device) -> Iterator[Device]:
     """
     if not isinstance(device, Device):
         raise ArgumentError(f"default_device needs a device, but got {device!r}.", "pick one of `devices()`.")
-    previous, _override.device = dict(vars(_override)), device
-    try:
+    with _override.overridden("device", device):
         yield device
-    finally:
-        del _override.device
-        vars(_override).update(previous)
 
 
 def set_default_device(device: Device | None) -> None:
     """For every thread that is not inside a `default_device` block. None undoes it."""
-    _Override.device = device
+    _override.set_everywhere("device", device)
 
 
 def chosen_device() -> Device | None:

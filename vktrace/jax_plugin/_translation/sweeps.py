@@ -9,7 +9,7 @@ from vktrace.jax_plugin._translation.registry import custom_call
 from vktrace.jax_plugin._translation.solves import factors_with
 from vktrace.ops import elementwise as ew
 from vktrace.ops import views
-from vktrace.ops.complex import imag, real
+from vktrace.ops.complex import size_of
 from vktrace.ops.indexing import gather
 from vktrace.ops.promotion import choose
 from vktrace.ops.transcendental import sqrt
@@ -59,11 +59,8 @@ def _tridiagonal_solve(op: Operation, below: Tensor, diagonal: Tensor, above: Te
     above = choose(views.iota(above.shape, -1) < above.shape[-1] - 1, above, 0)
     rows = [views.move_axis(x, -2, 0) for x in (below[..., None], diagonal[..., None], above[..., None], b)]
 
-    def size(x: Tensor) -> Tensor:
-        return abs(real(x)) + abs(imag(x))
-
     def eliminate(held: list[Tensor], new: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        old, swaps = [*held[:2], views.zeros(held[0].type), held[2]], size(new[0]) > size(held[0])
+        old, swaps = [*held[:2], views.zeros(held[0].type), held[2]], size_of(new[0]) > size_of(held[0])
         pivot = [choose(swaps, x, y) for x, y in zip(new, old, strict=True)]
         other = [choose(swaps, y, x) for x, y in zip(new, old, strict=True)]
         return [x - other[0] / pivot[0] * y for x, y in zip(other[1:], pivot[1:], strict=True)], pivot

@@ -14,7 +14,7 @@ from typing import Any
 from vktrace.compiler.passes.complex import arrays, functions
 from vktrace.compiler.passes.simplify import producer
 from vktrace.compiler.primitives import fourier_lines, in_registers
-from vktrace.core.dtypes import COMPLEX, real_of
+from vktrace.core.dtypes import COMPLEX
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph, has_dtypes, holds_graph, remove_dead_nodes, subgraphs, with_subgraphs
 from vktrace.core.primitive import Primitive, constant, literal
@@ -22,7 +22,7 @@ from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Trace, state
 from vktrace.core.tracing import trace
 from vktrace.core.types import ArrayType
-from vktrace.ops.complex import from_parts, imag, imag_p, is_complex, real, real_p
+from vktrace.ops.complex import from_parts, imag, imag_p, is_complex, part_type, real, real_p
 from vktrace.ops.ordering import after
 from vktrace.transforms.host_calls import HOST_CALLS
 from vktrace.transforms.subgraphs import interned, split
@@ -43,9 +43,7 @@ def _apart(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _types_apart(types: Sequence[ArrayType]) -> list[ArrayType]:
-    return [
-        ArrayType(x.shape, real_of(x.dtype), x.weak_type) for x in types for _ in range(1 + is_complex(x))
-    ]
+    return [part_type(x) for x in types for _ in range(1 + is_complex(x))]
 
 
 def _together(parts: Sequence[Tensor], types: Sequence[ArrayType]) -> list[Tensor]:

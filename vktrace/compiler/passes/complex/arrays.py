@@ -14,7 +14,7 @@ from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import indexing, views
-from vktrace.ops.complex import from_parts, imag, is_complex, real
+from vktrace.ops.complex import from_parts, imag, is_complex, part_type, real
 from vktrace.ops.convolution import CONVOLUTIONS
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.ordering import unstored
@@ -36,7 +36,7 @@ def _each_part(primitive: Primitive, *operands: Tensor, **params: Any) -> Tensor
 
 
 def _empty(type: ArrayType) -> Tensor:
-    part = ArrayType(type.shape, dtypes.real_of(type.dtype), type.weak_type)
+    part = part_type(type)
     return from_parts(empty(type=part), empty(type=part))
 
 

@@ -65,9 +65,13 @@ def _scale_for(z: Tensor) -> Tensor:
     return choose(larger > 2.0 ** (6 * step), down, choose(larger < 2.0 ** (-6 * step), up, 1))
 
 
+def _has_infinite_part(z: Tensor) -> Tensor:
+    return _is_infinite(real(z)) | _is_infinite(imag(z))
+
+
 def _unless_infinite(z: Tensor, size: Tensor) -> Tensor:
     """A number with an infinite part is infinitely large, even if the other is NaN."""
-    return choose(_is_infinite(real(z)) | _is_infinite(imag(z)), math.inf, size)
+    return choose(_has_infinite_part(z), math.inf, size)
 
 
 def _magnitude(z: Tensor) -> Tensor:
@@ -205,7 +209,7 @@ def _roots_around(z: Tensor) -> tuple[Tensor, ...]:
 
 
 def _unless_far(z: Tensor, value: Tensor, limit: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    return choose(_is_infinite(real(z)) | _is_infinite(imag(z)), limit(*_parts(z)), value)
+    return choose(_has_infinite_part(z), limit(*_parts(z)), value)
 
 
 def _infinite_like(y: Tensor) -> Tensor:

@@ -8,14 +8,13 @@ from vktrace.compiler.passes.linalg.steps import (
     numbers,
     or_nan,
     row,
-    size_of,
     split_point,
 )
 from vktrace.compiler.target import Target
 from vktrace.core.tensor import Tensor
 from vktrace.ops import transcendental as of
 from vktrace.ops import views
-from vktrace.ops.complex import adjoint, conj, divided, real
+from vktrace.ops.complex import adjoint, conj, divided, real, size_of
 from vktrace.ops.indexing import take_along_last
 from vktrace.ops.linalg import matrices, triangular
 from vktrace.ops.linalg.matrices import product, take_rows

@@ -8,14 +8,13 @@ from vktrace.compiler.passes.linalg.steps import (
     numbers,
     reflection,
     row,
-    size_of,
     split_point,
     unit_for,
 )
 from vktrace.compiler.target import Target
 from vktrace.core.tensor import Tensor
 from vktrace.ops import views
-from vktrace.ops.complex import adjoint, conj, divided, real, scaled, squared_magnitude
+from vktrace.ops.complex import adjoint, conj, divided, real, scaled, size_of, squared_magnitude
 from vktrace.ops.linalg import matrices, orthogonal
 from vktrace.ops.promotion import choose
 

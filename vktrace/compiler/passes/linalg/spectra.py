@@ -1,12 +1,12 @@
 """Eigenvalues of Hermitian matrices, and singular values, for [batch, row, column] arrays."""
 
 from vktrace.compiler.passes.linalg import reflections, rotations, secular, tiny
-from vktrace.compiler.passes.linalg.steps import joined, or_nan, phase_of, size_of, unit_for
+from vktrace.compiler.passes.linalg.steps import joined, or_nan, phase_of, unit_for
 from vktrace.compiler.target import Target
 from vktrace.core.tensor import Tensor
 from vktrace.ops import elementwise as ew
 from vktrace.ops import linalg, views
-from vktrace.ops.complex import adjoint, divided, real
+from vktrace.ops.complex import adjoint, divided, real, size_of
 from vktrace.ops.linalg import matrices
 from vktrace.ops.promotion import choose
 

@@ -53,11 +53,6 @@ def split_point(width: int, a: Tensor, target: Target) -> int | None:
     return -(-width // (2 * panel)) * panel if width > panel else None
 
 
-def size_of(x: Tensor) -> Tensor:
-    """LAPACK's cheap stand-in for a magnitude."""
-    return abs(real(x)) + abs(imag(x)) if is_complex(x) else abs(x)
-
-
 def unit_for(largest: Tensor) -> Tensor:
     """A power of two near `largest`. Dividing by it is exact, and keeps squares in range."""
     limit = np.finfo(largest.dtype).maxexp - 2

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.compiler.passes.linalg.steps import or_nan, reflection, size_of, unit_for
+from vktrace.compiler.passes.linalg.steps import or_nan, reflection, unit_for
 from vktrace.compiler.primitives import in_registers
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
@@ -19,7 +19,7 @@ from vktrace.core.types import ArrayType
 from vktrace.ops import elementwise as ew
 from vktrace.ops import transcendental as of
 from vktrace.ops import views
-from vktrace.ops.complex import conj, divided, real, scaled, squared_magnitude
+from vktrace.ops.complex import conj, divided, real, scaled, size_of, squared_magnitude
 from vktrace.ops.promotion import choose
 from vktrace.transforms.scalar_graphs import scalar_graph
 
