@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
-from vktrace.compiler.program import Dispatch, Program
+from vktrace.compiler.program import Dispatch, Kernel, Program
 from vktrace.compiler.target import Target
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Graph
 from vktrace.core.host_constants import pooled_bytes
+
+
+class KernelStatistics(NamedTuple):
+    """What a driver's compiler says of a kernel, in its own units. `None` where it does not say."""
+
+    registers: int | None = None
+    # Values that found no register, and go through memory.
+    spills: int | None = None
+    # An estimate, which compares only within one driver.
+    cycles: int | None = None
+    subgroup_size: int | None = None
+    # Every figure, by the driver's name for it.
+    raw: Mapping[str, float] = MappingProxyType({})
 
 
 class Buffer(ABC):
@@ -130,6 +145,10 @@ class Device(ABC):
     ) -> Executable:
         """Like `compile`, with whichever kernels are fastest on these arguments."""
         return self.compile(graph, donated)
+
+    def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, KernelStatistics]:
+        """What the driver's compiler says of each kernel. They are compiled for that if need be."""
+        return dict.fromkeys(kernels, KernelStatistics())
 
     def describe(self) -> dict[str, str]:
         """Labelled facts about the device, for people to read."""

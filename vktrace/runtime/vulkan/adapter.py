@@ -23,6 +23,7 @@ MATRICES = "VkPhysicalDeviceCooperativeMatrixFeaturesKHR"
 MATRICES_2 = "VkPhysicalDeviceCooperativeMatrix2FeaturesNV"
 MAINTENANCE_4 = "VkPhysicalDeviceMaintenance4Features"
 BFLOAT16 = "VkPhysicalDeviceShaderBfloat16FeaturesKHR"
+STATISTICS = "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR"
 
 # The extension that brings each struct of features.
 EXTENSIONS = {
@@ -32,6 +33,7 @@ EXTENSIONS = {
     MATRICES_2: "VK_NV_cooperative_matrix2",
     MAINTENANCE_4: "VK_KHR_maintenance4",
     BFLOAT16: "VK_KHR_shader_bfloat16",
+    STATISTICS: "VK_KHR_pipeline_executable_properties",
 }
 
 # A struct's name and one of its fields.

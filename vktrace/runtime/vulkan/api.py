@@ -33,11 +33,11 @@ VERSION_1_2 = 1 << 22 | 2 << 12
 VERSION_1_3 = 1 << 22 | 3 << 12
 
 # cffi builds each C type on its first use, and aborts if a second thread starts on the same one meanwhile.
-_building_types = threading.RLock()
+building_types = threading.RLock()
 
 
 def new(ctype: str, *contents: Any) -> Handle:
-    with _building_types:
+    with building_types:
         return ffi.new(ctype, *contents)
 
 
@@ -45,7 +45,7 @@ class _Functions:
     """The loader's functions. The package's own wrappers cost several microseconds a call."""
 
     def __getattr__(self, name: str) -> Any:
-        with _building_types:
+        with building_types:
             function = getattr(vk.lib, name)
         setattr(self, name, function)
         return function
@@ -72,7 +72,7 @@ _referents: weakref.WeakKeyDictionary[Handle, object] = weakref.WeakKeyDictionar
 
 @functools.cache
 def structure_type(name: str) -> int | None:
-    with _building_types:
+    with building_types:
         return getattr(getattr(vk, name)(), "sType", None)
 
 

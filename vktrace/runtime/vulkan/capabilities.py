@@ -14,6 +14,7 @@ from vktrace.runtime.vulkan.adapter import (
     MATRICES,
     MATRICES_2,
     SIZE_CONTROL,
+    STATISTICS,
     VULKAN_12,
     Adapter,
     Feature,
@@ -73,6 +74,7 @@ _EXTRAS: tuple[Feature, ...] = (
     (SIZE_CONTROL, "subgroupSizeControl"),
     (MAINTENANCE_4, "maintenance4"),
     (FLOAT_ATOMICS, "shaderBufferFloat32Atomics"),
+    (STATISTICS, "pipelineExecutableInfo"),
 )
 
 

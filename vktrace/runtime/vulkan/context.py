@@ -21,7 +21,7 @@ class Context:
     def __init__(
         self, adapter: Adapter, features: frozenset[Feature], settings: Settings, counters: Counters
     ) -> None:
-        self.adapter, self.settings, self.counters = adapter, settings, counters
+        self.adapter, self.features, self.settings, self.counters = adapter, features, settings, counters
         # Guards the queue, the command pool, the memory pool and the address table.
         self.lock = threading.RLock()
         # Why the device can never be used again.

@@ -5,18 +5,18 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from vktrace.compiler.pipeline import compile_graph
-from vktrace.compiler.program import Program
+from vktrace.compiler.program import Kernel, Program
 from vktrace.compiler.target import Target
 from vktrace.core.errors import ArgumentError, DeviceError
 from vktrace.core.graph import Graph
-from vktrace.runtime.device import Buffer, Device, Timeline
+from vktrace.runtime.device import Buffer, Device, KernelStatistics, Timeline
 from vktrace.runtime.vulkan import report
 from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
 from vktrace.runtime.vulkan.calling import CallingExecutable
@@ -126,6 +126,9 @@ class VulkanDevice(Device):
                 memory, pipelines, program
             )
         return (GuardedExecutable if self.settings.guard else VulkanExecutable)(memory, pipelines, program)
+
+    def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, KernelStatistics]:
+        return self._opened().pipelines.statistics(kernels)
 
     def describe(self) -> dict[str, str]:
         return report.describe(self.adapter, self.capabilities, self.target, self.settings)

@@ -11,10 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from vktrace.compiler.program import Kernel
 from vktrace.core.errors import DeviceError
+from vktrace.runtime.device import KernelStatistics
+from vktrace.runtime.vulkan.adapter import STATISTICS
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.disk_cache import DiskCache
 from vktrace.runtime.vulkan.glsl import GlslError, ShaderCompiler
+from vktrace.runtime.vulkan.statistics import StatisticsReader
 
 PUSH_CONSTANT_BYTES = 128
 _CACHE_HEADER_BYTES = 32
@@ -26,6 +29,8 @@ class Pipeline:
 
     def __init__(self, context: Context, handle: Handle, layout: Handle) -> None:
         self.handle, self.layout = handle, layout
+        # Set if it was built with them.
+        self.statistics: KernelStatistics | None = None
         release = functools.partial(context.destroy, handle)
         weakref.finalize(self, context.retire, release).atexit = False
 
@@ -40,6 +45,8 @@ class Pipelines:
         # Held while compiling, so that two threads never build one kernel. Calls carry on meanwhile.
         self.lock = threading.Lock()
         self._count_lock = threading.Lock()
+        has_statistics = (STATISTICS, "pipelineExecutableInfo") in context.features
+        self._reader = StatisticsReader(context) if has_statistics else None
         constants = struct(
             "VkPushConstantRange", stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_CONSTANT_BYTES
         )
@@ -47,26 +54,47 @@ class Pipelines:
             "PipelineLayout", pushConstantRangeCount=1, pPushConstantRanges=constants
         )
 
-    def get(self, kernels: Iterable[Kernel]) -> dict[Kernel, Pipeline]:
-        """A pipeline for each kernel. Those that are new compile on several threads."""
+    @property
+    def has_statistics(self) -> bool:
+        return self._reader is not None
+
+    def get(self, kernels: Iterable[Kernel], with_statistics: bool = False) -> dict[Kernel, Pipeline]:
+        """A pipeline for each kernel. Those that are new compile on several threads.
+
+        `with_statistics` builds again those that have none. It may make the driver pass over its caches.
+        """
+        with_statistics &= self.has_statistics
         keys = {kernel: (kernel.source, kernel.subgroup_size) for kernel in kernels}
         self._context.require_working()
         with self.lock:
             self._context.require_working()
-            found = {key: pipeline for key in keys.values() if (pipeline := self._live.get(key))}
+            found = {
+                key: pipeline
+                for key in keys.values()
+                if (pipeline := self._live.get(key)) and (pipeline.statistics or not with_statistics)
+            }
             missing = {key: kernel for kernel, key in keys.items() if key not in found}
-            built = dict(zip(missing, self._build_all(list(missing.values())), strict=True))
+            built = dict(zip(missing, self._build_all(list(missing.values()), with_statistics), strict=True))
             self._live.update(built)
         found |= built
         return {kernel: found[key] for kernel, key in keys.items()}
 
-    def _build_all(self, kernels: list[Kernel]) -> list[Pipeline]:
+    def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, KernelStatistics]:
+        """What the driver says of each kernel, which may be nothing."""
+        kernels = list(kernels)
+        if not self.has_statistics:
+            return dict.fromkeys(kernels, KernelStatistics())
+        built = self.get(kernels, with_statistics=True)
+        return {kernel: pipeline.statistics or KernelStatistics() for kernel, pipeline in built.items()}
+
+    def _build_all(self, kernels: list[Kernel], with_statistics: bool) -> list[Pipeline]:
+        build = functools.partial(self._build, with_statistics=with_statistics)
         threads = min(len(kernels), os.cpu_count() or 1, _MAX_THREADS)
         # No thread can be started once the interpreter has begun to exit.
         if threads <= 1 or not threading.main_thread().is_alive():
-            return [self._build(kernel) for kernel in kernels]
+            return list(map(build, kernels))
         with ThreadPoolExecutor(threads, "vktrace-compile") as executor:
-            return list(executor.map(self._build, kernels))
+            return list(executor.map(build, kernels))
 
     def _spirv(self, kernel: Kernel) -> bytes:
         key = ("spirv", self._compiler.identity, str(self._spirv_1_6), kernel.source)
@@ -82,10 +110,11 @@ class Pipelines:
             self._disk.put(spirv, *key)
         return spirv
 
-    def _build(self, kernel: Kernel) -> Pipeline:
+    def _build(self, kernel: Kernel, with_statistics: bool = False) -> Pipeline:
         context, spirv = self._context, self._spirv(kernel)
         # A driver cache for each kernel needs no merging between processes, and is evicted by itself.
-        key = ("pipeline", self._driver, hashlib.sha256(spirv).hexdigest(), str(kernel.subgroup_size))
+        kind = "pipeline with statistics" if with_statistics else "pipeline"
+        key = (kind, self._driver, hashlib.sha256(spirv).hexdigest(), str(kernel.subgroup_size))
         saved = self._disk.get(*key) or b""
         module = context.create(
             "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
@@ -94,7 +123,7 @@ class Pipelines:
             data = ffi.from_buffer(saved) if saved else ffi.NULL
             cache = context.create("PipelineCache", initialDataSize=len(saved), pInitialData=data)
             try:
-                pipeline = self._create(kernel, module, cache)
+                pipeline = self._create(kernel, module, cache, with_statistics)
                 if not saved and len(contents := self._contents(cache)) > _CACHE_HEADER_BYTES:
                     self._disk.put(contents, *key)
             finally:
@@ -103,7 +132,7 @@ class Pipelines:
             context.destroy(module)
         return pipeline
 
-    def _create(self, kernel: Kernel, module: Handle, cache: Handle) -> Pipeline:
+    def _create(self, kernel: Kernel, module: Handle, cache: Handle, with_statistics: bool) -> Pipeline:
         context = self._context
         stage = struct(
             "VkPipelineShaderStageCreateInfo",
@@ -124,12 +153,17 @@ class Pipelines:
         info = struct(
             "VkComputePipelineCreateInfo", stage=stage[0], layout=self._layout, basePipelineIndex=-1
         )
+        if with_statistics:
+            info.flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
         created = new("VkPipeline *")
         result = lib.vkCreateComputePipelines(context.device, cache, 1, info, ffi.NULL, created)
         context.check(result, f"build kernel {kernel.name}")
         with self._count_lock:
             context.counters.pipelines += 1
-        return Pipeline(context, context.adopt("vkDestroyPipeline", created[0]), self._layout)
+        pipeline = Pipeline(context, context.adopt("vkDestroyPipeline", created[0]), self._layout)
+        if with_statistics and self._reader:
+            pipeline.statistics = self._reader.read(pipeline.handle)
+        return pipeline
 
     def _contents(self, cache: Handle) -> bytes:
         size = ffi.new("size_t *")
