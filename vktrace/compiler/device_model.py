@@ -1,4 +1,4 @@
-"""What work costs on a family of devices. Every figure that was measured on hardware stands here.
+"""What work costs on a family of devices, and the H100's measured figures. `families/` has the others.
 
 A `Target` says what a device *can* do, and its model what is *worth* doing. No choice that is made from a
 model changes more than the order of a sum, or the rounding that a product's precision allows.
@@ -33,7 +33,7 @@ class Speed(NamedTuple):
     """How a tile runs."""
 
     # TFLOP/s on a device that is full. Larger tiles load less for each multiplication.
-    rate: int
+    rate: float
     # How many such workgroups a core holds, by registers and shared memory. They hide each other's waits.
     resident: int
 
@@ -88,8 +88,8 @@ class DeviceModel:
 
     # --- Registers, as the numbers that one invocation can hold
     most_totals: int
-    # Without workgroup matrices, which only GPUs with many registers have.
-    most_totals_of_plain_devices: int
+    # Where it holds much else beside them, or they take 8 bytes each.
+    usual_totals: int
     # More features leave attention no registers for matrices of them.
     most_matrix_features: int
     most_row_elements: int
@@ -162,6 +162,14 @@ class DeviceModel:
     shortest_sorted_row: int
     smallest_sorted_scatter: int
 
+    # --- What to ask of the device
+    # Where kernels may choose, they take the size nearest to this.
+    subgroup_size: int = 32
+    # Some drivers advertise cooperative matrices that are emulated, or slower than registers.
+    uses_matrices: bool = True
+    # For a device that does not say how many it has.
+    assumed_cores: int = 16
+
     # --- Loops: estimated from the time of a dispatch and the speed of memory
     # The bytes that a step may stack, so that a product, or a sum, is done for all steps at once.
     bytes_per_moved_product: int = 1 << 22
@@ -229,9 +237,9 @@ class DeviceModel:
 _REGISTERS, _KHR, _NV2 = "matmul_registers", "matmul_khr", "matmul_nv2"
 _PIECES, _SCALED = "matmul_pieces", "matmul_scaled"
 
-# Fitted to kernel times of the benchmark's models. Other GPUs differ mostly in scale, and `tune` measures.
+# Fitted to kernel times of the benchmark's models. NVIDIA's other GPUs differ mostly in scale.
 H100 = DeviceModel(
-    name="H100",
+    name="nvidia",
     cores=132,
     bytes_per_microsecond=3e6,
     bytes_per_addition=0.25,
@@ -289,7 +297,7 @@ H100 = DeviceModel(
     multiplying_groups_per_core=2,
     lanes=32,
     most_totals=128,
-    most_totals_of_plain_devices=64,
+    usual_totals=64,
     most_matrix_features=128,
     most_row_elements=32,
     usual_row_elements=16,

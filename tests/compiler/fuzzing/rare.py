@@ -133,7 +133,7 @@ _NEVER_THIN = replace(H100, most_thin_flops=0)
 _NV2 = _with(preferred_matmul="nv2", model=_NEVER_THIN)
 _IN_PHASES = _with(model=replace(H100, least_phased_multiplications=0))
 _SKIPPING = _with(model=replace(H100, least_queries_to_skip=0, least_keys_to_skip=0))
-_FEW_REGISTERS = replace(H100, most_totals_of_plain_devices=16)
+_FEW_REGISTERS = replace(H100, usual_totals=16)
 _COSTLY = _with(model=replace(H100, bytes_per_addition=1e5, most_row_elements=8, invocations_per_core=128))
 
 # (function, the arguments' shapes, their dtypes, how the target changes). All results are exact.

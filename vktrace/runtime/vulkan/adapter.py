@@ -3,6 +3,7 @@
 from vktrace.compiler.target import MatrixShape
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
+from vktrace.runtime.vulkan.chips import Chip
 from vktrace.runtime.vulkan.instance import Instance
 
 # Best first.
@@ -48,6 +49,7 @@ BASELINE: tuple[Feature, ...] = (
 _MATRIX_DTYPES = {0: "float16", 1000141000: "bfloat16"}
 _FLOAT32 = 1
 _SUBGROUP_SCOPE = 3
+_MOLTENVK = 14
 
 
 class Adapter:
@@ -144,10 +146,27 @@ class Adapter:
         return min(size for size in sizes if size)
 
     @property
-    def cores(self) -> int | None:
+    def chip(self) -> Chip:
         nvidia = self._query("VkPhysicalDeviceShaderSMBuiltinsPropertiesNV", "VK_NV_shader_sm_builtins")
-        amd = self._query("VkPhysicalDeviceShaderCoreProperties2AMD", "VK_AMD_shader_core_properties2")
-        return nvidia.shaderSMCount or amd.activeComputeUnitCount or None
+        amd = self._query("VkPhysicalDeviceShaderCorePropertiesAMD", "VK_AMD_shader_core_properties")
+        amd_2 = self._query("VkPhysicalDeviceShaderCoreProperties2AMD", "VK_AMD_shader_core_properties2")
+        dots = self._query(
+            "VkPhysicalDeviceShaderIntegerDotProductProperties", "VK_KHR_shader_integer_dot_product"
+        )
+        return Chip(
+            self.name,
+            self.kind,
+            self.properties.vendorID,
+            self.properties.deviceID,
+            self.size_control.minSubgroupSize,
+            nvidia.shaderSMCount or amd_2.activeComputeUnitCount,
+            amd.wavefrontsPerSimd,
+            bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+        )
+
+    @property
+    def cores(self) -> int | None:
+        return self.chip.cores
 
     @property
     def chooses_subgroup_size(self) -> bool:
@@ -160,8 +179,8 @@ class Adapter:
         )
 
     @property
-    def subgroup_size(self) -> int | None:
-        """The size of the full subgroups that kernels can count on, with arithmetic, ballots and shuffles."""
+    def subgroup_sizes(self) -> tuple[int, ...]:
+        """The sizes of full subgroups that kernels can count on, with arithmetic, ballots and shuffles."""
         needed = (
             vk.VK_SUBGROUP_FEATURE_BASIC_BIT
             | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
@@ -170,12 +189,16 @@ class Adapter:
             | vk.VK_SUBGROUP_FEATURE_SHUFFLE_RELATIVE_BIT
         )
         if self.properties_11.subgroupSupportedOperations & needed != needed:
-            return None
+            return ()
         if not self.has((SIZE_CONTROL, "computeFullSubgroups")):
-            return None
+            return ()
+        least, most = self.size_control.minSubgroupSize, self.size_control.maxSubgroupSize
+        if self.properties_12.driverID == _MOLTENVK:
+            # Metal picks each kernel's width, fixed only on Apple's chips. AMD's also shuffle wrongly.
+            return (self.properties_11.subgroupSize,) if self.chip.family == "apple" else ()
         if self.chooses_subgroup_size:
-            return min(max(32, self.size_control.minSubgroupSize), self.size_control.maxSubgroupSize)
-        return self.properties_11.subgroupSize
+            return tuple(least << shift for shift in range((most // least).bit_length()))
+        return (self.properties_11.subgroupSize,) if least == most else ()
 
     @property
     def matrix_shapes(self) -> tuple[MatrixShape, ...]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 from vktrace.compiler.codegen.library import read_kernel_file
+from vktrace.compiler.device_model import DeviceModel
+from vktrace.compiler.families import FAMILIES
 from vktrace.compiler.target import Target
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan.adapter import (
@@ -93,12 +95,13 @@ class Capabilities:
 def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) -> Capabilities:
     offered = _offered(adapter)
     compiler, usable = _best_compiler(offered, DiskCache(settings.cache_folder), counters)
-    target = _target(adapter, usable)
+    model = FAMILIES[settings.family or adapter.chip.family]
+    target = _target(adapter, usable, model)
     features = set(BASELINE)
     if settings.minimal:
         # The 64-bit dtypes stay, because without them programs are refused, and do not take another path.
         largest = min(Target.max_allocation_bytes, target.max_allocation_bytes)
-        target = Target(max_allocation_bytes=largest, int64=target.int64, float64=target.float64)
+        target = Target(max_allocation_bytes=largest, int64=target.int64, float64=target.float64, model=model)
         features.update(feature for name in usable & {"int64", "float64"} for feature in ABILITIES[name])
     else:
         features.update(feature for ability in usable for feature in ABILITIES[ability])
@@ -110,9 +113,9 @@ def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) 
 
 
 def _offered(adapter: Adapter) -> frozenset[str]:
-    dtypes = {shape.dtype for shape in adapter.matrix_shapes} if adapter.subgroup_size else set()
+    dtypes = {shape.dtype for shape in adapter.matrix_shapes} if adapter.subgroup_sizes else set()
     conditions = {
-        "subgroups": adapter.subgroup_size is not None,
+        "subgroups": bool(adapter.subgroup_sizes),
         "preserves_nan": adapter.properties_12.shaderSignedZeroInfNanPreserveFloat32,
         "rounds_float16": adapter.rounds_float16,
         "matrices": "float16" in dtypes,
@@ -157,9 +160,10 @@ def _accepts(compiler: ShaderCompiler, ability: str, cache: DiskCache, counters:
     return answer == b"yes"
 
 
-def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
+def _target(adapter: Adapter, usable: frozenset[str], model: DeviceModel) -> Target:
     limits = adapter.limits
-    subgroup_size = adapter.subgroup_size if "subgroups" in usable else None
+    sizes = adapter.subgroup_sizes if "subgroups" in usable else ()
+    subgroup_size = min(sizes, key=lambda size: abs(size - model.subgroup_size), default=None)
     invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     if subgroup_size and adapter.chooses_subgroup_size:
         invocations = min(invocations, subgroup_size * adapter.size_control.maxComputeWorkgroupSubgroups)
@@ -170,7 +174,7 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         max_groups_x=limits.maxComputeWorkGroupCount[0],
         max_allocation_bytes=min(adapter.largest_allocation - _HEADROOM, _LARGEST_ARRAY),
         memory_bytes=adapter.heap_bytes,
-        cores=adapter.cores or Target.cores,
+        cores=adapter.cores or model.assumed_cores,
         subgroup_size=subgroup_size,
         int64="int64" in usable,
         float64="float64" in usable,
@@ -183,6 +187,7 @@ def _target(adapter: Adapter, usable: frozenset[str]) -> Target:
         overlooks_minus_infinity="Mesa" in adapter.driver,
         matrix_shapes=tuple(shape for shape in adapter.matrix_shapes if abilities[shape.dtype] in usable),
         workgroup_matrices="workgroup_matrices" in usable,
+        model=model,
     )
 
 
@@ -192,7 +197,7 @@ def _force_matmul(target: Target, tier: str, device_name: str) -> Target:
             f"VKTRACE_MATMUL={tier} needs cooperative matrices that {device_name} or the shader compiler "
             "lacks. `vktrace info` says which."
         )
-    if tier == "registers":
+    if tier == "registers" or not (tier or target.model.uses_matrices):
         return replace(target, matrix_shapes=(), workgroup_matrices=False)
     target = replace(target, preferred_matmul=tier or None)
     return replace(target, workgroup_matrices=False) if tier == "khr" else target

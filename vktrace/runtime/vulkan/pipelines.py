@@ -141,7 +141,7 @@ class Pipelines:
             pName=ffi.new("char[]", b"main"),
         )
         if kernel.subgroup_size is not None:
-            if kernel.subgroup_size != context.adapter.subgroup_size:
+            if kernel.subgroup_size not in context.adapter.subgroup_sizes:
                 raise DeviceError(
                     f"Kernel {kernel.name} needs subgroups of {kernel.subgroup_size}, "
                     f"which {context.adapter.name} does not promise."

@@ -17,6 +17,8 @@ def describe(
     def status(ability: str, in_use: object, detail: str = "") -> str:
         if in_use:
             return f"yes, {detail}" if detail else "yes"
+        if ability in capabilities.usable and "matrices" in ability and not target.model.uses_matrices:
+            return "advertised, but not worth using on this family"
         if ability in capabilities.usable:
             return "switched off by a setting"
         if ability in capabilities.offered:
@@ -30,6 +32,7 @@ def describe(
     largest = describe_bytes(target.max_allocation_bytes)
     return {
         "Kind": adapter.kind + (f", {adapter.cores} cores" if adapter.cores else ""),
+        "Family": target.model.name,
         "Driver": f"{adapter.driver}, Vulkan {adapter.version}",
         "Shader compiler": f"{capabilities.compiler.name}, {capabilities.compiler.path}",
         "Cache folder": str(settings.cache_folder),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
+from vktrace.compiler.families import FAMILIES
 from vktrace.core.environment import choice, is_set, seconds
 
 
@@ -18,6 +19,8 @@ class Settings:
     non_coherent: bool = False
     # "registers", "khr" or "nv2"; empty for the best that the device offers.
     matmul: str = ""
+    # A key of `FAMILIES`; empty for the device's own.
+    family: str = ""
     guard: bool = False
     # Give up float atomics, so that every result repeats bit for bit.
     deterministic: bool = False
@@ -33,6 +36,7 @@ class Settings:
             minimal=minimal,
             non_coherent=minimal,
             matmul=choice("VKTRACE_MATMUL", "registers", "khr", "nv2"),
+            family=choice("VKTRACE_FAMILY", *FAMILIES),
             guard=is_set("VKTRACE_GUARD"),
             deterministic=is_set("VKTRACE_DETERMINISTIC"),
             timeout=seconds("VKTRACE_TIMEOUT", cls.timeout),

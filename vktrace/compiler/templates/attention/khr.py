@@ -18,7 +18,7 @@ def _plans(problem: FlashProblem, target: Target) -> Iterator[FlashPlan]:
     if fragment is None or subgroup is None or subgroup % fragment.m:
         return
     lanes_of_a_row = subgroup // fragment.m
-    if problem.features > model.most_totals_of_plain_devices * lanes_of_a_row:
+    if problem.features > model.usual_totals * lanes_of_a_row:
         return
     width = round_up(problem.features, max(fragment.n, fragment.k))
     for subgroups, other in model.attention_on_subgroups:

@@ -13,9 +13,7 @@ from vktrace.core.graph import Node
 
 
 def _can_run(problem: Problem, tile: Tile, target: Target) -> bool:
-    # Vulkan does not count registers.
-    has_many = target.workgroup_matrices and problem.dtype.itemsize <= 4
-    most = target.model.most_totals if has_many else target.model.most_totals_of_plain_devices
+    most = target.model.most_totals if problem.dtype.itemsize <= 4 else target.model.usual_totals
     return tile.part_m * tile.part_n <= most and tile.parts <= target.max_invocations
 
 

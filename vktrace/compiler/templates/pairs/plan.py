@@ -130,7 +130,7 @@ def choose_plan(graph: Graph, work: Work, totals: tuple[Total, ...], target: Tar
             (height, width)
             for height, width in [*patches, (4, 1), (2, 1)]
             if height * width * (work.nodes + few) <= MAX_PATCH_NODES * (1 + is_tall)
-            and height * few <= model.most_totals_of_plain_devices
+            and height * few <= model.usual_totals
             and height * width * enough <= 2 * sheets * rows * columns
         ),
         (1, 1),
