@@ -46,6 +46,8 @@ class Target:
     fuses_multiply_add: bool = False
     # Whether the driver may take a choice between a literal -inf and a positive number for never negative.
     overlooks_minus_infinity: bool = True
+    # Whether the driver translates kernels to Metal, as MoltenVK does.
+    through_metal: bool = False
     # VK_KHR_cooperative_matrix at subgroup scope.
     matrix_shapes: tuple[MatrixShape, ...] = ()
     # VK_NV_cooperative_matrix2, with all of its feature bits.

@@ -55,7 +55,10 @@ def assemble(text: str, target: Target, buffer_count: int, **slots: Any) -> str:
     body = string.Template(text).substitute(slots, preamble=marker)
     body = with_minus_infinity_hidden(body) if target.overlooks_minus_infinity else body
     parts = extensions_for(body, target)
-    if target.preserves_nan:
+    if target.through_metal:
+        parts.append(read_kernel_file("common/through_metal.glsl"))
+    # Asking for that is what switches Metal's fast math off.
+    if target.preserves_nan or target.through_metal:
         parts.append(read_kernel_file("common/preserve_nan.glsl"))
         if target.preserves_nan_in_float64 and USES_FLOAT64.search(body):
             parts.append(read_kernel_file("common/preserve_nan_in_float64.glsl"))

@@ -1,6 +1,5 @@
 """Finds and binds the libraries that compile GLSL to SPIR-V."""
 
-import array
 import ctypes
 import functools
 import importlib.util
@@ -13,32 +12,17 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
 from vktrace.core.errors import DeviceError
+from vktrace.runtime.vulkan.spirv import finished
 
 COMPILER_CURE = "Run `pip install 'vktrace[glslang]'`, or install shaderc from conda-forge or the Vulkan SDK."
 _SHADERC_NAMES = {
     "win32": ("shaderc_shared.dll", "shaderc.dll"),
     "darwin": ("libshaderc_shared.1.dylib", "libshaderc_shared.dylib", "libshaderc.dylib"),
 }.get(sys.platform, ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.so"))
-_HEADER_WORDS = 5
-# An OpExecutionMode of four words: this one, the entry point, the mode and a width.
-_EXECUTION_MODE, _PRESERVE_NAN = 4 << 16 | 16, 4461
 
 
 class GlslError(DeviceError):
     """The compiler rejected a shader. The message is the compiler's log."""
-
-
-def _with_nan_preserved_in_float64(spirv: bytes) -> bytes:
-    """Repeats the one request to preserve NaN, which may be for float16, for 32 and 64 bits."""
-    words, start = array.array("I", spirv), _HEADER_WORDS
-    while start < len(words):
-        request = words[start : start + (words[start] >> 16)]
-        if request[0] == _EXECUTION_MODE and request[2] == _PRESERVE_NAN:
-            added = (word for width in (32, 64) if width != request[3] for word in (*request[:3], width))
-            words[start:start] = array.array("I", added)
-            break
-        start += len(request)
-    return words.tobytes()
 
 
 class ShaderCompiler(ABC):
@@ -61,7 +45,7 @@ class ShaderCompiler(ABC):
             if not (allow_1_6 and "SPIR-V version" in str(error)):
                 raise
             spirv = self._compile(source, 6)
-        return _with_nan_preserved_in_float64(spirv) if "#define PRESERVE_NAN_IN_FLOAT64" in source else spirv
+        return finished(spirv, source)
 
     @abstractmethod
     def _compile(self, source: str, minor_version: int) -> bytes: ...

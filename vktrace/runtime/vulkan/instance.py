@@ -16,12 +16,16 @@ FORK_MESSAGE = (
 )
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 _PORTABILITY = "VK_KHR_portability_enumeration"
+_FAST_MATH, _NEVER, _ON_DEMAND = "MVK_CONFIG_FAST_MATH_ENABLED", "0", "2"
 
 
 class Instance:
     def __init__(self, validate: bool) -> None:
         self.validation_messages: list[str] = []
         self._process = os.getpid()
+        # Before 1.4, MoltenVK uses fast math even where a kernel asks to keep NaN. It reads this as it loads.
+        if sys.platform == "darwin" and os.environ.get(_FAST_MATH) != _NEVER:
+            os.environ[_FAST_MATH] = _ON_DEMAND
         offered = api.list_of("VkExtensionProperties", lib.vkEnumerateInstanceExtensionProperties, ffi.NULL)
         # Without this extension and its flag, the loader hides MoltenVK.
         portable = any(api.text(entry.extensionName) == _PORTABILITY for entry in offered)
