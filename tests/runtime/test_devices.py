@@ -112,7 +112,8 @@ def test_minimal_limits_are_vulkans_minimums(open_device, monkeypatch):
     settings = Settings.from_environment()
     assert settings.minimal and settings.non_coherent
     full = open_device(minimal=False).target
-    assert open_device(minimal=True, matmul="").target == Target(int64=full.int64, float64=full.float64)
+    least = Target(int64=full.int64, float64=full.float64, model=full.model)
+    assert open_device(minimal=True, matmul="").target == least
 
 
 def test_a_matmul_tier_can_be_forced_only_where_it_exists(open_device):
