@@ -114,6 +114,13 @@ def test_glsl_is_loaded_only_when_allowed(path):
     assert int(vktrace.load(path, allow_kernels=True)()) == 7
 
 
+def test_a_kernel_keeps_its_flops(path):
+    seven = vktrace.kernel("void main() { out0[0] = 7; }", out_shape=np.int32(0), grid=1, flops=12345)
+    vktrace.export(seven).save(path)
+    (dispatch,) = vktrace.jit(vktrace.load(path, allow_kernels=True)).lower().dispatches
+    assert dispatch.flops == 12345
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

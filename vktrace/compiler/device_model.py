@@ -224,6 +224,10 @@ class DeviceModel:
     submission_flops_per_core: float = 6e9
     submission_bytes_per_core: float = 5e8
     submission_dispatches: int = 16384
+    # A dispatch with more submissions' worth of work than this is cut into pieces.
+    largest_dispatch_load: float = 1
+    # How many times longer arithmetic may take in float64.
+    float64_slowdown: int = 16
 
     def __repr__(self) -> str:
         return self.name
@@ -336,4 +340,6 @@ H100 = DeviceModel(
     cache_bytes=200 << 10,
     cache_miss_factor=3,
     registers_per_core=1 << 16,
+    # The slowest of NVIDIA's cores does over 200 GFLOP/s, and each cut leaves a fast one idle for a wave.
+    largest_dispatch_load=8,
 )

@@ -13,6 +13,8 @@ from vktrace.core.types import ArrayType
 
 # Push constants hold the table's address (8 bytes) and a 16-bit table slot for each binding.
 MAX_BINDINGS = 60
+# In a piece of a dispatch, the last two slots make way for the number of its first workgroup.
+MAX_BINDINGS_OF_A_PIECE = MAX_BINDINGS - 2
 # Every region starts on a multiple of this, and may be read (never written) up to the next one.
 ALIGNMENT = 16
 
@@ -72,6 +74,12 @@ class Dispatch:
     tests_gate: bool = False
     # The flops in whose time it is sure to end, if its own say too little. Submissions are cut by this.
     effort: int = 0
+    # In a piece of a larger dispatch: the number of its first workgroup, which is a push constant.
+    first_group: int | None = None
+
+    @property
+    def most_bindings(self) -> int:
+        return MAX_BINDINGS if self.first_group is None else MAX_BINDINGS_OF_A_PIECE
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from vktrace.ops.convolution import Geometry
 from vktrace.ops.matmul import canonical_precision
 from vktrace.runtime.device import Device
 from vktrace.transforms.calls import Derivative
-from vktrace.transforms.user_kernel import UserKernel, extent
+from vktrace.transforms.user_kernel import UserKernel, checked_flops, extent
 
 MAX_RANK = 64
 MAX_NESTING = 32
@@ -109,7 +109,8 @@ class Encoder:
             return {"rule": param.name}
         if isinstance(param, UserKernel):
             results = list(map(_encode_type, param.results))
-            return {"kernel": [param.name, param.glsl, results, param.grid, param.workgroup]}
+            optional = [param.flops] if param.flops else []
+            return {"kernel": [param.name, param.glsl, results, param.grid, param.workgroup, *optional]}
         raise UnsupportedError(f"An attribute of type {type(param).__name__} cannot be exported.")
 
     def _offset(self, literal: Literal) -> int:
@@ -211,14 +212,15 @@ class Decoder:
         return Literal(pooled(data.reshape(type.shape)), type)
 
     def _kernel(self, content: Any) -> UserKernel:
-        name, glsl, results, grid, workgroup = content
+        name, glsl, results, grid, workgroup, flops = content if len(content) != 5 else (*content, 0)
         if not self._allow_kernels:
             raise KernelRefusedError(
                 "The file holds a kernel in GLSL, which could read or write any of the device's memory.",
                 "if you trust its author, load it with `allow_kernels=True`.",
             )
         types = tuple(map(_decode_type, results))
-        return UserKernel(str(name), str(glsl), types, extent("grid", grid), extent("workgroup", workgroup))
+        extents = extent("grid", grid), extent("workgroup", workgroup)
+        return UserKernel(str(name), str(glsl), types, *extents, flops=checked_flops(flops))
 
 
 class KernelRefusedError(UnsupportedError):

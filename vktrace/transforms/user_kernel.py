@@ -1,5 +1,7 @@
 """`kernel`, which puts a user's own compute shader into a graph."""
 
+import math
+import numbers
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -24,6 +26,7 @@ _INNERMOST_SUBSCRIPT = re.compile(r"\[[^][]*\]")
 _INPUT_WRITE = re.compile(
     r"\b(in\d+)\s*@\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|atomic\w+\s*\(\s*(in\d+)\b"
 )
+_COMMUNICATION = re.compile(r"\batomic[A-Z]|coherent\b|\bvolatile\b|\bmemoryBarrier(?!Shared)")
 
 Extent = tuple[int, int, int]
 
@@ -36,9 +39,15 @@ class UserKernel:
     grid: Extent
     workgroup: Extent
     reference: Callable[..., Any] | None = None
+    flops: int = 0
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def may_communicate(self) -> bool:
+        """Whether one workgroup could see what another writes."""
+        return bool(_COMMUNICATION.search(_COMMENT.sub("", self.glsl)))
 
 
 def _kernel_type(*operands: ArrayType, kernel: UserKernel) -> Sequence[ArrayType]:
@@ -115,6 +124,12 @@ def extent(option: str, counts: Any) -> Extent:
     return x, y, z
 
 
+def checked_flops(flops: Any) -> int:
+    if isinstance(flops, bool) or not isinstance(flops, numbers.Real) or not 0 <= float(flops) < math.inf:
+        raise ArgumentError(f"A kernel's flops is a finite number that is not negative, not {flops!r}.")
+    return math.ceil(flops)
+
+
 def kernel(
     glsl: str,
     *,
@@ -123,13 +138,15 @@ def kernel(
     workgroup: int | Sequence[int] = 64,
     reference: Callable[..., Any] | None = None,
     name: str = "kernel",
+    flops: float = 0,
 ) -> Callable[..., Any]:
     """A function of arrays that runs `glsl`, a compute shader with a `main`, in `grid` workgroups.
 
     The shader sees flat, row-major arrays `in0`, `in1`, ... and `out0`, `out1`, ..., each with constants
     such as `in0_size` and `in0_shape`. It must write all of each output, and stay inside the arrays.
     `out_shape` is anything with a shape and a dtype, or a pytree of them. `reference` is the same function
-    in NumPy, for the NumPy device and for `testing.assert_matches_numpy`.
+    in NumPy, for the NumPy device and for `testing.assert_matches_numpy`. `flops` is roughly the arithmetic
+    of the whole grid. With it, a long kernel runs in pieces, so that a slow GPU's watchdog does not end it.
 
     >>> x = jnp.ones(100)
     >>> twice = "void main() { uint i = gl_GlobalInvocationID.x; if (i < in0_size) out0[i] = 2 * in0[i]; }"
@@ -147,7 +164,8 @@ def kernel(
             "use `vktrace.ShapeDtypeStruct(shape, dtype)`.",
         )
     results = tuple(map(declared_type, leaves))
-    own = UserKernel(name, glsl, results, extent("grid", grid), extent("workgroup", workgroup), reference)
+    extents = extent("grid", grid), extent("workgroup", workgroup)
+    own = UserKernel(name, glsl, results, *extents, reference, checked_flops(flops))
 
     def launch(*arrays: Any) -> Any:
         return structure.unflatten(kernel_p.bind([as_tensor(x) for x in arrays], {"kernel": own}))

@@ -43,6 +43,8 @@ class Launch(NamedTuple):
     # Its problem and its plan, if `tune=True` may choose another.
     choice: tuple[Any, Any] | None = None
     effort: int = 0
+    # Why its workgroups must all be in one dispatch, if they must.
+    why_not_split: str | None = None
 
 
 def fill(file: str, **slots: Any) -> str:

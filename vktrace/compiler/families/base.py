@@ -40,6 +40,7 @@ def estimated(
         "cache_bytes": 32 << 10,
         "submission_flops_per_core": 2e9,
         "submission_bytes_per_core": 2e8,
+        "largest_dispatch_load": 1,
     }
     return replace(H100, name=name, cores=cores, **(scaled | fields))
 

@@ -33,6 +33,8 @@ class Access(NamedTuple):
     cost: int = 0
     # Whether it folds a short axis, or joins more than two pieces along one.
     has_short_axis: bool = False
+    # The flops in whose time the formulas are evaluated, for all elements.
+    effort: int = 0
 
     @property
     def sources(self) -> set[Value]:
@@ -57,6 +59,11 @@ class Survey(Walk):
     @property
     def largest_read(self) -> Read | None:
         return max(self.reads, key=lambda read: read.root.type.nbytes, default=None)
+
+    @property
+    def effort(self) -> int:
+        """For one element. An addition counts as a step and as a cost, since it is as slow as two flops."""
+        return len(self.steps) + len(self.reads) + self.cost
 
     def _step(self, *description: Hashable) -> str:
         return self.steps.setdefault(description, f"step{len(self.steps)}")
@@ -128,9 +135,13 @@ def accesses(roots: Roots, node: Node) -> Access:
         for start in starts:
             survey.element(start, Index())
     else:
+        effort = 0 if overwritten(node) else size
         for number, operand in enumerate(node.inputs):
             if number not in overwritten(node):
+                before = survey.effort
                 survey.element(operand, element(operand.type.size))
-        return Access(size, (), (*(root for root, _ in survey.reads), *survey.awaited))
-    nodes = len(survey.steps) + len(survey.reads)
-    return Access(size, tuple(survey.reads), tuple(survey.awaited), nodes, survey.cost, survey.has_short_axis)
+                effort += operand.type.size * (survey.effort - before)
+        return Access(size, (), (*(root for root, _ in survey.reads), *survey.awaited), effort=effort)
+    reads, nodes = tuple(survey.reads), len(survey.steps) + len(survey.reads)
+    effort = size * (survey.effort + 1)
+    return Access(size, reads, tuple(survey.awaited), nodes, survey.cost, survey.has_short_axis, effort)

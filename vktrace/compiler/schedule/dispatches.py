@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import vktrace.compiler.templates  # noqa: F401
@@ -14,7 +15,9 @@ from vktrace.compiler.fusion.placement import Fusion
 from vktrace.compiler.program import Binding, Dispatch
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.schedule.allocations import Gate
+from vktrace.compiler.schedule.splitting import groups_in_a_piece, in_pieces
 from vktrace.compiler.template import choices_for
+from vktrace.core.dtypes import FLOAT64
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.graph import Value
 
@@ -58,24 +61,44 @@ def _write(fusion: Fusion, groups: Sequence[Group], values: list[Value]) -> _Wri
     )
 
 
-def dispatch(
-    launch: Launch, bindings: tuple[Binding, ...], fusion: Fusion, groups: Sequence[Group], gate: Gate | None
-) -> Dispatch:
+def dispatches(
+    launch: Launch,
+    bindings: tuple[Binding, ...],
+    fusion: Fusion,
+    groups: Sequence[Group],
+    gate: Gate | None,
+    remarks: list[Refusal],
+) -> list[Dispatch]:
+    """One dispatch, or several if it could meet the watchdog."""
     lines = tuple(
         dict.fromkeys(
             member.node.source for group in groups for member in group.members if member.node.source
         )
     )
-    moved = sum(binding.region.size for binding in bindings)
-    return Dispatch(
+    whole = Dispatch(
         launch.kernel,
         launch.groups,
         bindings,
-        gate.counts(launch.groups) if gate else None,
-        launch.flops,
-        moved,
-        lines,
-        launch.choice,
+        flops=launch.flops,
+        bytes_moved=sum(binding.region.size for binding in bindings),
+        lines=lines,
+        choice=launch.choice,
         operations=tuple(itertools.chain(*map(fusion.operations, groups))),
-        effort=launch.effort,
+        effort=_effort(launch, fusion, groups),
     )
+    pieces = [whole]
+    if length := groups_in_a_piece(whole, fusion.target):
+        if launch.why_not_split:
+            remarks.append(Refusal(groups[0].head, "may meet the watchdog", launch.why_not_split))
+        else:
+            pieces = in_pieces(whole, length)
+    return [replace(piece, gate=gate.counts(piece.groups)) for piece in pieces] if gate else pieces
+
+
+def _effort(launch: Launch, fusion: Fusion, groups: Sequence[Group]) -> int:
+    """The template's own work, and that of the formulas that were fused into it."""
+    nodes = [member.node for group in groups for member in group.members]
+    effort = launch.flops + sum(fusion.accesses[node].effort for node in nodes if node in fusion.accesses)
+    if any(value.type.dtype == FLOAT64 for node in nodes for value in (*node.inputs, *node.outputs)):
+        effort *= fusion.target.model.float64_slowdown
+    return max(effort, launch.effort)

@@ -8,7 +8,7 @@ from typing import Any
 
 from vktrace.compiler.codegen.library import template_text
 from vktrace.compiler.codegen.shader import assemble
-from vktrace.compiler.program import MAX_BINDINGS, Binding, Dispatch, Kernel, Region, Repeat, Step, While
+from vktrace.compiler.program import Binding, Dispatch, Kernel, Region, Repeat, Step, While
 from vktrace.compiler.schedule.allocations import Gate
 from vktrace.compiler.target import Target
 
@@ -50,4 +50,5 @@ def with_gates_tested(steps: Sequence[Step], target: Target) -> tuple[Step, ...]
 
 def _can_test(dispatch: Dispatch, target: Target) -> bool:
     is_small = math.prod(dispatch.groups) <= target.model.most_idle_groups_per_core * target.cores
-    return is_small and len(dispatch.bindings) < MAX_BINDINGS and dispatch.kernel.source.count(_MAIN) == 1
+    has_room = len(dispatch.bindings) < dispatch.most_bindings
+    return is_small and has_room and dispatch.kernel.source.count(_MAIN) == 1

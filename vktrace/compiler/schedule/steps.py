@@ -17,7 +17,7 @@ from vktrace.compiler.program import Barrier, Binding, Region, Step
 from vktrace.compiler.remarks import Refusal
 from vktrace.compiler.schedule import control_steps
 from vktrace.compiler.schedule.allocations import Allocations, Gate
-from vktrace.compiler.schedule.dispatches import Kernels, dispatch
+from vktrace.compiler.schedule.dispatches import Kernels, dispatches
 from vktrace.compiler.schedule.donation import inherit
 from vktrace.compiler.target import Target
 from vktrace.core.graph import Graph
@@ -67,6 +67,6 @@ class Scheduler:
                     bindings = tuple(
                         Binding(region(value), reads, writes) for value, reads, writes in launch.uses
                     )
-                    steps.append(dispatch(launch, bindings, fusion, siblings, gate))
+                    steps += dispatches(launch, bindings, fusion, siblings, gate, self.remarks)
             steps.append(Barrier())
         return steps, list(map(region, graph.outputs))

@@ -8,6 +8,7 @@ from vktrace.compiler.template import Epilogues, Operands, Template
 from vktrace.compiler.templates.map import launch_items
 from vktrace.core.graph import Node, Value
 from vktrace.core.primitive import constant
+from vktrace.ops.elementwise import Elementwise
 
 
 def _write(shader: Shader, node: Node, plan: None) -> Launch:
@@ -27,7 +28,9 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
             block.finish(index, name)
         else:
             block.define(result, index, name)
-    return launch_items(shader, rows, body=block.text())
+    steps = (step.primitive for step in node.params["body"].nodes)
+    effort = rows * sum(1 + step.cost for step in steps if isinstance(step, Elementwise))
+    return launch_items(shader, rows, body=block.text())._replace(effort=effort)
 
 
 IN_REGISTERS = Template(

@@ -44,7 +44,11 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
     head = shader.launch(1, x=x, y=y, z=z, arrays="\n".join(arrays))
     # The user's text is added last, so that nothing in it can be mistaken for a slot or a marker.
     return head._replace(
-        kernel=Kernel(kernel.name, f"{head.kernel.source}{kernel.glsl}\n"), groups=kernel.grid
+        kernel=Kernel(kernel.name, f"{head.kernel.source}{kernel.glsl}\n"),
+        groups=kernel.grid,
+        flops=kernel.flops,
+        effort=math.prod(kernel.grid) * math.prod(kernel.workgroup),
+        why_not_split="its workgroups might wait for each other" if kernel.may_communicate else None,
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vktrace.compiler.program import Barrier, Dispatch, HostCall, Region, Repeat, Space, Step, While, walk
+from vktrace.compiler.schedule.splitting import load_of
 from vktrace.runtime.vulkan.blocks import align
 from vktrace.runtime.vulkan.commands import (
     EVERYTHING,
@@ -112,7 +113,7 @@ class _Recorder:
     def _add(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, Dispatch):
-                load = self._load_of(step)
+                load = load_of(step, self._target) + 1 / self._target.model.submission_dispatches
                 if self._load and self._load + load > 1:
                     self._close()
                 self._emit(self._commands(), step)
@@ -172,15 +173,6 @@ class _Recorder:
     def _place(self, region: Region) -> Place:
         assert self._control is not None
         return self._memory.place(self._control, region.offset)
-
-    def _load_of(self, dispatch: Dispatch) -> float:
-        """A load of 1 is what one submission may hold."""
-        model = self._target.model
-        work = max(
-            max(dispatch.flops, dispatch.effort) / model.submission_flops_per_core,
-            dispatch.bytes_moved / model.submission_bytes_per_core,
-        )
-        return work / self._target.cores + 1 / model.submission_dispatches
 
 
 def _unrolled_length(steps: Sequence[Step]) -> float:

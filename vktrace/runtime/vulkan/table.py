@@ -9,7 +9,7 @@ The header is four 32-bit words: the length of the whole, the start of the mirro
 import struct
 from collections.abc import Sequence
 
-from vktrace.compiler.program import MAX_BINDINGS, Dispatch, Program, Region, Space
+from vktrace.compiler.program import Dispatch, Program, Region, Space
 from vktrace.core.errors import UnsupportedError
 from vktrace.runtime.vulkan.blocks import align
 from vktrace.runtime.vulkan.stream import OUTBOX_BYTES
@@ -91,8 +91,11 @@ class Table:
 
     def push_constants(self, dispatch: Dispatch) -> bytes:
         """The table's address, then a 16-bit slot for each binding, as prelude.glsl expects."""
-        assert len(dispatch.bindings) <= MAX_BINDINGS
+        assert len(dispatch.bindings) <= dispatch.most_bindings
         slots = [self._slot(binding.region) for binding in dispatch.bindings]
+        if dispatch.first_group is not None:
+            slots += [0] * (dispatch.most_bindings - len(slots))
+            slots += [dispatch.first_group & 0xFFFF, dispatch.first_group >> 16]
         slots += [0] * (len(slots) % 2)
         return struct.pack(f"Q{len(slots)}H", self._address + HEADER_BYTES, *slots)
 

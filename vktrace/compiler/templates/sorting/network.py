@@ -18,6 +18,9 @@ from vktrace.core.graph import Node
 # As many 64-bit keys as fit, with their positions, into the least shared memory that Vulkan allows.
 LONGEST_RUN = 1024
 
+# What it takes to load a key and its position, compare them and store them again.
+_FLOPS_PER_ROUND = 16
+
 
 class Runs(NamedTuple):
     length: int
@@ -29,6 +32,7 @@ def _write(shader: Shader, node: Node, places: int) -> Launch:
     for result, name in zip(node.outputs, ("key", "position"), strict=True):
         store.write(result, variable("destination", keys.size), name)
     rows, threads = keys.size // keys.shape[-1], sizes.workgroup_size(shader.target)
+    rounds = run.bit_length() * (run.bit_length() - 1) // 2
     return shader.launch(
         sizes.ceil_div(rows * sizes.round_up(keys.shape[-1], run), places),
         type=scalars.glsl_type(keys.dtype),
@@ -40,7 +44,7 @@ def _write(shader: Shader, node: Node, places: int) -> Launch:
         length=keys.shape[-1],
         load=load_key(shader, node.inputs[0]),
         store=store.text(),
-    )
+    )._replace(effort=keys.size * rounds * _FLOPS_PER_ROUND)
 
 
 SORT = Template(
