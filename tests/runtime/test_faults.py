@@ -30,7 +30,13 @@ def make_waits_report(patch, status, wait):
 
 
 def press_ctrl_c_soon():
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    # On Windows, `os.kill` would end the process.
+    threading.Timer(0.1, signal.raise_signal, (signal.SIGINT,)).start()
+
+
+def in_flight(device):
+    """A result that the host has not waited for. An upload may need no submission."""
+    return device.load(p.tripler())([p.words()])[0]
 
 
 @pytest.mark.parametrize("where", ["submit", "wait"])
@@ -52,6 +58,7 @@ def test_a_lost_device_says_so_from_then_on(gpu, open_device, monkeypatch, where
 
 def test_a_refused_submission_loses_nothing(gpu, monkeypatch):
     triple, kept = gpu.load(p.tripler()), gpu.upload(p.words())
+    triple([kept])
     with monkeypatch.context() as patch:
         patch.setattr(lib, "vkQueueSubmit", lambda *arguments: vk.VK_ERROR_OUT_OF_HOST_MEMORY)
         for attempt in (lambda: triple([kept]), lambda: p.read(kept), lambda: gpu.upload(p.words())):
@@ -63,7 +70,7 @@ def test_a_refused_submission_loses_nothing(gpu, monkeypatch):
 
 def test_a_wait_that_never_ends_raises_and_can_be_tried_again(open_device, monkeypatch):
     device = open_device(timeout=0.05)
-    buffer = device.upload(p.words())
+    buffer = in_flight(device)
     with monkeypatch.context() as patch, pytest.raises(DeviceError, match=r"0\.05 s.*VKTRACE_TIMEOUT"):
         make_waits_report(patch, vk.VK_SUCCESS, vk.VK_TIMEOUT)
         buffer.wait()
@@ -72,7 +79,7 @@ def test_a_wait_that_never_ends_raises_and_can_be_tried_again(open_device, monke
 
 
 def test_ctrl_c_interrupts_a_wait_on_a_stuck_device(gpu, monkeypatch):
-    buffer, wait = gpu.upload(p.words()), lib.vkWaitSemaphores
+    buffer, wait = in_flight(gpu), lib.vkWaitSemaphores
 
     def wait_for_a_later_submission(device, wanted, timeout):
         wanted.pValues[0] = buffer.serial + 1
@@ -97,6 +104,7 @@ def test_ctrl_c_interrupts_an_endless_loop(gpu):
 @pytest.mark.parametrize("function", ["vkQueueSubmit", "vkBeginCommandBuffer"])
 def test_ctrl_c_as_a_driver_call_returns_leaves_the_queue_whole(gpu, monkeypatch, function):
     assert_works(gpu)
+    in_flight(gpu)
     real = getattr(lib, function)
 
     def interrupted(*arguments):

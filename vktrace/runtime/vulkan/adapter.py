@@ -4,6 +4,7 @@ from vktrace.compiler.target import MatrixShape
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, struct, vk
 from vktrace.runtime.vulkan.chips import Chip
+from vktrace.runtime.vulkan.heaps import Heaps
 from vktrace.runtime.vulkan.instance import Instance
 
 # Best first.
@@ -80,8 +81,11 @@ class Adapter:
             "VkPhysicalDeviceSubgroupSizeControlProperties", EXTENSIONS[SIZE_CONTROL]
         )
         self.driver = f"{api.text(self.properties_12.driverName)} {api.text(self.properties_12.driverInfo)}"
-        self.memory = struct("VkPhysicalDeviceMemoryProperties")
-        lib.vkGetPhysicalDeviceMemoryProperties(self.handle, self.memory)
+        memory = struct("VkPhysicalDeviceMemoryProperties")
+        lib.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
+        self.heaps = Heaps(memory, is_on_host=self.kind in ("integrated GPU", "CPU"))
+        if not self.heaps.total_bytes:
+            return "it has no memory for arrays"
 
         families = api.list_of(
             "VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, self.handle
@@ -136,13 +140,16 @@ class Adapter:
 
     @property
     def heap_bytes(self) -> int:
-        heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
-        return max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        return self.heaps.total_bytes
 
     @property
     def largest_allocation(self) -> int:
         largest_buffer = self._query("VkPhysicalDeviceMaintenance4Properties", EXTENSIONS[MAINTENANCE_4])
-        sizes = (self.properties_11.maxMemoryAllocationSize, largest_buffer.maxBufferSize, self.heap_bytes)
+        sizes = (
+            self.properties_11.maxMemoryAllocationSize,
+            largest_buffer.maxBufferSize,
+            self.heaps.largest_bytes,
+        )
         return min(size for size in sizes if size)
 
     @property

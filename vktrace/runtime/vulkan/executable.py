@@ -145,7 +145,7 @@ class VulkanExecutable(Executable):
         """What is left of the table for the next submission to carry."""
         if len(table) <= INBOX_BYTES:
             return table
-        self._memory.staging.write(self._memory.stream.table.place(), np.frombuffer(table, np.uint8))
+        self._memory.staging.write(self._memory.stream.table_for_transfer(), np.frombuffer(table, np.uint8))
         return b""
 
     def _place_host_arguments(self, arrays: list[Any], addresses: list[int]) -> bytes:

@@ -12,6 +12,7 @@ from vktrace.core.errors import OutOfMemoryError
 from vktrace.runtime.device import Buffer, Device
 from vktrace.runtime.vulkan.commands import Place
 from vktrace.runtime.vulkan.pool import Pool, size_class
+from vktrace.runtime.vulkan.sharing import SharedTransfers
 from vktrace.runtime.vulkan.staging import Staging
 from vktrace.runtime.vulkan.stream import Stream
 from vktrace.runtime.vulkan.table import Mirror
@@ -72,7 +73,8 @@ class Memory:
     def __init__(self, device: Device, stream: Stream) -> None:
         self.device, self.stream = device, stream
         self.pool = Pool(stream.context)
-        self.staging = Staging(stream)
+        is_shared = stream.context.adapter.heaps.are_shared and not stream.context.settings.non_coherent
+        self.staging = SharedTransfers(stream, self.pool) if is_shared else Staging(stream)
         # Programs run one after another, so they all share these segments.
         self.scratch: list[VulkanBuffer] = []
         # Changes whenever `scratch` does.

@@ -88,6 +88,7 @@ class Pool:
         self._large = _Gaps(16 * _MEBIBYTE, 256 * _MEBIBYTE)
         self._largest_block = context.adapter.largest_allocation // ALIGNMENT * ALIGNMENT - ALIGNMENT
         self._blocks: list[Block] = []
+        self._block_by_buffer: dict[int, Block] = {}
 
     @property
     def used_bytes(self) -> int:
@@ -125,6 +126,9 @@ class Pool:
         block = self._blocks[bisect.bisect_right(self._blocks, address, key=_start) - 1]
         return block.place(address - block.address)
 
+    def block_of(self, place: Place) -> Block | None:
+        return self._block_by_buffer.get(id(place.buffer))
+
     def _gaps(self, capacity: int) -> _Gaps:
         return self._small if capacity <= _SMALL_BYTES else self._large
 
@@ -151,12 +155,13 @@ class Pool:
         self.reserved_bytes += size
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         bisect.insort(self._blocks, block, key=_start)
-        gaps.blocks[block.address] = block
+        gaps.blocks[block.address] = self._block_by_buffer[id(block.buffer)] = block
         gaps.give(block.address, size)
 
     def _retire_empty_blocks(self, gaps: _Gaps) -> None:
         for block in gaps.take_empty_blocks():
             self._blocks.remove(block)
+            del self._block_by_buffer[id(block.buffer)]
             self._context.retire(functools.partial(self._destroy, block))
 
     def _destroy(self, block: Block) -> None:

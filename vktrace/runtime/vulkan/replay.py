@@ -97,7 +97,8 @@ class Replay:
         commands.barrier(HOST_READS)
         commands.barrier(EVERYTHING)
         self._pending.append(commands.end())
-        stream.wait(self.flush())
+        stream.note_settling(serial := self.flush())
+        stream.wait(serial)
         if spans:
             stream.outboxes.invalidate(start, end - start)
         return bytes(stream.outboxes.view[start:end])

@@ -4,8 +4,9 @@ from collections import deque
 
 import numpy as np
 
-from vktrace.runtime.vulkan.blocks import FOR_HOST_READS, MappedBlock, align
-from vktrace.runtime.vulkan.commands import HOST_READS, Place
+from vktrace.runtime.vulkan.blocks import MappedBlock, align
+from vktrace.runtime.vulkan.commands import Place
+from vktrace.runtime.vulkan.heaps import FOR_HOST_READS
 from vktrace.runtime.vulkan.stream import Stream
 
 # The host fills or empties one section while the device copies another.
@@ -63,8 +64,7 @@ class Staging:
             offset = self._reserve(piece.size)
             commands = self._stream.begin_transfer()
             commands.copy(Place(source.buffer, source.offset + start), self._block.place(offset), piece.size)
-            commands.barrier(HOST_READS)
-            pending.append((self._stream.submit_transfer(commands), offset, piece))
+            pending.append((self._stream.submit_for_host(commands), offset, piece))
         for entry in pending:
             self._receive(*entry)
 

@@ -2,6 +2,9 @@
 
 All work runs in order, behind a barrier. So memory that an earlier submission used can be handed to
 a later one at once, and the one address table can be rewritten for every call.
+
+The host may touch bytes that the device wrote only once they have *settled*: a barrier for the host has
+followed them, and has finished. Until then a late write from the device's cache could undo the host's.
 """
 
 import struct
@@ -14,9 +17,10 @@ from vktrace.core.errors import DeviceError, OutOfMemoryError
 from vktrace.runtime.device import Timeline
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, vk
-from vktrace.runtime.vulkan.blocks import FOR_BOTH, FOR_HOST_READS, FOR_HOST_WRITES, Block, MappedBlock
-from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, KERNELS, ONCE, REPEATEDLY, Commands
+from vktrace.runtime.vulkan.blocks import Block, MappedBlock
+from vktrace.runtime.vulkan.commands import EVERYTHING, HOST_READS, KERNELS, ONCE, REPEATEDLY, Commands, Place
 from vktrace.runtime.vulkan.context import Context
+from vktrace.runtime.vulkan.heaps import FOR_BOTH, FOR_HOST_READS, FOR_HOST_WRITES
 from vktrace.runtime.vulkan.pipelines import Pipelines
 
 SLOTS = 32
@@ -56,6 +60,7 @@ class _Slot:
             pSignalSemaphores=semaphores,
         )
         self.prologue, self.epilogue, self.transfer = (Commands(context) for _ in range(3))
+        self.settling_prologue = Commands(context)
 
 
 class Stream(Timeline):
@@ -68,6 +73,10 @@ class Stream(Timeline):
         except OutOfMemoryError:  # Not every device lets the host see its memory.
             self._mapped_table = None
         self.table = self._mapped_table or Block(context, TABLE_BYTES)
+        # The same, or None while the device has written to it since the last barrier for the host.
+        self._settled_table = self._mapped_table
+        # The last submission that ends with such a barrier.
+        self._settling = 0
         self._inboxes = MappedBlock(context, SLOTS * INBOX_BYTES, FOR_HOST_WRITES)
         self.outboxes = MappedBlock(context, SLOTS * OUTBOX_BYTES, FOR_HOST_READS)
         # A driver that runs on the CPU needs the core that polling would take.
@@ -87,12 +96,14 @@ class Stream(Timeline):
             self._record(slot)
 
     def _record(self, slot: _Slot) -> None:
-        commands = slot.prologue.begin(REPEATEDLY)
-        commands.barrier(KERNELS)
         constants = struct.pack("QQ", self._inboxes.address + slot.inbox, self.table.address)
-        commands.dispatch(self._prologue, constants, _PROLOGUE_GROUPS)
-        commands.barrier(KERNELS)
-        commands.end()
+        for commands in (slot.prologue, slot.settling_prologue):
+            commands.begin(REPEATEDLY).barrier(KERNELS)
+            commands.dispatch(self._prologue, constants, _PROLOGUE_GROUPS)
+            if commands is slot.settling_prologue:
+                commands.barrier(HOST_READS)
+            commands.barrier(KERNELS)
+            commands.end()
         commands = slot.epilogue.begin(REPEATEDLY)
         commands.barrier(KERNELS)
         constants = struct.pack("QQ", self.table.address, self.outboxes.address + slot.outbox)
@@ -122,19 +133,50 @@ class Stream(Timeline):
         commands.barrier(EVERYTHING)
         return self.submit([commands.end()])
 
+    def submit_for_host(self, commands: Commands) -> int:
+        """Submit a transfer, and settle it with all earlier work."""
+        commands.barrier(HOST_READS)
+        serial = self.submit_transfer(commands)
+        self.note_settling(serial)
+        return serial
+
+    def note_settling(self, serial: int) -> None:
+        """The latest submission ends with a barrier for the host."""
+        self._settling, self._settled_table = serial, self._mapped_table
+
+    @property
+    def is_settling(self) -> bool:
+        """Whether all work so far settles as it finishes."""
+        return self._settling == self.context.submitted
+
+    def settle(self) -> int:
+        """Wait until the host may read or write any memory that it can map. Returns the last serial."""
+        if not self.is_settling:
+            self.submit_for_host(self.begin_transfer())
+        self.drain()
+        return self._settling
+
+    def table_for_transfer(self) -> Place:
+        """Where a transfer may write the address table."""
+        self._settled_table = None
+        return self.table.place()
+
     def submit(self, command_buffers: Sequence[Handle], table: bytes = b"", mirror: bool = False) -> int:
         """Queue work and return its serial number.
 
         `table`, if given, is first moved into the address table. With `mirror`, the results that the
         table lists are copied to the slot's outbox at the end.
         """
-        context, slot = self.context, self._next_slot()
+        context, slot, settles_table = self.context, self._next_slot(), False
         if table:
             # An idle device does not read the table, so the host may write it and save the prologue.
-            block, start = self._mapped_table, 0
-            if block is None or context.completed < context.submitted:
-                block, start = self._inboxes, slot.inbox
-                command_buffers = [slot.prologue.handle, *command_buffers]
+            block, start = self._settled_table, 0
+            if (is_busy := context.completed < context.submitted) or block is None:
+                # Calls in a row need no barrier for the host. One after a wait pays it for those to come.
+                settles_table = not is_busy and self._mapped_table is not None
+                prologue = slot.settling_prologue if settles_table else slot.prologue
+                block, start, self._settled_table = self._inboxes, slot.inbox, None
+                command_buffers = [prologue.handle, *command_buffers]
             block.view[start : start + len(table)] = table
             if not block.coherent:
                 block.flush(start, len(table))
@@ -149,6 +191,10 @@ class Stream(Timeline):
         if result := queue_submit(context.queue, 1, slot.info, _NO_FENCE):
             slot.serial, context.submitted = 0, serial - 1
             context.check(result, "submit work")
+        if mirror:
+            self._settling, self._settled_table = serial, self._mapped_table
+        elif settles_table:
+            self._settled_table = self._mapped_table
         return serial
 
     def next_outbox(self) -> int:
