@@ -39,7 +39,7 @@ def collectives(folder):
     def of_both(fold):
         return lists(vktrace.tree.map(lambda *xs: fold(np.array(xs, np.float64)), tree(0), tree(1)))
 
-    for _collectives.MESSAGE_BYTES in (8, 1 << 28):
+    for _collectives.MESSAGE_BYTES, _collectives.BUFFER_BYTES in (8, 1 << 28), (8, 16), (1 << 28, 1 << 28):
         own = vktrace.device_put(tree(rank))
         assert lists(distributed.all_sum(own)) == of_both(lambda xs: xs.sum(0))
         assert lists(distributed.all_mean(own)) == of_both(lambda xs: xs.mean(0))

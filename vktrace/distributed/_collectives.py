@@ -17,6 +17,8 @@ from vktrace.ops.promotion import inexact
 Tree = Any
 # MPI counts elements in a 32-bit integer, so a larger buffer goes in several messages.
 MESSAGE_BYTES = 1 << 28
+# Every device allows an array of this size. It may not depend on the device, since all ranks must cut alike.
+BUFFER_BYTES = 1 << 28
 
 
 def _messages(buffer: np.ndarray) -> Iterator[slice]:
@@ -32,7 +34,9 @@ def _exchange(
     result: Callable[[np.dtype], np.dtype] = lambda dtype: dtype,
     carrier: Callable[[np.dtype], np.dtype] = lambda dtype: dtype,
     divisor: int = 1,
+    growth: int = 1,
 ) -> Tree:
+    """`send` turns each buffer into one that is `growth` times as large."""
     own = flattened(x)
     if own.is_traced:
         raise UnsupportedError(
@@ -45,7 +49,7 @@ def _exchange(
         return x
     if job is not None:
         job.agree(action, describe(own))
-    layout = Layout(results, tuple(carrier(each.dtype) for each in results))
+    layout = Layout(results, tuple(carrier(each.dtype) for each in results), BUFFER_BYTES // growth)
     return own.exchange(layout, None if job is None else functools.partial(send, job), divisor)
 
 
@@ -106,7 +110,7 @@ def all_gather(x: Tree) -> Tree:
             gathered[:, part] = job.gather(data[part])
         return gathered.view(own.dtype)
 
-    gathered = flattened(_exchange("all_gather", x, send))
+    gathered = flattened(_exchange("all_gather", x, send, growth=size()))
     return gathered.structure.unflatten([leaf if size() > 1 else leaf[None] for leaf in gathered.leaves])
 
 

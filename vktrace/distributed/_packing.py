@@ -1,4 +1,4 @@
-"""Packs a tree's leaves into one buffer for each dtype, so that each takes one transfer and one message.
+"""Packs a tree's leaves into few buffers of each dtype, so that they take few transfers and messages.
 
 `xp` is the NumPy-like module of the leaves: ours, or JAX's.
 """
@@ -14,15 +14,37 @@ from vktrace.core.key_dtype import KEY, not_numbers
 from vktrace.core.types import ArrayType
 
 
+class Piece(NamedTuple):
+    """Some elements of a leaf, in row-major order."""
+
+    leaf: int
+    start: int
+    stop: int
+
+
 class Layout(NamedTuple):
-    """The leaves' types, and for each the dtype of the buffer that it travels in."""
+    """The leaves' types, the dtype that each travels as, and a buffer's largest size."""
 
     types: tuple[ArrayType, ...]
     carriers: tuple[np.dtype, ...]
+    buffer_bytes: int
 
-    @property
-    def buffer_dtypes(self) -> list[np.dtype]:
-        return list(dict.fromkeys(self.carriers))
+    def buffers(self) -> list[list[Piece]]:
+        """The pieces that each buffer holds. A leaf is cut where a buffer is full."""
+        buffers: list[list[Piece]] = []
+        for dtype in dict.fromkeys(self.carriers):
+            room = length = max(self.buffer_bytes // dtype.itemsize, 1)
+            buffers.append([])
+            for leaf in (number for number, carrier in enumerate(self.carriers) if carrier == dtype):
+                start, size = 0, self.types[leaf].size
+                while size - start > room:
+                    if room:
+                        buffers[-1].append(Piece(leaf, start, start + room))
+                    start, room = start + room, length
+                    buffers.append([])
+                buffers[-1].append(Piece(leaf, start, size))
+                room -= size - start
+        return buffers
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -35,21 +57,22 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 
 def pack(xp: ModuleType, layout: Layout, leaves: Sequence[Any]) -> list[Any]:
-    pairs = list(zip(leaves, layout.carriers, strict=True))
     return [
-        xp.concatenate([leaf.astype(dtype).ravel() for leaf, carrier in pairs if carrier == dtype])
-        for dtype in layout.buffer_dtypes
+        xp.concatenate(
+            [leaves[n].ravel()[start:stop].astype(layout.carriers[n]) for n, start, stop in pieces]
+        )
+        for pieces in layout.buffers()
     ]
 
 
-def unpack(layout: Layout, buffers: Sequence[Any], divisor: int) -> list[Any]:
+def unpack(xp: ModuleType, layout: Layout, buffers: Sequence[Any], divisor: int) -> list[Any]:
     """Undo `pack`. Leading axes of the buffers become leading axes of every leaf."""
-    rest = dict(zip(layout.buffer_dtypes, buffers, strict=True))
-    starts = dict.fromkeys(rest, 0)
-    leaves = []
-    for wanted, carrier in zip(*layout, strict=True):
-        buffer, start = rest[carrier], starts[carrier]
-        starts[carrier] += wanted.size
-        leaf = buffer[..., start : start + wanted.size].reshape((*buffer.shape[:-1], *wanted.shape))
-        leaves.append((leaf if divisor == 1 else leaf / divisor).astype(wanted.dtype))
-    return leaves
+    parts: list[list[Any]] = [[] for _ in layout.types]
+    for buffer, pieces in zip(buffers, layout.buffers(), strict=True):
+        offset = 0
+        for leaf, start, stop in pieces:
+            part = buffer[..., offset : offset + stop - start]
+            parts[leaf].append((part if divisor == 1 else part / divisor).astype(layout.types[leaf].dtype))
+            offset += stop - start
+    flat = (each[0] if len(each) == 1 else xp.concatenate(each, axis=-1) for each in parts)
+    return [x.reshape((*x.shape[:-1], *type.shape)) for x, type in zip(flat, layout.types, strict=True)]

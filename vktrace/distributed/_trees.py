@@ -20,7 +20,7 @@ from vktrace.distributed._packing import Layout, pack, unpack
 
 Send = Callable[[np.ndarray], np.ndarray]
 
-_pack, _unpack = jit(pack, static_argnums=(0, 1)), jit(unpack, static_argnums=(0, 2))
+_pack, _unpack = jit(pack, static_argnums=(0, 1)), jit(unpack, static_argnums=(0, 1, 3))
 
 
 class OwnTree:
@@ -47,8 +47,10 @@ class OwnTree:
     def exchange(self, layout: Layout, send: Send | None, divisor: int) -> Any:
         buffers = _pack(jnp, layout, self.leaves)
         if send is not None:
-            buffers = [_back_to(buffer, send(buffer.to_host())) for buffer in buffers]
-        return self.structure.unflatten(_unpack(layout, buffers, divisor))
+            # One at a time, so that each makes room for the next.
+            for number, buffer in enumerate(buffers):
+                buffers[number] = _back_to(buffer, send(buffer.to_host()))
+        return self.structure.unflatten(_unpack(jnp, layout, buffers, divisor))
 
 
 def _back_to(origin: DeviceArray, data: np.ndarray) -> DeviceArray:
@@ -59,7 +61,7 @@ def _back_to(origin: DeviceArray, data: np.ndarray) -> DeviceArray:
 
 @functools.cache
 def _jitted_by(jax: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return jax.jit(pack, static_argnums=(0, 1)), jax.jit(unpack, static_argnums=(0, 2))
+    return jax.jit(pack, static_argnums=(0, 1)), jax.jit(unpack, static_argnums=(0, 1, 3))
 
 
 class JaxTree:
@@ -100,14 +102,13 @@ class JaxTree:
             generators[number] = jax.random.key_impl(leaves[number])
             leaves[number] = jax.random.key_data(leaves[number])
             types[number], carriers[number] = ArrayType(leaves[number].shape, dtypes.UINT32), dtypes.UINT32
-        layout = Layout(tuple(types), tuple(carriers))
+        layout = layout._replace(types=tuple(types), carriers=tuple(carriers))
 
         buffers = pack(jax.numpy, layout, leaves)
         if send is not None:
-            buffers = [
-                jax.device_put(send(np.asarray(x)), x.device if x.committed else None) for x in buffers
-            ]
-        results = unpack(layout, buffers, divisor)
+            for number, x in enumerate(buffers):
+                buffers[number] = jax.device_put(send(np.asarray(x)), x.device if x.committed else None)
+        results = unpack(jax.numpy, layout, buffers, divisor)
         for number, generator in generators.items():
             results[number] = jax.random.wrap_key_data(results[number], impl=generator)
         return self.structure.unflatten(results)

@@ -94,13 +94,13 @@ def world() -> World | None:
     except (ImportError, RuntimeError) as error:
         raise DistributedError(
             f"This process is one of several ranks, but MPI cannot be loaded: {error}\n"
-            "Install an MPI library, and `vktrace[mpi]`."
+            f"Install an MPI library, and `vktrace[mpi]`.{launcher.advice()}"
         ) from error
     found, announced = MPI.COMM_WORLD.Get_size(), launcher.announced_size()
     if announced not in (None, found):
         raise DistributedError(
             f"The launcher started {announced} ranks, but MPI sees {found}. "
-            "mpi4py must use the MPI library that `mpiexec` belongs to."
+            f"mpi4py must use the MPI library that the launcher belongs to.{launcher.advice()}"
         )
     return World(MPI) if found > 1 else None
 

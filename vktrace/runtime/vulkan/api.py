@@ -1,7 +1,6 @@
 """Raw access to Vulkan: the `vulkan` package's C functions, structs that stay valid, and result codes."""
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,20 +9,9 @@ from typing import Any
 import cffi
 
 from vktrace.core.errors import DeviceError, OutOfMemoryError
+from vktrace.runtime.vulkan.loader import import_vulkan
 
-DRIVER_CURE = {
-    "darwin": "Install MoltenVK and the Vulkan loader: `brew install molten-vk vulkan-loader`.",
-    "win32": "Install your GPU vendor's current driver.",
-}.get(
-    sys.platform,
-    "Install your GPU vendor's driver, or Mesa's, which also runs on a CPU: "
-    "`apt install libvulkan1 mesa-vulkan-drivers`.",
-)
-
-try:
-    import vulkan as vk
-except OSError as error:
-    raise DeviceError(f"The Vulkan loader is not installed. {DRIVER_CURE}") from error
+vk = import_vulkan()
 
 # A Vulkan handle, or a pointer to a C struct or array.
 Handle = Any

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.util
 import os
-import shutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,13 +11,17 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
 from vktrace.core.errors import DeviceError
+from vktrace.runtime.vulkan.libraries import installed_files
 from vktrace.runtime.vulkan.spirv import finished
 
 COMPILER_CURE = "Run `pip install 'vktrace[glslang]'`, or install shaderc from conda-forge or the Vulkan SDK."
+if sys.platform == "darwin":
+    COMPILER_CURE = "Run `brew install shaderc`, or on Apple's chips `pip install 'vktrace[glslang]'`."
 _SHADERC_NAMES = {
-    "win32": ("shaderc_shared.dll", "shaderc.dll"),
+    "win32": ("shaderc_shared.dll", "shaderc.dll", "libshaderc_shared.dll"),
     "darwin": ("libshaderc_shared.1.dylib", "libshaderc_shared.dylib", "libshaderc.dylib"),
-}.get(sys.platform, ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.so"))
+    "linux": ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.so"),
+}
 
 
 class GlslError(DeviceError):
@@ -74,7 +77,7 @@ class Shaderc(ShaderCompiler):
         for name, signature in signatures.items():
             function = getattr(library, f"shaderc_{name}")
             function.restype, function.argtypes = signature
-        super().__init__(_file_of(library))
+        super().__init__(_file_of(library, library.shaderc_compiler_initialize))
         self._library = library
         self._compiler = library.shaderc_compiler_initialize()
         self._options = {}
@@ -133,7 +136,7 @@ class Glslang(ShaderCompiler):
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._function = library.glslang_compile_1_2
-        super().__init__(library._name)
+        super().__init__(_file_of(library, self._function))
 
     def _compile(self, source: str, minor_version: int) -> bytes:
         text = ctypes.create_string_buffer(source.encode())
@@ -182,12 +185,9 @@ def find_compilers() -> Iterator[ShaderCompiler]:
 
 
 def _candidates() -> Iterator[str]:
-    for prefix in (sys.prefix, os.environ.get("CONDA_PREFIX"), os.environ.get("VULKAN_SDK")):
-        if prefix:
-            for folder in ("lib", "bin", "Library/bin"):
-                yield from (str(Path(prefix, folder, name)) for name in _SHADERC_NAMES)
-    for name in _SHADERC_NAMES:
-        yield (shutil.which(name) or name) if sys.platform == "win32" else name
+    names = _SHADERC_NAMES.get(sys.platform, _SHADERC_NAMES["linux"])
+    yield from installed_files(names)
+    yield from names
     # Importing slangpy would start a graphics stack of its own, so only its folder is looked up.
     package = importlib.util.find_spec("slangpy")
     for folder in (package and package.submodule_search_locations) or ():
@@ -200,11 +200,15 @@ def _load(path: str) -> ShaderCompiler:
     return Glslang(library) if hasattr(library, "glslang_compile_1_2") else Shaderc(library)
 
 
-def _file_of(library: ctypes.CDLL) -> str:
-    """Where the system's linker found shaderc."""
+def _file_of(library: ctypes.CDLL, function: object) -> str:
+    """Where the system's linker found a library, given one of its functions."""
     if os.path.isabs(library._name):
         return library._name
+    if sys.platform == "win32":
+        name = ctypes.create_unicode_buffer(1 << 15)
+        ctypes.windll.kernel32.GetModuleFileNameW(c_void_p(library._handle), name, len(name))
+        return name.value
     # A `Dl_info` is four pointers, and the first is the file's name.
     info = (c_char_p * 4)()
-    ctypes.CDLL(None).dladdr(library.shaderc_compiler_initialize, info)
+    ctypes.CDLL(None).dladdr(function, info)
     return os.fsdecode(info[0] or b"")

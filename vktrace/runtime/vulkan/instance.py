@@ -9,6 +9,7 @@ from vktrace.core.environment import is_set
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan import api
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
+from vktrace.runtime.vulkan.loader import DRIVER_CURE
 
 FORK_MESSAGE = (
     "Vulkan cannot be used in a process that was forked after its parent had started to use it. "
@@ -47,7 +48,7 @@ class Instance:
         created = new("VkInstance *")
         result = lib.vkCreateInstance(info, ffi.NULL, created)
         if result == vk.VK_ERROR_INCOMPATIBLE_DRIVER:
-            raise DeviceError(f"No Vulkan driver is installed. {api.DRIVER_CURE}")
+            raise DeviceError(f"No Vulkan driver is installed. {DRIVER_CURE}")
         if result == vk.VK_ERROR_LAYER_NOT_PRESENT:
             raise DeviceError(
                 "VKTRACE_VALIDATE=1 needs the Khronos validation layer, which could not be loaded. "

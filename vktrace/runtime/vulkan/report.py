@@ -3,10 +3,10 @@
 from vktrace.compiler.target import Target
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
-from vktrace.runtime.vulkan.api import DRIVER_CURE
 from vktrace.runtime.vulkan.capabilities import Capabilities
 from vktrace.runtime.vulkan.glsl import COMPILER_CURE, find_compilers
 from vktrace.runtime.vulkan.instance import shared_instance
+from vktrace.runtime.vulkan.loader import DRIVER_CURE
 from vktrace.runtime.vulkan.memory import describe_bytes
 from vktrace.runtime.vulkan.settings import Settings
 
