@@ -52,6 +52,8 @@ class Target:
     matrix_shapes: tuple[MatrixShape, ...] = ()
     # VK_NV_cooperative_matrix2, with all of its feature bits.
     workgroup_matrices: bool = False
+    # The names of templates that the driver was seen to compute wrongly.
+    faulty_templates: frozenset[str] = frozenset()
     # Avoid float atomics, whose order of summation changes from run to run.
     deterministic: bool = False
     # (problem, tile) pairs that were measured on this device, and that override the defaults.

@@ -120,6 +120,8 @@ def _templates_of(primitive: Primitive) -> list[Template]:
 def _choice(template: Template, problem: Hashable, plan: Any, target: Target) -> Choice:
     needed, limit = bytes_of(template.shared(problem, plan, target)), target.shared_bytes
     obstacle = f"it needs {needed:,} bytes of shared memory, of {limit:,}" if needed > limit else None
+    if template.name in target.faulty_templates:
+        obstacle = "the driver failed its check"
     return Choice(template, problem, plan, template.cost(problem, plan, target), obstacle)
 
 

@@ -154,6 +154,10 @@ class Device(ABC):
         """Labelled facts about the device, for people to read."""
         return {"Kind": self.platform}
 
+    def details(self) -> dict[str, object]:
+        """What a bug report needs besides the description, as JSON data."""
+        return {}
+
     def memory_stats(self) -> dict[str, int]:
         """Byte counts of the device's own memory. Empty if it has none."""
         return {}

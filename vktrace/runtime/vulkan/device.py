@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
 from vktrace.runtime.vulkan.pipelines import Pipelines
 from vktrace.runtime.vulkan.settings import Settings
 from vktrace.runtime.vulkan.stream import Stream
+from vktrace.runtime.vulkan.trust import Driver, Load, Trust
 from vktrace.runtime.vulkan.tuning import Tuner
 
 # How long exit waits for a daemon thread to let go of a device.
@@ -53,7 +55,8 @@ class VulkanDevice(Device):
         self.adapter, self.settings = adapter, settings
         self.name, self.kind = adapter.name, adapter.kind
         self.counters = Counters()
-        self._target = target
+        self._given_target = target
+        self._trust: Trust | None = None
         self._capabilities: Capabilities | None = None
         self._open: _Open | None = None
         self._opening = threading.RLock()
@@ -74,7 +77,18 @@ class VulkanDevice(Device):
 
     @property
     def target(self) -> Target:  # type: ignore[override]
-        return self._target or self.capabilities.target
+        return (self._trust or self.trust).target
+
+    @property
+    def trust(self) -> Trust:
+        if self._trust is None:
+            adapter, capabilities = self.adapter, self.capabilities
+            driver = Driver(adapter.driver, adapter.name, adapter.identity, capabilities.compiler.identity)
+            target = self._given_target or capabilities.target
+            bench = functools.partial(_bench, adapter, self.settings, target)
+            with self._opening:
+                self._trust = self._trust or Trust(target, driver, self.settings, bench)
+        return self._trust
 
     @property
     def timeline(self) -> Timeline:
@@ -110,11 +124,12 @@ class VulkanDevice(Device):
             return memory.upload(host)
 
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> VulkanExecutable:
-        return self.load(compile_graph(graph, self.target, donated))
+        return self.load(self.trust.compile(lambda target: compile_graph(graph, target, donated)))
 
     def compile_tuned(
         self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]
     ) -> VulkanExecutable:
+        self.trust.check_all()
         tuner = Tuner(self.target, self.load, DiskCache(self.settings.cache_folder), self.adapter.identity)
         return self.load(compile_graph(graph, tuner.tune(graph, arguments), donated))
 
@@ -131,7 +146,11 @@ class VulkanDevice(Device):
         return self._opened().pipelines.statistics(kernels)
 
     def describe(self) -> dict[str, str]:
-        return report.describe(self.adapter, self.capabilities, self.target, self.settings)
+        features = report.describe(self.adapter, self.capabilities, self.target, self.settings)
+        return features | {"Tiers": str(self.trust)}
+
+    def details(self) -> dict[str, object]:
+        return report.details(self.adapter, self.capabilities, self.target)
 
     def memory_stats(self) -> dict[str, int]:
         context, _, memory = self._opened()
@@ -170,6 +189,18 @@ class VulkanDevice(Device):
                 memory.stream.drain()
             context.close()
             _open_devices.remove(self._open)
+
+
+@contextlib.contextmanager
+def _bench(adapter: Adapter, settings: Settings, target: Target) -> Iterator[Load]:
+    """A device for a tier's trials. Its guards show a result that was not written, or a store gone astray."""
+    device = VulkanDevice(adapter, replace(settings, guard=True), target)
+    device._opened()  # A failure to open is not the tier's.
+    try:
+        yield device.load
+    finally:
+        with contextlib.suppress(DeviceError):  # A trial may be stuck.
+            device.close()
 
 
 def find_devices() -> tuple[VulkanDevice, ...]:

@@ -1,5 +1,7 @@
 """Describes a device, and whatever keeps one from being used, for `vktrace info`."""
 
+from dataclasses import fields
+
 from vktrace.compiler.target import Target
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.vulkan.adapter import Adapter, find_adapters
@@ -20,7 +22,7 @@ def describe(
         if ability in capabilities.usable and "matrices" in ability and not target.model.uses_matrices:
             return "advertised, but not worth using on this family"
         if ability in capabilities.usable:
-            return "switched off by a setting"
+            return "switched off by a setting, or by a failed check"
         if ability in capabilities.offered:
             return f"no: the device has this, but the shader compiler is too old. {COMPILER_CURE}"
         return "no: the device or its driver lacks this"
@@ -49,6 +51,21 @@ def describe(
         "float16 matrices": matrices("matrices", "float16"),
         "bfloat16 matrices": matrices("bfloat16_matrices", "bfloat16"),
         "Workgroup matrices": status("workgroup_matrices", target.workgroup_matrices),
+    }
+
+
+def details(adapter: Adapter, capabilities: Capabilities, target: Target) -> dict[str, object]:
+    """It leaves out the UUIDs, which would tell one machine from another."""
+    properties = adapter.properties
+    return {
+        "vendor": f"{properties.vendorID:#06x}",
+        "device": f"{properties.deviceID:#06x}",
+        "driver_version": properties.driverVersion,
+        "subgroup_sizes": list(adapter.subgroup_sizes),
+        "offered": sorted(capabilities.offered),
+        "usable": sorted(capabilities.usable),
+        "target": {field.name: repr(getattr(target, field.name)) for field in fields(target)},
+        "extensions": sorted(adapter.extensions),
     }
 
 

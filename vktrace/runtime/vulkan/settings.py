@@ -21,6 +21,8 @@ class Settings:
     matmul: str = ""
     # A key of `FAMILIES`; empty for the device's own.
     family: str = ""
+    # "always" checks the tiers of known drivers too, and "off" those of none.
+    tier_check: str = ""
     guard: bool = False
     # Give up float atomics, so that every result repeats bit for bit.
     deterministic: bool = False
@@ -37,6 +39,7 @@ class Settings:
             non_coherent=minimal,
             matmul=choice("VKTRACE_MATMUL", "registers", "khr", "nv2"),
             family=choice("VKTRACE_FAMILY", *FAMILIES),
+            tier_check=choice("VKTRACE_TIER_CHECK", "always", "off"),
             guard=is_set("VKTRACE_GUARD"),
             deterministic=is_set("VKTRACE_DETERMINISTIC"),
             timeout=seconds("VKTRACE_TIMEOUT", cls.timeout),
