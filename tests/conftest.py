@@ -8,6 +8,8 @@ import pytest
 # The tests already fill the cores, and idle BLAS threads spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
+# Tests count dispatches by the families' own models.
+os.environ.setdefault("VKTRACE_CALIBRATION", "off")
 # JAX on a CPU is the oracle, and so the default. The plugin's tests ask for its device by name.
 os.environ["JAX_PLATFORMS"] = "cpu,vulkan"
 # Every program that a test compiles goes through the independent hazard checker.

@@ -9,12 +9,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vktrace.cli import info, profile, run, show
+from vktrace.cli import calibrate, info, profile, run, show
 from vktrace.core.errors import VktraceError
 
 __all__ = ["main"]
 
-_SUBCOMMANDS = {"info": info, "run": run, "show": show, "profile": profile}
+_SUBCOMMANDS = {"info": info, "calibrate": calibrate, "run": run, "show": show, "profile": profile}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

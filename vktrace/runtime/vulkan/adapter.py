@@ -80,7 +80,8 @@ class Adapter:
         self.size_control = self._query(
             "VkPhysicalDeviceSubgroupSizeControlProperties", EXTENSIONS[SIZE_CONTROL]
         )
-        self.driver = f"{api.text(self.properties_12.driverName)} {api.text(self.properties_12.driverInfo)}"
+        self.driver_name = api.text(self.properties_12.driverName)
+        self.driver = f"{self.driver_name} {api.text(self.properties_12.driverInfo)}"
         memory = struct("VkPhysicalDeviceMemoryProperties")
         lib.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
         self.heaps = Heaps(memory, is_on_host=self.kind in ("integrated GPU", "CPU"))

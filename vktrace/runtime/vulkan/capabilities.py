@@ -1,6 +1,7 @@
 """Joins what a device offers with what a shader compiler accepts, into the `Target` for its kernels."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.device_model import DeviceModel
@@ -29,6 +30,7 @@ from vktrace.runtime.vulkan.glsl import (
     ShaderCompiler,
     find_compilers,
 )
+from vktrace.runtime.vulkan.saved_model import SavedModel
 from vktrace.runtime.vulkan.settings import Settings
 
 # Kernels index with 32 bits.
@@ -92,12 +94,19 @@ class Capabilities:
     # What to enable when the device is opened.
     features: frozenset[Feature]
     spirv_1_6: bool
+    # The target has this model, unless the device was calibrated.
+    family: DeviceModel
+    saved_model: SavedModel | None
 
 
-def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) -> Capabilities:
+def find_capabilities(
+    adapter: Adapter, settings: Settings, counters: Counters, model: DeviceModel | None = None
+) -> Capabilities:
     offered = _offered(adapter)
     compiler, usable = _best_compiler(offered, DiskCache(settings.cache_folder), counters)
-    model = FAMILIES[settings.family or adapter.chip.family]
+    family = FAMILIES[settings.family or adapter.chip.family]
+    saved = _saved_model(adapter, settings, usable, family)
+    model = model or (saved and saved.load()) or family
     target = _target(adapter, usable, model)
     features = set(BASELINE)
     if settings.minimal:
@@ -112,7 +121,17 @@ def find_capabilities(adapter: Adapter, settings: Settings, counters: Counters) 
     target = replace(target, deterministic=settings.deterministic, through_metal=through_metal)
     target = _force_matmul(target, settings.matmul, adapter.name)
     spirv_1_6 = adapter.runs_spirv_1_6 and not settings.minimal
-    return Capabilities(compiler, target, offered, usable, frozenset(features), spirv_1_6)
+    return Capabilities(compiler, target, offered, usable, frozenset(features), spirv_1_6, family, saved)
+
+
+def _saved_model(
+    adapter: Adapter, settings: Settings, usable: frozenset[str], family: DeviceModel
+) -> SavedModel | None:
+    if settings.calibration == "off" or settings.minimal:
+        return None
+    folder = Path(settings.calibration or settings.cache_folder / "models").absolute()
+    driver, version = adapter.driver_name, f"{adapter.driver} {adapter.properties.driverVersion}"
+    return SavedModel(folder, adapter.name, driver, version, usable, family)
 
 
 def _offered(adapter: Adapter) -> frozenset[str]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vktrace.compiler.device_model import DeviceModel
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.program import Kernel, Program
 from vktrace.compiler.target import Target
@@ -30,7 +31,7 @@ from vktrace.runtime.vulkan.glsl import find_compilers
 from vktrace.runtime.vulkan.guards import GuardedCallingExecutable, GuardedExecutable, GuardedMemory
 from vktrace.runtime.vulkan.instance import FORK_MESSAGE, shared_instance
 from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
-from vktrace.runtime.vulkan.pipelines import Pipelines
+from vktrace.runtime.vulkan.pipelines import Pipeline, Pipelines
 from vktrace.runtime.vulkan.settings import Settings
 from vktrace.runtime.vulkan.stream import Stream
 from vktrace.runtime.vulkan.trust import Driver, Load, Trust
@@ -91,6 +92,15 @@ class VulkanDevice(Device):
         return self._trust
 
     @property
+    def family(self) -> DeviceModel:
+        """Its model before any calibration."""
+        return self.capabilities.family
+
+    def target_for(self, model: DeviceModel) -> Target:
+        """The target that it would have with this model."""
+        return find_capabilities(self.adapter, self.settings, self.counters, model).target
+
+    @property
     def timeline(self) -> Timeline:
         return self._opened().memory.stream
 
@@ -141,6 +151,10 @@ class VulkanDevice(Device):
                 memory, pipelines, program
             )
         return (GuardedExecutable if self.settings.guard else VulkanExecutable)(memory, pipelines, program)
+
+    def build(self, kernels: Iterable[Kernel]) -> dict[Kernel, Pipeline]:
+        """Compile kernels side by side. While the result is held, loading them compiles nothing."""
+        return self._opened().pipelines.get(kernels)
 
     def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, KernelStatistics]:
         return self._opened().pipelines.statistics(kernels)

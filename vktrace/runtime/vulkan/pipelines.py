@@ -22,6 +22,7 @@ from vktrace.runtime.vulkan.statistics import StatisticsReader
 PUSH_CONSTANT_BYTES = 128
 _CACHE_HEADER_BYTES = 32
 _MAX_THREADS = 16
+_NVIDIA_DRIVER = 4
 
 
 class Pipeline:
@@ -33,6 +34,10 @@ class Pipeline:
         self.statistics: KernelStatistics | None = None
         release = functools.partial(context.destroy, handle)
         weakref.finalize(self, context.retire, release).atexit = False
+
+    @property
+    def spills(self) -> int:
+        return (self.statistics.spills or 0) if self.statistics else 0
 
 
 class Pipelines:
@@ -47,6 +52,9 @@ class Pipelines:
         self._count_lock = threading.Lock()
         has_statistics = (STATISTICS, "pipelineExecutableInfo") in context.features
         self._reader = StatisticsReader(context) if has_statistics else None
+        # NVIDIA's own driver counts arrays among its spills, and the tiles for it were timed.
+        is_nvidia = context.adapter.properties_12.driverID == _NVIDIA_DRIVER
+        self.watches_spills = has_statistics and not is_nvidia and not context.settings.keep_spills
         constants = struct(
             "VkPushConstantRange", stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_CONSTANT_BYTES
         )
@@ -63,7 +71,7 @@ class Pipelines:
 
         `with_statistics` builds again those that have none. It may make the driver pass over its caches.
         """
-        with_statistics &= self.has_statistics
+        with_statistics = self.watches_spills or (with_statistics and self.has_statistics)
         keys = {kernel: (kernel.source, kernel.subgroup_size) for kernel in kernels}
         self._context.require_working()
         with self.lock:

@@ -31,10 +31,12 @@ def describe(
         shapes = [f"{shape.m}x{shape.n}x{shape.k}" for shape in target.matrix_shapes if shape.dtype == dtype]
         return status(ability, shapes, " ".join(shapes))
 
+    saved, is_calibrated = capabilities.saved_model, capabilities.target.model is not capabilities.family
     largest = describe_bytes(target.max_allocation_bytes)
     return {
         "Kind": adapter.kind + (f", {adapter.cores} cores" if adapter.cores else ""),
         "Family": target.model.name,
+        "Calibrated": f"yes, in {saved.path}" if saved and is_calibrated else "no: run `vktrace calibrate`",
         "Driver": f"{adapter.driver}, Vulkan {adapter.version}",
         "Shader compiler": f"{capabilities.compiler.name}, {capabilities.compiler.path}",
         "Cache folder": str(settings.cache_folder),

@@ -23,6 +23,10 @@ class Settings:
     family: str = ""
     # "always" checks the tiers of known drivers too, and "off" those of none.
     tier_check: str = ""
+    # The folder of the models that `vktrace calibrate` keeps; empty for one in the cache folder, or "off".
+    calibration: str = ""
+    # Keep the sizes that the model picks, even where the driver reports spills.
+    keep_spills: bool = False
     guard: bool = False
     # Give up float atomics, so that every result repeats bit for bit.
     deterministic: bool = False
@@ -40,6 +44,8 @@ class Settings:
             matmul=choice("VKTRACE_MATMUL", "registers", "khr", "nv2"),
             family=choice("VKTRACE_FAMILY", *FAMILIES),
             tier_check=choice("VKTRACE_TIER_CHECK", "always", "off"),
+            calibration=os.environ.get("VKTRACE_CALIBRATION", ""),
+            keep_spills=is_set("VKTRACE_KEEP_SPILLS"),
             guard=is_set("VKTRACE_GUARD"),
             deterministic=is_set("VKTRACE_DETERMINISTIC"),
             timeout=seconds("VKTRACE_TIMEOUT", cls.timeout),

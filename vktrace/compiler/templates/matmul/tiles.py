@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vktrace.compiler.device_model import Tile
+from vktrace.compiler.device_model import DeviceModel, Speed, Tile
 from vktrace.compiler.fusion.operands import store_for_vector_loads
 from vktrace.compiler.fusion.roots import Roots
 from vktrace.compiler.sizes import ceil_div
@@ -69,10 +69,20 @@ def _rank(problem: Problem, tile: Tile, target: Target) -> float:
 def estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1, length: int = 0) -> float:
     """Microseconds for the busiest core's tiles, plus the pass over `parts` partial sums of `length`."""
     model = target.model
-    (rate, resident), slices = model.tiles[tile], ceil_div(length or problem.k, tile.k)
-    multiplying = 2 * tile.m * tile.n * tile.k / (rate * 1e6 / model.cores)
+    speed, slices = model.tiles[tile], ceil_div(length or problem.k, tile.k)
     if problem.k % 8 and tile.k > 32 and problem.dtype in dtypes.HALVES:
-        multiplying *= 2  # Unaligned elements arrive one to a register, and a deep slice crowds out others.
+        # Unaligned elements arrive one to a register, and a deep slice crowds out others.
+        speed = Speed(speed.rate / 2, speed.resident)
+    partial_bytes = parts * problem.batch * problem.m * problem.n * 8
+    summing = model.dispatch_time + partial_bytes / model.bytes_per_microsecond if parts > 1 else 0
+    groups = ceil_div(problem.tile_count(tile) * parts, target.cores)
+    return core_time(tile, speed, slices, groups, model) + summing
+
+
+def core_time(tile: Tile, speed: Speed, slices: int, groups: int, model: DeviceModel) -> float:
+    """Microseconds for one core to finish so many workgroups."""
+    rate, resident = speed
+    multiplying = 2 * tile.m * tile.n * tile.k / (rate * 1e6 / model.cores)
 
     def wave(count: int) -> float:
         """A workgroup waits for memory once a slice, and then stores its results."""
@@ -80,10 +90,8 @@ def estimate(problem: Problem, tile: Tile, target: Target, parts: int = 1, lengt
         storing = count * tile.m * tile.n / model.results_per_microsecond
         return slices * each_slice + model.workgroup_time + storing if count else 0.0
 
-    full, rest = divmod(ceil_div(problem.tile_count(tile) * parts, target.cores), resident)
-    partial_bytes = parts * problem.batch * problem.m * problem.n * 8
-    summing = model.dispatch_time + partial_bytes / model.bytes_per_microsecond if parts > 1 else 0
-    return full * wave(resident) + wave(rest) + summing
+    full, rest = divmod(groups, resident)
+    return full * wave(resident) + wave(rest)
 
 
 def _store_operands(roots: Roots, node: Node) -> None:

@@ -1,0 +1,121 @@
+"""What calibration makes of a simulated device's times."""
+
+import dataclasses
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from tests.calibration.simulated import SimulatedBench, tile_of
+from vktrace.calibration import calibrate, products, rates, sizes
+from vktrace.calibration.bench import WRONG, Outcome
+from vktrace.calibration.cases import Cases
+from vktrace.compiler.device_model import H100, Speed
+from vktrace.compiler.families import FAMILIES
+from vktrace.compiler.templates.matmul.tiles import core_time
+from vktrace.core.errors import DeviceError
+
+UNKNOWN = FAMILIES["unknown"]
+RATES = rates.Rates(2.1, 3.5, 3e6, 6e7, 132, 200 << 10, 0.25)
+
+
+def curves_of(bench):
+    return products.measure(bench, replace(UNKNOWN, **RATES.fields()), RATES, lambda: None)
+
+
+def test_the_h100s_model_is_recovered_from_the_unknown_family():
+    model = calibrate(SimulatedBench(), UNKNOWN, patience=float("inf"))
+    for tile, groups in itertools.product(H100.tiles, products.LOADS):
+        found, true = (core_time(tile, each.tiles[tile], 64, groups, each) for each in (model, H100))
+        assert found == pytest.approx(true, rel=0.08), (tile, groups)
+    assert model.name == "unknown"
+    assert model.assumed_cores == 132
+    # These are scaled by the measured rate of arithmetic, where the H100's go with its nominal one.
+    loose = ("bytes_per_addition", "bytes_per_pair_addition", "results_per_microsecond")
+    loose += ("operations_per_microsecond", "submission_flops_per_core", "submission_bytes_per_core")
+    shares = dict.fromkeys(loose, 0.25)
+    shares |= dict.fromkeys(("bytes_per_microsecond", "dispatch_time", "memory_wait", "cache_bytes"), 0.06)
+    for field in {field.name for field in dataclasses.fields(model)} - {"name", "tiles", "assumed_cores"}:
+        true = getattr(H100, field)
+        assert getattr(model, field) == (
+            pytest.approx(true, rel=shares[field]) if field in shares else true
+        ), field
+
+
+def test_a_slow_device_gets_no_long_dispatch_and_keeps_its_small_sizes():
+    tiles = {tile: Speed(speed.rate / 40, speed.resident) for tile, speed in UNKNOWN.tiles.items()}
+    slow = replace(UNKNOWN, cores=3, tiles=tiles, bytes_per_microsecond=2e3, operations_per_microsecond=1e4)
+    slow = replace(slow, tiles={**{tile: Speed(0.005, 1) for tile in H100.tiles}, **tiles})
+    bench = SimulatedBench(slow)
+    model = calibrate(bench, UNKNOWN, patience=0)
+    assert max(max(outcome.times) for trial, outcome in bench.tried if not tile_of(trial)) < 1e5
+    assert (model.cores, model.most_row_elements) == (3, UNKNOWN.most_row_elements)
+    assert model.submission_flops_per_core < UNKNOWN.submission_flops_per_core
+    assert len(bench.remarks) == len(sizes.KNOBS)
+
+
+def test_emulated_matrices_get_one_small_trial_and_are_not_used():
+    tiles = {t: s if t.template == products.REGISTERS else Speed(2, 2) for t, s in H100.tiles.items()}
+    bench = SimulatedBench(replace(H100, tiles=tiles))
+    curves = curves_of(bench)
+    assert [tile_of(trial).template for trial, _ in bench.tried].count(products.KHR) == 1
+    assert not products.with_tiles(replace(UNKNOWN, **RATES.fields()), curves, bench, RATES).uses_matrices
+
+
+@pytest.mark.parametrize(
+    ("faulty", "left"),
+    [
+        ("matmul_nv2", {"matmul_registers", "matmul_khr", "matmul_pieces", "matmul_scaled"}),
+        ("matmul_khr", {"matmul_registers"}),
+        ("matmul_registers", {tile.template for tile in H100.tiles}),
+    ],
+)
+def test_a_wrong_result_rules_out_its_tile_and_any_matrices_like_it(faulty, left):
+    wrong = next(tile for tile in H100.tiles if tile.template == faulty)
+    curves = curves_of(
+        SimulatedBench(adjust=lambda t, good: Outcome(fault=WRONG) if tile_of(t) == wrong else good)
+    )
+    assert wrong not in curves
+    assert {tile.template for tile in curves} == left
+
+
+def test_parts_that_spill_are_left_out_and_larger_ones_are_never_compiled():
+    def part(trial):
+        return tile_of(trial).part_m * tile_of(trial).part_n
+
+    def spill(trial, outcome):
+        return outcome._replace(
+            spills=9 * (tile_of(trial).template == products.REGISTERS and part(trial) > 32)
+        )
+
+    bench = SimulatedBench(adjust=spill)
+    kept = [tile for tile in curves_of(bench) if tile.template == products.REGISTERS]
+    assert max(tile.part_m * tile.part_n for tile in kept) == 32
+    assert max(part(trial) for trial, _ in bench.tried if tile_of(trial).template == products.REGISTERS) == 64
+
+
+def test_a_device_whose_simplest_kernels_fail_is_refused():
+    with pytest.raises(DeviceError, match="simplest kernels fail"):
+        calibrate(SimulatedBench(adjust=lambda trial, _: Outcome(fault=WRONG)), UNKNOWN, 0)
+
+
+@pytest.mark.parametrize(
+    ("on_rows", "elsewhere", "chosen"),
+    [
+        (Outcome((80,)), Outcome((80,)), 16),
+        (Outcome((97,)), Outcome((97,)), 32),
+        (Outcome((120,)), Outcome((50,)), 32),
+        (Outcome((80,), spills=3), Outcome((80,)), 32),
+        (Outcome(fault=WRONG), Outcome((10,)), 32),
+    ],
+    ids=["faster", "hardly faster", "slower somewhere", "spills", "wrong"],
+)
+def test_a_size_changes_only_for_a_clear_gain(on_rows, elsewhere, chosen):
+    def adjust(trial, _):
+        if trial.target.subgroup_size != 16:
+            return Outcome((100,))
+        return on_rows if trial.case.name == "rows" else elsewhere
+
+    bench = SimulatedBench(adjust=adjust, subgroup_sizes=(8, 16, 32))
+    knob, cases = sizes.subgroups(bench.subgroup_sizes), Cases(RATES, bench.target_for(H100))
+    assert sizes.choose(bench, H100, H100, knob, cases).subgroup_size == chosen
