@@ -30,11 +30,12 @@ def test_the_h100s_model_is_recovered_from_the_unknown_family():
         assert found == pytest.approx(true, rel=0.08), (tile, groups)
     assert model.name == "unknown"
     assert model.assumed_cores == 132
-    # These are scaled by the measured rate of arithmetic, where the H100's go with its nominal one.
-    loose = ("bytes_per_addition", "bytes_per_pair_addition", "results_per_microsecond")
-    loose += ("operations_per_microsecond", "submission_flops_per_core", "submission_bytes_per_core")
-    shares = dict.fromkeys(loose, 0.25)
-    shares |= dict.fromkeys(("bytes_per_microsecond", "dispatch_time", "memory_wait", "cache_bytes"), 0.06)
+    measured = ("bytes_per_microsecond", "dispatch_time", "memory_wait", "cache_bytes", "bytes_per_addition")
+    measured += ("bytes_per_pair_addition", "results_per_microsecond", "operations_per_microsecond")
+    shares = dict.fromkeys(measured, 0.06) | {
+        "submission_flops_per_core": 0.2,
+        "submission_bytes_per_core": 0.2,
+    }
     for field in {field.name for field in dataclasses.fields(model)} - {"name", "tiles", "assumed_cores"}:
         true = getattr(H100, field)
         assert getattr(model, field) == (

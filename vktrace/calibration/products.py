@@ -1,4 +1,4 @@
-"""Times every family's tiles on the device, from the smallest up, and gives the model those that work."""
+"""Times tiles on the device, from the smallest up, and gives the model those that work."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from vktrace.calibration.bench import WRONG, Bench, Case, Trial, unsplit
 from vktrace.calibration.cases import HALF_TOLERANCE
 from vktrace.calibration.fitting import Curve, fit
 from vktrace.calibration.rates import Rates
-from vktrace.compiler.device_model import DeviceModel, Speed, Tile
+from vktrace.compiler.device_model import H100, DeviceModel, Speed, Tile
 from vktrace.compiler.families import FAMILIES
 from vktrace.compiler.sizes import round_up
 from vktrace.compiler.templates.matmul import tiles
@@ -62,10 +62,11 @@ def _trials(bench: Bench, model: DeviceModel, rates: Rates) -> dict[Tile, Trial]
         multiply = functools.partial(jnp.matmul, precision=precision)
         cases[dtype, precision] = Case(f"{side}x{side}x{depth}", multiply, (a,), (b,), tolerance, checked=256)
     offered = bench.target_for(alone)
-    for tile in dict.fromkeys(tile for family in FAMILIES.values() for tile in family.tiles):
+    # Its family's tiles, with the most cautious ones and those for the most registers.
+    for tile in dict.fromkeys([*model.tiles, *FAMILIES["unknown"].tiles, *H100.tiles]):
         dtype, precision, _ = _USES[tile.template]
         # The scaled template is weighed against another, so it needs a rival.
-        rivals = [_smallest_registers()] if tile.template == "matmul_scaled" else []
+        rivals = _smallest(list(H100.tiles), "matmul_pieces") if tile.template == "matmul_scaled" else []
         own = replace(alone, tiles=dict.fromkeys([tile, *rivals], Speed(1, 1)))
         target = replace(offered, model=own, preferred_matmul=tile.template.removeprefix("matmul_"))
         problem = Problem(1, side, side, depth, dtype, precision)
@@ -79,10 +80,6 @@ def _trials(bench: Bench, model: DeviceModel, rates: Rates) -> dict[Tile, Trial]
 def _smallest(candidates: list[Tile], template: str) -> list[Tile]:
     own = [tile for tile in candidates if tile.template == template]
     return sorted(own, key=lambda tile: (tile.m * tile.n, _part(tile), tile.k))[:1]
-
-
-def _smallest_registers() -> Tile:
-    return _smallest(list(FAMILIES["unknown"].tiles), REGISTERS)[0]
 
 
 def _best_rate(curves: dict[Tile, Curve], template: str) -> float:

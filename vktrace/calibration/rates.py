@@ -1,6 +1,7 @@
 """Measures what a dispatch costs, how fast memory and arithmetic are, and how many cores there are."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,7 @@ import numpy as np
 from vktrace import nn
 from vktrace.calibration.bench import Bench, Case, Trial, unsplit
 from vktrace.compiler.codegen.library import read_kernel_file
-from vktrace.compiler.device_model import DeviceModel
-from vktrace.compiler.families.base import estimated
+from vktrace.compiler.device_model import H100, DeviceModel
 from vktrace.compiler.sizes import workgroup_size
 from vktrace.compiler.target import Target
 from vktrace.core.dtypes import FLOAT32
@@ -30,15 +30,6 @@ LONGEST_PROBE = 50_000
 SUBMISSION_TIME = 20_000
 # Tiles reach about this share of the peak rate.
 USUAL_EFFICIENCY = 2 / 3
-_SCALED_FIELDS = (
-    "cores",
-    "assumed_cores",
-    "bytes_per_microsecond",
-    "bytes_per_addition",
-    "bytes_per_pair_addition",
-    "results_per_microsecond",
-    "operations_per_microsecond",
-)
 
 
 class Rates(NamedTuple):
@@ -57,8 +48,18 @@ class Rates(NamedTuple):
     def fields(self) -> dict[str, Any]:
         """Those of a model that follow from these figures."""
         flops, moved = self.flops_per_microsecond, self.bytes_per_microsecond
-        scaled = estimated("", self.cores, flops / 1e6, moved / 1e3)
-        return {field: getattr(scaled, field) for field in _SCALED_FIELDS} | {
+        operations = flops / 2 / self.cores
+        # One core's rate, and the bytes that arrive for each operation, against the H100's.
+        core = operations / H100.operations_per_microsecond
+        balance = moved / H100.bytes_per_microsecond / (core * self.cores / H100.cores)
+        return {
+            "cores": self.cores,
+            "assumed_cores": self.cores,
+            "bytes_per_microsecond": moved,
+            "operations_per_microsecond": operations,
+            "bytes_per_addition": H100.bytes_per_addition * balance,
+            "bytes_per_pair_addition": H100.bytes_per_pair_addition * balance,
+            "results_per_microsecond": math.ceil(H100.results_per_microsecond * core),
             "dispatch_time": self.dispatch_time,
             "cache_bytes": self.cache_bytes,
             "submission_flops_per_core": max(SUBMISSION_TIME * USUAL_EFFICIENCY * flops / self.cores, 1e8),
