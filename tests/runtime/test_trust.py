@@ -58,7 +58,8 @@ def fake(monkeypatch, tmp_path):
 
 
 def kernels(trusted, function, argument):
-    program = trusted.compile(functools.partial(compile_graph, vktrace.make_graph(function)(argument)))
+    graph = vktrace.make_graph(function)(argument)
+    program = trusted.compile(lambda: compile_graph(graph, trusted.without_faults(RICHEST)))
     return {dispatch.kernel.name for dispatch in program.dispatches}
 
 
@@ -115,9 +116,9 @@ def test_checking_again_forgives_a_fault(fake):
     fake.faulty = {SUBGROUPS}
     fake().check(TIERS[0])
     fake.faulty, trusted = set(), fake()
-    assert trusted.target.subgroup_size is None and "subgroups FAULTY" in str(trusted)
+    assert trusted.faulty == {TIERS[0]} and "subgroups FAULTY" in str(trusted)
     trusted.check(TIERS[0])
-    assert trusted.target == fake().target == RICHEST
+    assert not trusted.faulty and not fake().faulty
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_only_unknown_drivers_are_checked(fake, name, device, setting, is_checke
 def test_the_switch_also_sets_aside_a_remembered_fault(fake):
     fake.faulty = {SUBGROUPS}
     fake().check(TIERS[0])
-    assert fake(tier_check="off").target == RICHEST
+    assert fake().faulty and not fake(tier_check="off").faulty
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, OutOfMemoryError])
@@ -159,7 +160,7 @@ def test_a_kernel_that_the_driver_refuses_is_a_fault(tmp_path):
         raise DeviceError("Vulkan could not build kernel rows.")
 
     trusted = Trust(RICHEST, UNKNOWN, Settings(tmp_path), lambda: contextlib.nullcontext(load))
-    assert "could not build" in trusted.check(TIERS[0]).fault and trusted.target.subgroup_size is None
+    assert "could not build" in trusted.check(TIERS[0]).fault and trusted.faulty == {TIERS[0]}
 
 
 @pytest.mark.slow

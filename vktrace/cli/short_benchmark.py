@@ -62,7 +62,7 @@ def measure(timing: Timing, device: Device) -> dict[str, Any]:
         work = timing.work(*shape)
         if found and work / found["rate"] > _LONGEST_SECONDS:
             break
-        x = np.random.default_rng(0).standard_normal(shape, np.float32).astype(timing.dtype)
+        x: np.ndarray = np.random.default_rng(0).standard_normal(shape, np.float32).astype(timing.dtype)
         seconds = _best_time(functools.partial(function, *[vktrace.device_put(x, device)] * timing.operands))
         found = {"shape": list(shape), "seconds": seconds, "rate": work / seconds, "unit": timing.unit}
     return found

@@ -212,7 +212,8 @@ class Decoder:
         return Literal(pooled(data.reshape(type.shape)), type)
 
     def _kernel(self, content: Any) -> UserKernel:
-        name, glsl, results, grid, workgroup, flops = content if len(content) != 5 else (*content, 0)
+        name, glsl, results, grid, workgroup, *optional = content
+        (flops,) = optional or [0]
         if not self._allow_kernels:
             raise KernelRefusedError(
                 "The file holds a kernel in GLSL, which could read or write any of the device's memory.",

@@ -127,7 +127,7 @@ def extent(option: str, counts: Any) -> Extent:
 def checked_flops(flops: Any) -> int:
     if isinstance(flops, bool) or not isinstance(flops, numbers.Real) or not 0 <= float(flops) < math.inf:
         raise ArgumentError(f"A kernel's flops is a finite number that is not negative, not {flops!r}.")
-    return math.ceil(flops)
+    return math.ceil(float(flops))
 
 
 def kernel(

@@ -56,7 +56,7 @@ class VulkanDevice(Device):
         self.adapter, self.settings = adapter, settings
         self.name, self.kind = adapter.name, adapter.kind
         self.counters = Counters()
-        self._given_target = target
+        self._target = target
         self._trust: Trust | None = None
         self._capabilities: Capabilities | None = None
         self._open: _Open | None = None
@@ -78,14 +78,15 @@ class VulkanDevice(Device):
 
     @property
     def target(self) -> Target:  # type: ignore[override]
-        return (self._trust or self.trust).target
+        trust, target = self._trust or self.trust, self._target or self.capabilities.target
+        return trust.without_faults(target) if trust.faulty else target
 
     @property
     def trust(self) -> Trust:
         if self._trust is None:
             adapter, capabilities = self.adapter, self.capabilities
             driver = Driver(adapter.driver, adapter.name, adapter.identity, capabilities.compiler.identity)
-            target = self._given_target or capabilities.target
+            target = self._target or capabilities.target
             bench = functools.partial(_bench, adapter, self.settings, target)
             with self._opening:
                 self._trust = self._trust or Trust(target, driver, self.settings, bench)
@@ -134,7 +135,7 @@ class VulkanDevice(Device):
             return memory.upload(host)
 
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> VulkanExecutable:
-        return self.load(self.trust.compile(lambda target: compile_graph(graph, target, donated)))
+        return self.load(self.trust.compile(lambda: compile_graph(graph, self.target, donated)))
 
     def compile_tuned(
         self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]

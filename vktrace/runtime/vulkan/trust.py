@@ -63,7 +63,7 @@ _DEATH = Verdict(1, "the last process to try it crashed or was killed. `vktrace 
 
 
 class Trust:
-    """What is known of one device's tiers. `target` leaves out those that are faulty.
+    """What is known of the tiers that one device's `target` offers.
 
     Trials run on a device that `open_bench` opens, so they cannot disturb the user's memory or counters.
     """
@@ -75,26 +75,32 @@ class Trust:
         settings: Settings,
         open_bench: Callable[[], contextlib.AbstractContextManager[Load]],
     ) -> None:
-        self.target = self._offered = target
+        self._offered = target
         self._driver, self._open_bench, self._disk = driver, open_bench, DiskCache(settings.cache_folder)
         self._notes = settings.cache_folder / "trials-v1"
         self.is_checking = settings.tier_check == "always" or not (settings.tier_check or driver.is_known)
         self.tiers = [tier for tier in TIERS if tier.is_offered(target)]
         self.verdicts: dict[Tier, Verdict] = {}
+        self.faulty: frozenset[Tier] = frozenset()
         self._announced: set[Tier] = set()
         self._lock = threading.RLock()
         # A fault that `vktrace info --check` found counts on a known driver too.
         for tier in self.tiers if settings.tier_check != "off" else ():
             self._recall(tier)
 
-    def compile(self, compile_for: Callable[[Target], Program]) -> Program:
-        """A program that uses only tiers which are known or were found to be right."""
+    def without_faults(self, target: Target) -> Target:
+        for tier in self.faulty:
+            target = tier.without(target)
+        return target
+
+    def compile(self, compile_now: Callable[[], Program]) -> Program:
+        """A program whose tiers are known or were found to be right. `compile_now` leaves out the faulty."""
         while True:
-            target = self.target
-            program = compile_for(target)
+            faulty = self.faulty
+            program = compile_now()
             if self.is_checking:
                 self._check_first_uses(program)
-            if self.target is target:
+            if self.faulty == faulty:
                 self._announce_faults()
                 return program
 
@@ -116,7 +122,7 @@ class Trust:
 
     def may_try(self, tier: Tier) -> bool:
         """Matrices on faulty subgroups would never be used, and may crash the driver."""
-        return tier.name == SUBGROUPS or tier.is_offered(self.target)
+        return tier.name == SUBGROUPS or tier.is_offered(self.without_faults(self._offered))
 
     def _check_once(self, tier: Tier) -> None:
         if tier not in self.verdicts:
@@ -145,14 +151,9 @@ class Trust:
         return _FORMAT, *self._driver, repr(choices), tier.name
 
     def _adopt(self, tier: Tier, verdict: Verdict) -> None:
-        """The target changes first, because other threads take a verdict to mean that it has."""
-        before, verdicts = self.verdicts.get(tier), self.verdicts | {tier: verdict}
-        if verdict.fault or (before and before.fault):
-            target = self._offered
-            for faulty in (each for each, found in verdicts.items() if found.fault):
-                target = faulty.without(target)
-            self.target = target
-        self.verdicts = verdicts
+        """`faulty` changes first, because other threads take a verdict to mean that it has."""
+        self.faulty = self.faulty | {tier} if verdict.fault else self.faulty - {tier}
+        self.verdicts = self.verdicts | {tier: verdict}
 
     def _announce_faults(self) -> None:
         for tier, verdict in self.verdicts.items():
