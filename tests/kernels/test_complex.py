@@ -243,3 +243,11 @@ def test_derivatives_in_all_four_quadrants(rng):
             out, forward, backward, difference = map(np.asarray, jitted(*operands))
         np.testing.assert_allclose(forward, difference, rtol=1e-7, atol=1e-9, err_msg=name)
         np.testing.assert_allclose((backward * tangent).real, (out * forward).real, rtol=1e-11, err_msg=name)
+
+
+@each_precision
+@pytest.mark.parametrize("name", ["arcsin", "arcsinh"])
+def test_the_smallest_normal_numbers_keep_both_parts(name, real):
+    z, actual = arguments(real)["grid"], results(name, real)["grid"]
+    is_tiny = abs(z) < 1e-19
+    np.testing.assert_array_equal(actual[is_tiny], z[is_tiny])

@@ -9,6 +9,7 @@ import vktrace
 import vktrace.numpy as jnp
 from tests.compiler.fuzzing.reach import LINALG_PASSES, Unreached
 from tests.compiler.fuzzing.targets import RICHEST
+from tests.linalg.test_decompositions import by_the_algorithms
 from vktrace import lax
 from vktrace.compiler.passes.algorithms import with_algorithms
 from vktrace.compiler.passes.linalg import tiny
@@ -83,7 +84,7 @@ def test_some_program_reaches_every_statement():
     narrow = replace(RICHEST, shared_bytes=512)
     programs = [(everything, (2, 3, 2)), (everything, (2, 9, 20)), (everything, (2, 20, 9))]
     programs += [
-        (wider_than_a_panel, (20, 20)),
+        (lambda a: wider_than_a_panel(a * 1j), (20, 20)),
         (jnp.linalg.svd, (0, 3)),
         (lax.linalg.lu, (3, 0)),
         (lambda a: jnp.linalg.qr(a, "raw"), (9, 20)),
@@ -95,6 +96,8 @@ def test_some_program_reaches_every_statement():
         for function, shape in programs:
             with_algorithms(vktrace.make_graph(function)(np.zeros(shape, np.float32)), narrow)
         kernels(lambda a: (jnp.linalg.svd(a), jnp.linalg.eigh(a)), (3, 3))
+        kernels(wider_than_a_panel, (66, 66))
+        by_the_algorithms(wider_than_a_panel, np.eye(9, dtype=np.float32))
         kernels(jnp.exp, (3,))
         vktrace.jit(lambda a: jnp.linalg.eigvals(a + 1))(np.eye(2, dtype=np.float32))
     assert not unreached, f"No program reached:\n{unreached}"

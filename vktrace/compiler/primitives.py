@@ -131,7 +131,7 @@ def _lines_type(real: ArrayType, imag: ArrayType, roots: ArrayType, count: int) 
     return [real.with_shape((real.shape[0], count, real.shape[2]))] * 2
 
 
-def _merged_batch(
+def merged_batch(
     primitive: Primitive, operands: Sequence[Tensor], size: int, *shared: Tensor, **params: Any
 ) -> Any:
     """The rule for `vmap` of a primitive whose first axis is a batch already."""
@@ -144,7 +144,7 @@ def _merged_batch(
 fourier_lines: Primitive = Primitive(
     "fourier_lines",
     infer=_lines_type,
-    joint_batch=lambda operands, batched, size, count: _merged_batch(
+    joint_batch=lambda operands, batched, size, count: merged_batch(
         fourier_lines, with_batch_axis(operands[:2], batched[:2], size), size, operands[2], count=count
     ),
 )
@@ -167,7 +167,7 @@ in_registers: Primitive = Primitive(
     infer=_in_registers_types,
     expand=_column_by_column,
     has_kernel=True,
-    joint_batch=lambda operands, batched, size, **params: _merged_batch(
+    joint_batch=lambda operands, batched, size, **params: merged_batch(
         in_registers, with_batch_axis(operands, batched, size), size, **params
     ),
 )

@@ -42,15 +42,15 @@ def _passes_in(*places):
 
 # Random graphs are exact in integers, which these are not. Each list has a test of its own.
 COMPLEX_PASSES = _passes_in("passes.complex")
-LINALG_PASSES = _passes_in("passes.linalg", "passes.algorithms", "templates.in_registers")
+LINALG_PASSES = _passes_in("passes.linalg", "passes.algorithms", "templates.in_registers", "templates.panels")
 FOURIER_PASSES, FOURIER_TEMPLATES = _passes_in("passes.fourier", "templates.fourier"), ["fft"]
 PASSES = [name for name in _ALL_PASSES if name not in {*COMPLEX_PASSES, *LINALG_PASSES, *FOURIER_PASSES}]
 # These print, tune, or run as their module is imported.
-_NOT_COMPILING = {"__str__", "legal_form", "rivals", "tiled_template"}
+_NOT_COMPILING = {"__str__", "_for_each_matrix", "legal_form", "rivals", "tiled_template"}
 TEMPLATES = [
     path.stem
     for path in (ROOT / "kernels").glob("*/*.comp")
-    if path.parent.name != "runtime" and path.stem not in FOURIER_TEMPLATES
+    if path.parent.name not in ("runtime", "linalg") and path.stem not in FOURIER_TEMPLATES
 ]
 
 

@@ -6,6 +6,7 @@ between.
 
     tiny, rotations       matrices in registers
     steps                 what the loops share
+    panels                kernels for the panels of a large real matrix
     elimination           triangular solves, Cholesky and LU
     reflections           QR, and the reduction to a tridiagonal matrix
     secular               the eigenvectors of a tridiagonal matrix

@@ -1,12 +1,13 @@
 """Triangular solves, Cholesky's decomposition and LU, for [batch, row, column] arrays."""
 
-from vktrace.compiler.passes.linalg import tiny
+from vktrace.compiler.passes.linalg import panels, tiny
 from vktrace.compiler.passes.linalg.steps import (
     column,
     in_steps,
     joined,
     numbers,
     or_nan,
+    panel_width,
     row,
     split_point,
 )
@@ -23,11 +24,17 @@ from vktrace.ops.reductions import position_of, reduce_max
 
 
 def solve_lower(target: Target, a: Tensor, b: Tensor, is_unit: bool) -> Tensor:
-    if (half := split_point(a.shape[1], a, target)) is None:
+    return _solve_lower(target, a, b, is_unit, panels.serve(target, a))
+
+
+def _solve_lower(target: Target, a: Tensor, b: Tensor, is_unit: bool, by_kernels: bool) -> Tensor:
+    if (half := split_point(a.shape[1], panel_width(a, target))) is None:
+        if by_kernels:
+            return panels.substitute(a, b, is_unit=is_unit)
         return _substitute(target, a, b.mT, is_unit).mT
-    top = solve_lower(target, a[:, :half, :half], b[:, :half], is_unit)
+    top = _solve_lower(target, a[:, :half, :half], b[:, :half], is_unit, by_kernels)
     rest = b[:, half:] - product(a[:, half:, :half], top)
-    return joined([top], [solve_lower(target, a[:, half:, half:], rest, is_unit)])
+    return joined([top], [_solve_lower(target, a[:, half:, half:], rest, is_unit, by_kernels)])
 
 
 def _substitute(target: Target, a: Tensor, sides: Tensor, is_unit: bool) -> Tensor:
@@ -52,19 +59,20 @@ def _substitute(target: Target, a: Tensor, sides: Tensor, is_unit: bool) -> Tens
 def cholesky(target: Target, a: Tensor) -> Tensor:
     if tiny.fit(target, a):
         return tiny.for_each(tiny.cholesky, a)[0]
-    factor = _cholesky_of_columns(target, a)
+    factor = _cholesky_of_columns(target, a, panels.serve(target, a))
     return matrices.lower(or_nan((real(matrices.diagonal(factor)) > 0).all(-1), factor))
 
 
-def _cholesky_of_columns(target: Target, a: Tensor) -> Tensor:
+def _cholesky_of_columns(target: Target, a: Tensor, by_kernels: bool) -> Tensor:
     """The first columns of the factor, from those of the matrix. Nothing above the diagonal has a meaning."""
     height, width = a.shape[1:]
-    if half := split_point(width, a, target):
-        left = _cholesky_of_columns(target, a[:, :, :half])
+    if half := split_point(width, panel_width(a, target)):
+        left = _cholesky_of_columns(target, a[:, :, :half], by_kernels)
         rest = a[:, half:, half:] - product(left[:, half:], adjoint(left[:, half:width]))
-        return joined(
-            [left, views.pad(_cholesky_of_columns(target, rest), [(0, 0, 0), (half, 0, 0), (0, 0, 0)])]
-        )
+        right = _cholesky_of_columns(target, rest, by_kernels)
+        return joined([left, views.pad(right, [(0, 0, 0), (half, 0, 0), (0, 0, 0)])])
+    if by_kernels:
+        return panels.cholesky(a.mT).mT
     rows, columns = numbers(square := a[:, :width])
 
     def step(k: Tensor, a: Tensor) -> list[Tensor]:
@@ -77,24 +85,34 @@ def _cholesky_of_columns(target: Target, a: Tensor) -> Tensor:
 
 
 def lu(target: Target, a: Tensor) -> list[Tensor]:
+    return _lu(target, a, panels.serve(target, a))
+
+
+def _lu(target: Target, a: Tensor, by_kernels: bool) -> list[Tensor]:
     height, width = a.shape[1:]
     if not width:
         return [a, views.iota((len(a), 0), 1), views.iota((len(a), height), 1)]
     if tiny.fit(target, a):
         return tiny.for_each(tiny.lu, a)
-    if (half := height if width > height else split_point(width, a, target)) is None:
-        return _lu_of_panel(a)
-    left, pivots, order = lu(target, a[:, :, :half])
+    held = panels.widest_for_lu(target, a) if by_kernels else None
+    if (half := height if width > height else split_point(width, held or panel_width(a, target))) is None:
+        return _lu_by_kernel(a) if held else _lu_of_panel(a)
+    left, pivots, order = _lu(target, a[:, :, :half], by_kernels)
     right = take_rows(a[:, :, half:], order)
-    top = solve_lower(target, left[:, :half], right[:, :half], is_unit=True)
+    top = _solve_lower(target, left[:, :half], right[:, :half], is_unit=True, by_kernels=by_kernels)
     if half == height:
         return [joined([left, top]), pivots, order]
-    rest, later_pivots, later = lu(target, right[:, half:] - product(left[:, half:], top))
+    rest, later_pivots, later = _lu(target, right[:, half:] - product(left[:, half:], top), by_kernels)
     return [
         joined([left[:, :half], top], [take_rows(left[:, half:], later), rest]),
         views.concatenate([pivots, later_pivots + half], 1),
         views.concatenate([order[:, :half], take_along_last(order[:, half:], later)], 1),
     ]
+
+
+def _lu_by_kernel(a: Tensor) -> list[Tensor]:
+    columns, pivots, order = panels.lu.bind([a.mT], {})
+    return [take_rows(columns.mT, order), pivots, order]
 
 
 def _lu_of_panel(a: Tensor) -> list[Tensor]:

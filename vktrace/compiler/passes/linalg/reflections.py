@@ -6,6 +6,7 @@ from vktrace.compiler.passes.linalg.steps import (
     in_steps,
     joined,
     numbers,
+    panel_width,
     reflection,
     row,
     split_point,
@@ -36,7 +37,7 @@ def householder(target: Target, a: Tensor) -> list[Tensor]:
 
 def _factor(target: Target, a: Tensor) -> list[Tensor]:
     height, width = a.shape[1:]
-    if (half := height if width > height else split_point(width, a, target)) is None:
+    if (half := height if width > height else split_point(width, panel_width(a, target))) is None:
         return _factor_panel(a)
     left, taus = _factor(target, a[:, :, :half])
     right = orthogonal.reflect(left, taus, a[:, :, half:], is_transposed=True)

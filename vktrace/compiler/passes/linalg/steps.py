@@ -45,11 +45,15 @@ def joined(*rows: Sequence[Tensor]) -> Tensor:
     return views.concatenate([views.concatenate(blocks, 2) for blocks in rows], 1)
 
 
-def split_point(width: int, a: Tensor, target: Target) -> int | None:
-    """Where to halve this many columns, so that most panels are full. None if they are one panel."""
+def panel_width(a: Tensor, target: Target) -> int:
     panel = target.model.widest_panel
     while 2 * panel * panel * a.itemsize > target.shared_bytes:
         panel //= 2
+    return panel
+
+
+def split_point(width: int, panel: int) -> int | None:
+    """Where to halve this many columns, so that most panels are full. None if they are one panel."""
     return -(-width // (2 * panel)) * panel if width > panel else None
 
 

@@ -1,0 +1,79 @@
+"""Primitives for the panels of a large real matrix. A general loop would take five times as long for each."""
+
+from typing import Any
+
+import numpy as np
+
+from vktrace.compiler import sizes
+from vktrace.compiler.passes.linalg.steps import panel_width
+from vktrace.compiler.primitives import merged_batch
+from vktrace.compiler.target import Target
+from vktrace.core import dtypes
+from vktrace.core.primitive import Primitive, Rule
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType
+from vktrace.ops.complex import is_complex
+from vktrace.ops.linalg import triangular
+from vktrace.ops.views import with_batch_axis
+
+# Between narrower panels of LU, the products and swaps cost more than the kernel saves.
+_NARROWEST = 8
+
+
+def _for_each_matrix(name: str, infer: Rule, numpy: Rule) -> Primitive:
+    primitive: Primitive = Primitive(
+        name,
+        infer=infer,
+        numpy=numpy,
+        joint_batch=lambda operands, batched, size, **params: merged_batch(
+            primitive, with_batch_axis(operands, batched, size), size, **params
+        ),
+    )
+    return primitive
+
+
+def _cholesky_numpy(columns: np.ndarray) -> np.ndarray:
+    columns = columns.copy()
+    for k in range(width := columns.shape[1]):
+        root = np.sqrt(columns[:, k, k])
+        columns[:, k] /= root[:, None]
+        columns[:, k, k] = root
+        columns[:, k + 1 :] -= columns[:, k, k + 1 : width, None] * columns[:, None, k]
+    return np.triu(columns)
+
+
+def _lu_types(columns: ArrayType) -> list[ArrayType]:
+    batch, width, height = columns.shape
+    return [columns, ArrayType((batch, width), dtypes.INT32), ArrayType((batch, height), dtypes.INT32)]
+
+
+def _lu_numpy(columns: np.ndarray) -> list[Any]:
+    packed, pivots, order = triangular.lu_p.numpy(columns.swapaxes(1, 2))
+    return [np.take_along_axis(packed.swapaxes(1, 2), np.argsort(order)[:, None], 2), pivots, order]
+
+
+# `solve_lower`, for a triangle that is one panel.
+substitute = _for_each_matrix("substitute", lambda a, b, is_unit: b, triangular.solve_lower.numpy)
+# These take and give [batch, column, row], in which neighbouring invocations have neighbouring rows.
+cholesky = _for_each_matrix("cholesky_panel", lambda columns: columns, _cholesky_numpy)
+# Unlike `lu_p`, it leaves each row of the factors where that row of the matrix was.
+lu = _for_each_matrix("lu_panel", _lu_types, _lu_numpy)
+
+
+def serve(target: Target, a: Tensor) -> bool:
+    """A matrix that is one panel keeps its loop, which can join a larger loop's kernel."""
+    return not is_complex(a) and max(a.shape[1:]) > panel_width(a, target)
+
+
+def lu_invocations(height: int, target: Target) -> int:
+    """As many as can each have half of their registers for the panel."""
+    lanes, model = target.subgroup_size or 1, target.model
+    most = sizes.workgroup_size(target, model.registers_per_core // (2 * model.panel_registers))
+    return sizes.round_up(sizes.ceil_div(height, sizes.ceil_div(height, most)), lanes)
+
+
+def widest_for_lu(target: Target, a: Tensor) -> int | None:
+    """The columns that one workgroup can hold. None if those are too few, or it has no subgroups."""
+    rows = sizes.ceil_div(a.shape[1], lu_invocations(a.shape[1], target))
+    room = 4 * target.model.panel_registers // (a.itemsize * sizes.power_of_two_above(rows))
+    return min(room, panel_width(a, target)) if target.subgroup_size and room >= _NARROWEST else None
