@@ -1,6 +1,6 @@
 """Replaces Fourier transforms and matrix decompositions by the algorithms that compute them.
 
-Those are traced code like any other, for complex numbers too, so they need next to no kernels of their own.
+Those are traced code like any other, for complex numbers too, so they need few kernels of their own.
 """
 
 from vktrace.compiler.passes import linalg
