@@ -210,9 +210,9 @@ class DeviceModel:
     # Like `bytes_per_addition`, for a kernel that hardly touches memory.
     bytes_per_pair_addition: float = 0.1
 
-    # --- Fourier transforms and small matrices: reasoned from the limits above, and not yet fitted
+    # --- Fourier transforms and small matrices. Only the first is fitted, and the rest follow from limits
     # The points that a workgroup transforms where lines are short, and its most invocations.
-    fourier_points: int = 4096
+    fourier_points: int = 1024
     largest_fourier_workgroup: int = 512
     # One invocation factors a matrix of this order, and finds the eigenvalues of one of this order.
     largest_tiny_matrix: int = 6
