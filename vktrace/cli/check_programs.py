@@ -51,6 +51,11 @@ def _distances(x: Any) -> Any:
     return ((x[:, None] - x) ** 2).sum(-1)
 
 
+def _large_matrices(x: Any) -> Any:
+    a = x + x.T + 500 * jnp.eye(len(x))
+    return jnp.linalg.cholesky(a) + 1, jnp.linalg.solve(a, 100 * x[:, :2]) + 9
+
+
 def _user_kernel(x: Any) -> Any:
     """It claims so much work that any device cuts it into pieces."""
     return kernel(_TWICE, out_shape=x, grid=x.size, workgroup=1, reference=lambda x: 2 * x, flops=1e16)(x)
@@ -90,6 +95,7 @@ def programs() -> dict[str, tuple[Callable[..., Any], list[np.ndarray]]]:
         "median": (lambda x: jnp.median(x, 1), [_numbers(3, 1001)]),
         "Fourier transform": (lambda x: jnp.fft.fft(x) + 500, [_numbers(3, 120)]),
         "tiny matrices": (lambda x: jnp.linalg.det(x + 9 * jnp.eye(4)), [_numbers(50, 4, 4)]),
+        "large matrices": (_large_matrices, [_numbers(66, 66)]),
         "a kernel in pieces": (_user_kernel, [_numbers(600)]),
         "a loop in one kernel": (_recurrence, [_numbers(300, dtype=np.int32)]),
         "random bits": (lambda: random.bits(random.key(0), (100,)), []),

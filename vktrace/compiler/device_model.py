@@ -219,8 +219,6 @@ class DeviceModel:
     largest_rotated_matrix: int = 4
     # The most columns that are eliminated one at a time, between matrix products.
     widest_panel: int = 64
-    # The registers of an invocation that may hold its rows of a panel.
-    panel_registers: int = 64
 
     # --- What one submission may hold: about half a second on a slow GPU, whose watchdog allows two
     submission_flops_per_core: float = 6e9

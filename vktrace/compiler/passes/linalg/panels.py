@@ -68,12 +68,12 @@ def serve(target: Target, a: Tensor) -> bool:
 def lu_invocations(height: int, target: Target) -> int:
     """As many as can each have half of their registers for the panel."""
     lanes, model = target.subgroup_size or 1, target.model
-    most = sizes.workgroup_size(target, model.registers_per_core // (2 * model.panel_registers))
+    most = sizes.workgroup_size(target, model.registers_per_core // (2 * model.usual_totals))
     return sizes.round_up(sizes.ceil_div(height, sizes.ceil_div(height, most)), lanes)
 
 
 def widest_for_lu(target: Target, a: Tensor) -> int | None:
     """The columns that one workgroup can hold. None if those are too few, or it has no subgroups."""
     rows = sizes.ceil_div(a.shape[1], lu_invocations(a.shape[1], target))
-    room = 4 * target.model.panel_registers // (a.itemsize * sizes.power_of_two_above(rows))
+    room = 4 * target.model.usual_totals // (a.itemsize * sizes.power_of_two_above(rows))
     return min(room, panel_width(a, target)) if target.subgroup_size and room >= _NARROWEST else None

@@ -46,7 +46,7 @@ def joined(*rows: Sequence[Tensor]) -> Tensor:
 
 
 def panel_width(a: Tensor, target: Target) -> int:
-    panel = target.model.widest_panel
+    panel = min(target.model.widest_panel, target.model.usual_totals)
     while 2 * panel * panel * a.itemsize > target.shared_bytes:
         panel //= 2
     return panel
