@@ -23,9 +23,9 @@ def every_tile() -> list[Tile]:
     return sorted({tile for model in FAMILIES.values() for tile in model.tiles if tile.template in _DTYPES})
 
 
-def _build(compiler: Compiler, tile: Tile, slices: int) -> Built | None:
+def _build(compiler: Compiler, tile: Tile) -> Built | None:
     """The kernel of a large product with this tile, if the device can run that."""
-    dtype, depth = np.dtype(_DTYPES[tile.template]), slices * tile.k
+    dtype, depth = np.dtype(_DTYPES[tile.template]), _SLICES * tile.k
     model = replace(compiler.target.model, tiles={tile: Speed(1, 1)}, most_totals=128)
     target = replace(compiler.target, model=model)
     if not ranked(Problem(1, _SIDE, _SIDE, depth, dtype, "tensorfloat32"), target):
@@ -37,14 +37,17 @@ def _build(compiler: Compiler, tile: Tile, slices: int) -> Built | None:
 
 
 def compare(compiler: Compiler, tiles: Iterable[Tile]) -> Iterator[str]:
-    """A line for each tile that fits, with the cost to all its subgroups of 1,024 multiplications."""
+    """A line for each tile that fits, with the cost to all its subgroups of 1,024 multiplications.
+
+    A compiler counts a loop a fixed number of times, so figures compare only within one template and chip.
+    """
     for tile in tiles:
-        looping, single = _build(compiler, tile, _SLICES), _build(compiler, tile, 1)
-        if looping is None or single is None:
+        if (built := _build(compiler, tile)) is None:
             continue
-        # An estimate counts a loop several times, so the difference leaves out the kernel's start and end.
-        count, unit = (looping.cycles - single.cycles, "cycles") if looping.cycles else (looping.instructions, "instructions")
-        subgroups = tile.parts / (looping.subgroup_size or 1) if tile.template == "matmul_registers" else tile.parts
+        count, unit = (built.cycles, "cycles") if built.cycles else (built.instructions, "instructions")
+        subgroups = (
+            tile.parts / (built.subgroup_size or 1) if tile.template == "matmul_registers" else tile.parts
+        )
         cost = 1024 * count * subgroups / (tile.m * tile.n * tile.k)
-        figures = f"{cost:8.1f} {unit} {looping.registers:4} registers {looping.spills:5} spills"
-        yield f"{tile.template:17}{tile!s:18}{looping.error or figures}"
+        figures = f"{cost:8.1f} {unit} {built.registers:4} registers {built.spills:5} spills"
+        yield f"{tile.template:17}{tile!s:18}{built.error or figures}"

@@ -47,7 +47,10 @@ def build(device: VulkanDevice, kernel: Kernel) -> Built:
         return Built(error=str(error))
     if found.spills is None:
         return Built(error=f"The driver does not say whether it spills, but only {', '.join(found.raw)}.")
-    scratch, instructions = (next((int(found.raw[name]) for name in names if name in found.raw), 0) for names in (_SCRATCH, _INSTRUCTIONS))
+    scratch, instructions = (
+        next((int(found.raw[name]) for name in names if name in found.raw), 0)
+        for names in (_SCRATCH, _INSTRUCTIONS)
+    )
     figures = found.registers, found.spills, scratch, found.cycles, found.subgroup_size, instructions
     return Built(time.process_time() - start, *(figure or 0 for figure in figures))
 

@@ -25,8 +25,8 @@ void share() {
     EACH_VECTOR(VECTORS_B) staging[START_B + RUN_OF(RUN_B) * (RUN_B + 1u) + THREAD % RUN_B] = fetched_b[turn];
 }
 
-// Two slices a round overlap a little better, which is worth the longer code in a deep product.
-const uint ROUND = TILES_K >= 32u && TILES_K % 2u == 0u ? 2u : 1u;
+// Several slices a round overlap a little better, which is worth the longer code in a deep product.
+const uint ROUND = TILES_K >= 32u && TILES_K % ${round}u == 0u ? ${round}u : 1u;
 
 // The first slice must have been fetched. The next one loads while this one is multiplied. There is room for
 // one slice only: a second would cost the core a resident workgroup.

@@ -4,6 +4,7 @@ A `Target` says what a device *can* do, and its model what is *worth* doing. No 
 model changes more than the order of a sum, or the rounding that a product's precision allows.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -88,7 +89,7 @@ class DeviceModel:
 
     # --- Registers, as the numbers that one invocation can hold
     most_totals: int
-    # Where it holds much else beside them, or they take 8 bytes each.
+    # Where it holds much else beside them.
     usual_totals: int
     # More features leave attention no registers for matrices of them.
     most_matrix_features: int
@@ -167,6 +168,16 @@ class DeviceModel:
     subgroup_size: int = 32
     # Some drivers advertise cooperative matrices that are emulated, or slower than registers.
     uses_matrices: bool = True
+    # The invocations of a larger one would each get too few registers.
+    largest_workgroup: int = 1024
+    # The slices that a product on matrices unrolls together. Two overlap better, and take more registers.
+    slices_per_round: int = 2
+    # In decoding: (a workgroup's queries, the keys that an invocation has in flight, the most invocations)
+    decoding: tuple[int, int, int] = (4, 4, 1024)
+    # The share of its registers in which the kernel for a whole loop keeps weights.
+    share_for_weights: float = 5 / 8
+    # And the operations of a fold that it unrolls. A compiler may start all of their loads at once.
+    most_unrolled_nodes: int = 1200
     # For a device that does not say how many it has.
     assumed_cores: int = 16
 
@@ -231,6 +242,11 @@ class DeviceModel:
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def cuts_float32(self) -> bool:
+        """Whether float32 is ever worth multiplying as pieces of bfloat16."""
+        return any(tile.template == _PIECES for tile in self.tiles)
 
     def is_short(self, length: int, count: int) -> bool:
         """Whether each of `count` axes of this length is best left to one invocation."""

@@ -30,8 +30,9 @@ def dividing_width(count: int, most: int) -> int:
 
 
 def workgroup_size(target: Target, wanted: int | None = None) -> int:
-    """`wanted`, or the largest power of two that the device allows. Its own limit need not be one."""
-    return min(wanted or target.model.usual_workgroup, 1 << target.max_invocations.bit_length() - 1)
+    """`wanted`, or the largest power of two that both the device and its model allow."""
+    allowed = min(1 << target.max_invocations.bit_length() - 1, target.model.largest_workgroup)
+    return min(wanted or target.model.usual_workgroup, allowed)
 
 
 def split_length(length: int, wanted: int, multiple: int) -> tuple[int, int]:

@@ -50,6 +50,8 @@ class Target:
     through_metal: bool = False
     # VK_KHR_cooperative_matrix at subgroup scope.
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    # Whether the driver needs so many registers for them that attention would spill.
+    matrices_waste_registers: bool = False
     # VK_NV_cooperative_matrix2, with all of its feature bits.
     workgroup_matrices: bool = False
     # The names of templates that the driver was seen to compute wrongly.

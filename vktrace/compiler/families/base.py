@@ -1,75 +1,112 @@
 """How a family that was never timed gets its model, and the model for a device that is not recognised.
 
-Peak rates and bandwidths are the makers' own, for one common chip of the family. Tiles and sizes are those
-that the family's compiler fits into registers. Every other figure is the H100's.
+Peak rates and bandwidths are the makers' own, for one common chip of the family. Tiles, and the sizes that
+depend on registers, are those for which the family's compiler spills nothing. Other figures are the H100's.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vktrace.compiler.device_model import H100, DeviceModel, Speed, Tile
 
+# The cost of a unit of work, by a tile's sizes, as `benchmarks/other_chips.py --tiles` lists it.
+Cycles = Mapping[tuple[int, int, int, int, int], float]
+
 _H100_TERAFLOPS = 67
+# What the best tile would reach if its loads were free, and how much faster the cache is than memory.
+_SHARE_OF_PEAK = 0.7
+_CACHE_SPEEDUP = 2
+# Beside its totals and as many operands.
+_OTHER_REGISTERS = 40
+_MOST_RESIDENT = 10
 
 
-def tiles(
-    template: str, teraflops: float, shares: Mapping[tuple[int, ...], tuple[float, int]]
-) -> dict[Tile, Speed]:
-    """`shares` has each tile's share of the peak rate, and the workgroups that a core holds."""
-    return {
-        Tile(f"matmul_{template}", *sizes): Speed(share * teraflops, resident)
-        for sizes, (share, resident) in shares.items()
-    }
+class Specimen(NamedTuple):
+    """The chip that stands for a family."""
+
+    cores: int
+    gigabytes_per_second: float
+    # In float32, and in matrices of float16.
+    teraflops: float
+    matrix_teraflops: float = 0
+    registers_per_core: int = 1 << 16
+
+
+def _speeds(template: str, cycles: Cycles, chip: Specimen, subgroup: int) -> dict[Tile, Speed]:
+    """A flop takes the time of its cycles, and of its share of the tile's loads."""
+    peak, itemsize, lanes = (
+        (chip.teraflops, 4, 1) if template == "matmul_registers" else (chip.matrix_teraflops, 2, subgroup)
+    )
+    speeds = {}
+    for sizes, count in cycles.items():
+        tile = Tile(template, *sizes)
+        multiplying = count / min(cycles.values()) / (_SHARE_OF_PEAK * peak)
+        loaded = itemsize * (tile.m + tile.n) / (2 * tile.m * tile.n)
+        loading = 1e3 * loaded / (_CACHE_SPEEDUP * chip.gigabytes_per_second)
+        registers = 2 * tile.m * tile.n + _OTHER_REGISTERS * tile.parts * lanes
+        resident = min(max(round(chip.registers_per_core / registers), 1), _MOST_RESIDENT)
+        speeds[tile] = Speed(1 / (multiplying + loading), resident)
+    return speeds
 
 
 def estimated(
-    name: str, cores: int, teraflops: float, gigabytes_per_second: float, **fields: Any
+    name: str, chip: Specimen, registers: Cycles, matrices: Cycles | None = None, **fields: Any
 ) -> DeviceModel:
-    """The model of a chip with these cores, this rate in float32 and this bandwidth."""
-    bandwidth = gigabytes_per_second * 1e3
-    core = teraflops / cores / (_H100_TERAFLOPS / H100.cores)
-    balance = bandwidth / teraflops / (H100.bytes_per_microsecond / _H100_TERAFLOPS)
+    """A family with no tiles for `matrices` does not use them."""
+    bandwidth, subgroup = chip.gigabytes_per_second * 1e3, fields.get("subgroup_size", H100.subgroup_size)
+    # One core's rate, and the bytes that arrive for each flop, against the H100's.
+    core = chip.teraflops / chip.cores / (_H100_TERAFLOPS / H100.cores)
+    balance = bandwidth / chip.teraflops / (H100.bytes_per_microsecond / _H100_TERAFLOPS)
+    tiles = _speeds("matmul_registers", registers, chip, subgroup)
     scaled: dict[str, Any] = {
-        "assumed_cores": cores,
+        "cores": chip.cores,
+        "assumed_cores": chip.cores,
+        "registers_per_core": chip.registers_per_core,
+        "tiles": tiles | _speeds("matmul_khr", matrices or {}, chip, subgroup),
+        "uses_matrices": bool(matrices),
+        "slices_per_round": 1,
+        "most_unrolled_nodes": 300,
+        "share_for_weights": 3 / 8,
         "bytes_per_microsecond": bandwidth,
         "bytes_per_addition": H100.bytes_per_addition * balance,
         "bytes_per_pair_addition": H100.bytes_per_pair_addition * balance,
         "results_per_microsecond": round(H100.results_per_microsecond * core),
         "operations_per_microsecond": H100.operations_per_microsecond * core,
         "cache_bytes": 32 << 10,
+        # What ggml allows AMD's small RDNA cards, which met the watchdog with more.
         "submission_flops_per_core": 2e9,
         "submission_bytes_per_core": 2e8,
-        "largest_dispatch_load": 1,
     }
-    return replace(H100, name=name, cores=cores, **(scaled | fields))
+    return replace(H100, name=name, **(scaled | fields))
 
 
-# Parts that need few registers.
-SMALL_REGISTER_TILES = {
-    (64, 64, 8, 8, 4): (0.40, 4),
-    (64, 64, 16, 4, 4): (0.36, 4),
-    (32, 32, 16, 4, 4): (0.24, 8),
-    (32, 32, 8, 4, 4): (0.18, 8),
+# And what it allows the small GCN cards.
+SMALL_SUBMISSIONS: dict[str, Any] = {"submission_flops_per_core": 5e8, "submission_bytes_per_core": 1e8}
+# For a device that gives an invocation at most 128 registers.
+FEW_REGISTERS: dict[str, Any] = {
+    "most_totals": 32,
+    "usual_totals": 32,
+    "most_row_elements": 16,
+    "usual_row_elements": 8,
+    "portable_attention": (8, 128),
+    "decoding": (2, 1, 128),
+    "attention_on_subgroups": ((8, 16), (4, 16)),
+    "largest_workgroup": 512,
 }
-SMALL_MATRIX_TILES = {
-    (64, 64, 32, 32, 32): (0.35, 4),
-    (64, 64, 32, 16, 16): (0.22, 2),
-    (32, 32, 32, 16, 16): (0.14, 8),
-}
 
-# A laptop's GPU with few registers. A fast one loses some speed to that, and a slow one survives.
+# A laptop's GPU with few registers, whose cycles are the Iris Xe's and the B580's. A fast device loses some
+# speed to that until it is calibrated, and a slow one survives.
 UNKNOWN = estimated(
     "unknown",
-    cores=16,
-    teraflops=2,
-    gigabytes_per_second=60,
-    tiles=tiles("registers", 2, SMALL_REGISTER_TILES) | tiles("khr", 8, SMALL_MATRIX_TILES),
-    most_totals=64,
-    usual_totals=32,
-    most_row_elements=16,
-    usual_row_elements=8,
-    portable_attention=(8, 128),
-    submission_flops_per_core=5e8,
-    submission_bytes_per_core=1e8,
+    Specimen(cores=16, gigabytes_per_second=60, teraflops=2, matrix_teraflops=8),
+    registers={
+        (64, 64, 8, 8, 4): 12547,
+        (64, 64, 8, 4, 4): 15140,
+        (32, 32, 16, 4, 4): 16723,
+        (32, 32, 8, 4, 4): 15702,
+    },
+    matrices={(128, 64, 32, 16, 16): 15408, (64, 64, 32, 16, 16): 15424, (32, 32, 32, 16, 16): 16387},
+    **FEW_REGISTERS,
+    **SMALL_SUBMISSIONS,
 )

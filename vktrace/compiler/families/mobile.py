@@ -1,19 +1,33 @@
-"""Apple's and Qualcomm's families."""
+"""Apple's and Qualcomm's families. Their compilers give no cycles, so instructions stand for those."""
 
-from vktrace.compiler.families.base import SMALL_REGISTER_TILES, estimated, tiles
+from vktrace.compiler.families.base import FEW_REGISTERS, SMALL_SUBMISSIONS, Specimen, estimated
 
-# M1.
+# M1. Neither MoltenVK nor Mesa offers its matrices.
 APPLE = estimated(
-    "apple", 8, 2.6, 68, tiles=tiles("registers", 2.6, SMALL_REGISTER_TILES), uses_matrices=False
+    "apple",
+    Specimen(cores=8, gigabytes_per_second=68, teraflops=2.6, registers_per_core=52 << 10),
+    registers={
+        (128, 128, 8, 8, 8): 51,
+        (128, 64, 16, 8, 4): 53,
+        (64, 64, 16, 8, 4): 54,
+        (64, 64, 16, 4, 4): 61,
+        (32, 32, 16, 4, 4): 68,
+        (32, 32, 8, 4, 4): 77,
+    },
+    most_totals=64,
+    largest_workgroup=512,
 )
 # Adreno 740.
 ADRENO = estimated(
     "adreno",
-    6,
-    2.1,
-    67,
-    tiles=tiles("registers", 2.1, SMALL_REGISTER_TILES),
+    Specimen(cores=6, gigabytes_per_second=67, teraflops=2.1),
+    registers={
+        (64, 64, 8, 8, 4): 29,
+        (64, 64, 16, 4, 4): 27,
+        (32, 32, 16, 4, 4): 30,
+        (32, 32, 8, 4, 4): 37,
+    },
     subgroup_size=64,
-    uses_matrices=False,
-    submission_flops_per_core=5e8,
+    **FEW_REGISTERS,
+    **SMALL_SUBMISSIONS,
 )

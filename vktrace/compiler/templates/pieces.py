@@ -32,7 +32,8 @@ LARGEST_BFLOAT16 = 255 * 2.0**120
 
 
 def may_cut(dtype: np.dtype | None, precision: str, target: Target) -> bool:
-    return dtype == FLOAT32 and precision == "tensorfloat32" and matrix_shape(BFLOAT16, target) is not None
+    is_allowed = dtype == FLOAT32 and precision == "tensorfloat32"
+    return is_allowed and target.model.cuts_float32 and matrix_shape(BFLOAT16, target) is not None
 
 
 def cut(x: Tensor, is_left: bool) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ def room_for_weights(examples: int, team: int, target: Target) -> int:
     """How many numbers an invocation can keep for the whole loop, beside the others on its core."""
     model = target.model
     resident = max(min(ceil_div(examples, target.cores) * team, model.invocations_per_core // 2), team)
-    return min(model.registers_per_core // resident * 5 // 8 - 8, model.most_totals)
+    return min(int(model.registers_per_core // resident * model.share_for_weights) - 8, model.most_totals)
 
 
 def time_of_kernel(stages: Stages, team: int, target: Target) -> float:

@@ -22,7 +22,6 @@ from vktrace.ops.reductions import Reduction, reduce_sum
 MAX_PARTS = 16
 # Eight lanes of four floats read a whole cache line.
 MIN_LANES_ALONG_DEPTH = 8
-MAX_UNROLLED_NODES = 1200
 # The axis after those of the results.
 DEPTH = 2
 
@@ -148,11 +147,12 @@ class Fold:
         add_chunk = functools.partial(self._add_chunk, totals, list(map(self.share.place, results)))
         turns = ceil_div(self.depth // self.chunk, lanes)
         nodes = len(results) * self.chunk * (len(self.survey.steps) + len(self.survey.reads) + 1)
-        if turns * nodes <= MAX_UNROLLED_NODES:
+        most = self.code.target.model.most_unrolled_nodes
+        if turns * nodes <= most:
             for turn in range(turns):
                 add_chunk(lane + turn * lanes)
             return totals
-        together = min(max(MAX_UNROLLED_NODES // (4 * nodes), 1), 4)
+        together = min(max(most // (4 * nodes), 1), 4)
         with code.rounds(ceil_div(turns, together)) as round:
             for turn in range(together):
                 add_chunk((round * together + turn) * lanes + lane)

@@ -50,7 +50,8 @@ BASELINE: tuple[Feature, ...] = (
 _MATRIX_DTYPES = {0: "float16", 1000141000: "bfloat16"}
 _FLOAT32 = 1
 _SUBGROUP_SCOPE = 3
-_MOLTENVK = 14
+# Values of `VkDriverId`.
+_INTEL_MESA, _MOLTENVK = 6, 14
 
 
 class Adapter:
@@ -175,6 +176,10 @@ class Adapter:
     @property
     def cores(self) -> int | None:
         return self.chip.cores
+
+    @property
+    def is_old_intel_mesa(self) -> bool:
+        return self.properties_12.driverID == _INTEL_MESA and self.properties.driverVersion >> 22 < 26
 
     @property
     def chooses_subgroup_size(self) -> bool:

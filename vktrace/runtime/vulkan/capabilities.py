@@ -208,6 +208,7 @@ def _target(adapter: Adapter, usable: frozenset[str], model: DeviceModel) -> Tar
         fuses_multiply_add=adapter.driver.startswith("NVIDIA"),
         overlooks_minus_infinity="Mesa" in adapter.driver,
         matrix_shapes=tuple(shape for shape in adapter.matrix_shapes if abilities[shape.dtype] in usable),
+        matrices_waste_registers=adapter.is_old_intel_mesa,
         workgroup_matrices="workgroup_matrices" in usable,
         model=model,
     )

@@ -15,25 +15,24 @@ from vktrace.compiler.templates.attention.slots import Slots
 from vktrace.core.graph import Node
 
 MAX_QUERIES = 8
-# The queries of one workgroup, and the keys that a lane has in flight.
-MAX_ROWS = 4
-STEPS = 4
 
 
 def _plans(problem: FlashProblem, target: Target) -> Iterator[FlashPlan]:
     if problem.mode != "forward" or problem.own > MAX_QUERIES or problem.dtype is None:
         return
     subgroup, width = target.subgroup_size or 0, max(power_of_two_above(problem.features), 8)
+    most_rows, steps, most_threads = target.model.decoding
     # So many neighbouring invocations make a lane, and read a whole row.
-    chunks, rows = width * problem.dtype.itemsize // 16, min(power_of_two_above(problem.own), MAX_ROWS)
+    chunks, rows = width * problem.dtype.itemsize // 16, min(power_of_two_above(problem.own), most_rows)
     if chunks > subgroup:
         return
-    for_one_turn = power_of_two_above(ceil_div(problem.other, STEPS)) * chunks
+    for_one_turn = power_of_two_above(ceil_div(problem.other, steps)) * chunks
     threads = max(
-        min(for_one_turn, workgroup_size(target, target.model.invocations_per_core // rows)), subgroup
+        min(for_one_turn, most_threads, workgroup_size(target, target.model.invocations_per_core // rows)),
+        subgroup,
     )
     while threads >= subgroup:
-        yield FlashPlan("forward", rows, threads // chunks * STEPS, width, threads, is_decoding=True)
+        yield FlashPlan("forward", rows, threads // chunks * steps, width, threads, is_decoding=True)
         threads //= 2
 
 

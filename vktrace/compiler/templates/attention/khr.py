@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vktrace.compiler.codegen.scalars import HALF_NAMES
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.sizes import round_up
-from vktrace.compiler.target import Target
+from vktrace.compiler.target import MatrixShape, Target
 from vktrace.compiler.template import Shared
 from vktrace.compiler.templates.attention.flash import FlashPlan, FlashProblem, attention_template
 from vktrace.compiler.templates.attention.slots import Slots
@@ -18,7 +18,9 @@ def _plans(problem: FlashProblem, target: Target) -> Iterator[FlashPlan]:
     if fragment is None or subgroup is None or subgroup % fragment.m:
         return
     lanes_of_a_row = subgroup // fragment.m
-    if problem.features > model.usual_totals * lanes_of_a_row:
+    # The gradients of keys and values are two results.
+    most_totals = min(model.usual_totals, model.most_totals // (2 if problem.mode == "keys" else 1))
+    if problem.features > most_totals * lanes_of_a_row or target.matrices_waste_registers:
         return
     width = round_up(problem.features, max(fragment.n, fragment.k))
     for subgroups, other in model.attention_on_subgroups:
@@ -26,19 +28,21 @@ def _plans(problem: FlashProblem, target: Target) -> Iterator[FlashPlan]:
         fits_registers = (
             scores_of_a_lane % 8 == 0 and scores_of_a_lane * problem.sets <= model.most_row_elements
         )
-        # A sheet's rows hold the weights as 16-bit floats, and a fragment of factors after them.
-        fits_sheet = other >= max(2 * fragment.n, fragment.k)
-        if fits_registers and fits_sheet and subgroups * subgroup <= target.max_invocations:
+        is_whole_fragments = other >= max(fragment.n, fragment.k)
+        if fits_registers and is_whole_fragments and subgroups * subgroup <= target.max_invocations:
             yield FlashPlan(problem.mode, subgroups * fragment.m, other, width, subgroups * subgroup)
 
 
-def _runs(plan: FlashPlan) -> tuple[int, int]:
+def _runs(plan: FlashPlan, fragment: MatrixShape) -> tuple[int, int]:
     """The vectors in a row of features, and in a row of scores. A spare one staggers the banks."""
-    return plan.width // 8 + 1, plan.other // 4 + 1
+    # The latter then holds the weights as 16-bit floats, and a fragment's row of factors after them.
+    return plan.width // 8 + 1, max(plan.other // 4, plan.other // 8 + fragment.n // 4) + 1
 
 
 def _shared(problem: FlashProblem, plan: FlashPlan, target: Target) -> list[Shared]:
-    run, sheet_run = _runs(plan)
+    fragment = problem.fragment(target)
+    assert fragment is not None
+    run, sheet_run = _runs(plan, fragment)
     return [
         Shared("staging", "uvec4", 16, (max(2 * plan.other, plan.own) * run,)),
         Shared("sheets", "uvec4", 16, (problem.sets * plan.own * sheet_run,)),
@@ -46,9 +50,10 @@ def _shared(problem: FlashProblem, plan: FlashPlan, target: Target) -> list[Shar
 
 
 def _write(shader: Shader, node: Node, plan: FlashPlan) -> Launch:
-    slots, (run, sheet_run) = Slots(shader, node), _runs(plan)
+    slots = Slots(shader, node)
     fragment = matrix_shape(slots.dtype, shader.target)
     assert fragment is not None
+    run, sheet_run = _runs(plan, fragment)
     return slots.launch(
         subgroups=True,
         functions=slots.functions(is_packed=True),

@@ -90,6 +90,7 @@ def halves(product: Product, tile: Tile, operands: tuple[Operand, Operand]) -> s
     return fill(
         "matmul/halves.glsl",
         **loads(product, tile, operands),
+        round=product.shader.target.model.slices_per_round,
         half=MATRIX_TYPES[operands[0].value.type.dtype],
     )
 
