@@ -15,7 +15,7 @@ from pathlib import Path
 import catalogue
 import platformdirs
 from chips import lowering, tiles, verdict
-from chips.compilers import CHIPS, USUAL_CHIPS, Compiler, find_shim
+from chips.compilers import CHIPS, USUAL_CHIPS, Compiler, find_shims
 from chips.debian import SetupError, Suite
 from chips.metal import Translator
 from tqdm import tqdm
@@ -66,8 +66,8 @@ def compilers(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str,
             chip = CHIPS.get(name)
             if chip is None:
                 compiler: Compiler | Translator = Translator(suite)
-            elif suite.manifest(chip.driver) and (shim := find_shim(chip, [suite, *suites], scratch)):
-                compiler = Compiler(chip, suite, shim, cache, scratch)
+            elif suite.manifest(chip.driver) and (shims := find_shims(chip, [suite, *suites], scratch)):
+                compiler = Compiler(chip, suite, shims, cache, scratch)
             else:
                 print(f"{name}, {suite.name}: there is no driver for it")
                 continue

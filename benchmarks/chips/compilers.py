@@ -55,25 +55,35 @@ CHIPS = USUAL_CHIPS | {
 }
 
 
-def find_shim(chip: Chip, suites: Sequence[Suite], scratch: Path) -> Path | None:
-    """The first that knows the chip. A driver may know a chip that the shim of its own suite does not."""
-    if chip.shim:
-        name = chip.environment.get("AMDGPU_GPU_ID", "").encode()
-        shims = (suite.libraries / f"lib{chip.shim}_noop_drm_shim.so" for suite in suites)
-        return next((shim for shim in shims if shim.exists() and name in shim.read_bytes()), None)
-    library, headers = scratch / "absent_intel.so", suites[0].usr / "include"
+def _library(name: str, suite: Suite, scratch: Path) -> Path:
+    """One of the C files beside this one, compiled."""
+    library, headers = scratch / f"{name}.so", suite.usr / "include"
     if not library.exists():
         includes = ["-idirafter", headers, "-I", headers / "libdrm"]
-        run("cc", "-shared", "-fPIC", *includes, _HERE / "absent_intel.c", "-o", library)
+        run("cc", "-shared", "-fPIC", *includes, _HERE / f"{name}.c", "-o", library)
     return library
+
+
+def find_shims(chip: Chip, suites: Sequence[Suite], scratch: Path) -> list[Path]:
+    """What to preload for the first suite's driver, which may know a chip that only another's shim does."""
+    if chip.shim is None:
+        return [_library("absent_intel", suites[0], scratch)]
+    name = chip.environment.get("AMDGPU_GPU_ID", "").encode()
+    for suite in suites:
+        shim = suite.libraries / f"lib{chip.shim}_noop_drm_shim.so"
+        if shim.exists() and name in shim.read_bytes():
+            return [shim] if suite is suites[0] else [_library("bounded_amd", suite, scratch), shim]
+    return []
 
 
 class Compiler:
     """Builds kernels in a process of their own, and remembers the outcome. `scratch` is an empty folder."""
 
-    def __init__(self, chip: Chip, suite: Suite, shim: Path, cache: DiskCache, scratch: Path) -> None:
+    def __init__(
+        self, chip: Chip, suite: Suite, shims: Sequence[Path], cache: DiskCache, scratch: Path
+    ) -> None:
         self._cache, self._log = cache, scratch / "worker.log"
-        self._command = [*suite.command(sys.executable, shim), "-m", "chips.worker"]
+        self._command = [*suite.command(sys.executable, shims), "-m", "chips.worker"]
         # No setting, calibration or compiled pipeline of the user's may change what is measured.
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("VK_", "VKTRACE_"))

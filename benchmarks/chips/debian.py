@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 PACKAGES = ("mesa-vulkan-drivers", "mesa-drm-shim", "libdrm-dev", "spirv-cross")
@@ -30,10 +31,10 @@ class Suite:
         if not self.usr.is_dir():
             _unpack(name, mirror or _system_mirror(), self.usr.parent)
 
-    def command(self, program: Path | str, preload: Path | None = None) -> list[str]:
+    def command(self, program: Path | str, preloads: Sequence[Path] = ()) -> list[str]:
         """Starts a program with this suite's libraries, which are newer than the system's."""
         loader = [self.libraries / "ld-linux-x86-64.so.2", "--library-path", self.libraries]
-        return list(map(str, [*loader, *(["--preload", preload] if preload else []), program]))
+        return list(map(str, [*loader, "--preload", ":".join(map(str, preloads)), program]))
 
     def manifest(self, driver: str) -> Path | None:
         """The file by which Vulkan's loader finds a driver, if this suite has that."""

@@ -23,6 +23,7 @@ TARGET = Target(
     float_atomics=True,
     preserves_nan=True,
     overlooks_minus_infinity=False,
+    through_metal=True,
     model=FAMILIES["apple"],
 )
 _OPTIONS = ("--msl", "--msl-version", "30000", "--msl-fixed-subgroup-size", str(TARGET.subgroup_size))

@@ -50,7 +50,7 @@ class Target:
     through_metal: bool = False
     # VK_KHR_cooperative_matrix at subgroup scope.
     matrix_shapes: tuple[MatrixShape, ...] = ()
-    # Whether the driver needs so many registers for them that attention would spill.
+    # Whether the driver needs so many registers for them that attention, or a deep slice, would spill.
     matrices_waste_registers: bool = False
     # VK_NV_cooperative_matrix2, with all of its feature bits.
     workgroup_matrices: bool = False

@@ -90,7 +90,7 @@ FEW_REGISTERS: dict[str, Any] = {
     "most_row_elements": 16,
     "usual_row_elements": 8,
     "portable_attention": (8, 128),
-    "decoding": (2, 1, 128),
+    "decoding": (1, 2, 128),
     "attention_on_subgroups": ((8, 16), (4, 16)),
     "largest_workgroup": 512,
 }

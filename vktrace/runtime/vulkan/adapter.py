@@ -178,6 +178,10 @@ class Adapter:
         return self.chip.cores
 
     @property
+    def is_moltenvk(self) -> bool:
+        return self.properties_12.driverID == _MOLTENVK
+
+    @property
     def is_old_intel_mesa(self) -> bool:
         return self.properties_12.driverID == _INTEL_MESA and self.properties.driverVersion >> 22 < 26
 
@@ -206,7 +210,7 @@ class Adapter:
         if not self.has((SIZE_CONTROL, "computeFullSubgroups")):
             return ()
         least, most = self.size_control.minSubgroupSize, self.size_control.maxSubgroupSize
-        if self.properties_12.driverID == _MOLTENVK:
+        if self.is_moltenvk:
             # Metal picks each kernel's width, fixed only on Apple's chips. AMD's also shuffle wrongly.
             return (self.properties_11.subgroupSize,) if self.chip.family == "apple" else ()
         if self.chooses_subgroup_size:

@@ -37,8 +37,6 @@ from vktrace.runtime.vulkan.settings import Settings
 _LARGEST_ARRAY = 1 << 32
 # Room in the largest allocation for alignment and guard bytes.
 _HEADROOM = 4096
-# A `VkDriverId`.
-_MOLTENVK = 14
 
 _FULL_SUBGROUPS = (SIZE_CONTROL, "computeFullSubgroups")
 _MATRICES = (
@@ -117,8 +115,7 @@ def find_capabilities(
     else:
         features.update(feature for ability in usable for feature in ABILITIES[ability])
         features.update(feature for feature in _EXTRAS if adapter.has(feature))
-    through_metal = adapter.properties_12.driverID == _MOLTENVK
-    target = replace(target, deterministic=settings.deterministic, through_metal=through_metal)
+    target = replace(target, deterministic=settings.deterministic, through_metal=adapter.is_moltenvk)
     target = _force_matmul(target, settings.matmul, adapter.name)
     spirv_1_6 = adapter.runs_spirv_1_6 and not settings.minimal
     return Capabilities(compiler, target, offered, usable, frozenset(features), spirv_1_6, family, saved)

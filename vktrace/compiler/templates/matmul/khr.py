@@ -33,6 +33,7 @@ def can_run(problem: Problem, tile: Tile, target: Target) -> bool:
         is_whole_fragments
         and loads_whole_runs
         and threads <= target.max_invocations
+        and not (target.matrices_waste_registers and tile.k > 2 * fragment.k)
         and totals <= target.model.most_totals * subgroup
         and multiplications <= MAX_MULTIPLICATIONS_PER_LANE * subgroup
     )
