@@ -5,13 +5,16 @@ import signal
 
 import pytest
 
+from tests.paths import is_plugin_built
+
 # The tests already fill the cores, and idle BLAS threads spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("VKTRACE_DEVICE", "vulkan")
 # Tests count dispatches by the families' own models.
 os.environ.setdefault("VKTRACE_CALIBRATION", "off")
 # JAX on a CPU is the oracle, and so the default. The plugin's tests ask for its device by name.
-os.environ["JAX_PLATFORMS"] = "cpu,vulkan"
+# Without a C compiler there is no plugin, and only those tests should fail.
+os.environ["JAX_PLATFORMS"] = "cpu,vulkan" if is_plugin_built() else "cpu"
 # Every program that a test compiles goes through the independent hazard checker.
 os.environ["VKTRACE_CHECK_HAZARDS"] = "1"
 # The oracle runs each program about once, so optimising it costs more than it saves.

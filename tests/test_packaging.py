@@ -5,6 +5,9 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+from packaging.requirements import Requirement
+
 import vktrace
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +31,26 @@ def test_every_kernel_file_is_shipped():
 
 def test_the_versions_agree():
     assert vktrace.__version__ == PROJECT["project"]["version"]
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "darwin", "python", "newest_wheel"),
+    [
+        ("linux", "x86_64", 0, "3.11", "0.30.0"),
+        ("win32", "AMD64", 0, "3.14", "0.43.1"),
+        ("darwin", "arm64", 23, "3.13", "0.33.1"),
+        ("darwin", "arm64", 24, "3.13", "0.42.0"),
+        ("darwin", "arm64", 25, "3.14", "0.43.1"),
+        ("darwin", "arm64", 24, "3.14", None),
+        ("darwin", "x86_64", 23, "3.13", None),
+    ],
+)
+def test_the_compilers_extra_asks_only_for_wheels_that_exist(system, machine, darwin, python, newest_wheel):
+    (wanted,) = map(Requirement, PROJECT["project"]["optional-dependencies"]["glslang"])
+    environment = {"sys_platform": system, "platform_machine": machine, "python_version": python}
+    environment["platform_version"] = f"Darwin Kernel Version {darwin}.6.0: root:xnu" if darwin else "1"
+    assert wanted.marker.evaluate(environment) == (newest_wheel is not None)
+    assert newest_wheel is None or newest_wheel in wanted.specifier
 
 
 def test_importing_opens_no_device_and_needs_no_extra():

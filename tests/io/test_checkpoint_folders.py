@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import struct
 
 import ml_dtypes
@@ -113,6 +112,8 @@ def test_a_loop_of_links_is_an_error(tmp_path, name):
 
 
 def test_more_shards_than_open_files(tmp_path):
+    import resource  # Windows has none, and can run the other tests.
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     room = len(os.listdir("/dev/fd")) + 40
     tree = {f"w{number}": np.full(4, number, np.float32) for number in range(room + 10)}

@@ -281,7 +281,7 @@ ONE = np.ones(1, np.float32)
         ("w.npz", {"z": ONE.astype("m8[s]")}, {}, DTypeError, "'z' has the dtype timedelta64"),
         ("w.npz", {"a\0b": ONE}, {}, ArgumentError, "cannot hold the name"),
         ("w.safetensors", {"__metadata__": ONE}, {}, ArgumentError, "keeps the name"),
-        ("missing/w.npz", ONE, {}, FileNotFoundError, "missing/w.npz"),
+        ("missing/w.npz", ONE, {}, FileNotFoundError, r"missing[/\\]+w.npz"),
     ],
 )
 def test_what_cannot_be_saved_is_named_and_leaves_no_file(tmp_path, name, tree, options, error, words):

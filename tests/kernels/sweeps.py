@@ -61,7 +61,7 @@ def ulp_errors(actual, exact, floor=0.0):
     with np.errstate(all="ignore"):
         rounded = exact.astype(actual.dtype)
         exponents = np.frexp(np.maximum(np.abs(exact), np.maximum(floor, limits.tiny)))[1]
-        errors = np.abs(actual - exact) / np.ldexp(np.ones_like(exact), exponents - limits.nmant - 1)
+        errors = np.abs(actual - exact) / np.ldexp(1.0, exponents - limits.nmant - 1)
         errors = np.where((np.abs(exact) < limits.tiny * (1 + 8 * limits.eps)) & (actual == 0), 0, errors)
         is_special = ~np.isfinite(rounded) | ~np.isfinite(actual) | (exact == 0)
         errors = np.where(is_special, np.where(actual == rounded, 0, np.inf), errors)
@@ -87,7 +87,7 @@ def assert_special_literals_within(bound, name, special, wide):
 
     results = on_device(lambda x: [primitive(*pair) for pair in cases(x, lambda c: full(x.type, c))], special)
     for actual, (x, y) in zip(results, cases(special, lambda c: np.full_like(special, c)), strict=True):
-        assert_within(bound, actual, getattr(np, name)(x, y, dtype=wide), x, y)
+        assert_within(bound, actual, getattr(np, name)(x.astype(wide), y.astype(wide)), x, y)
 
 
 def assert_same(actual, expected, *operands):

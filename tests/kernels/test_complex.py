@@ -1,10 +1,13 @@
 """Each complex function in both precisions, against NumPy in long double. `pytest -rP` shows the errors.
 
 An error is the distance from the exact result, in spacings of the parts' dtype at the result's magnitude.
+On Windows and on Apple's chips long double is only float64, so mpmath judges wherever NumPy disagrees.
 """
 
 import functools
+import operator
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -46,12 +49,34 @@ def _log1p(z):
     )
 
 
+def _exp(z):
+    """Windows' makes inf * 0 of a real argument's angle."""
+    result = np.exp(z)
+    return joined(result.real, np.where(z.imag == 0, z.imag, result.imag))
+
+
+def _cosh(z):
+    """It is even, and Windows' has the wrong sign at -inf."""
+    return np.cosh(np.where(np.signbit(z.real), -z, z))
+
+
 REFERENCES = {
+    "exp": _exp,
+    "cosh": _cosh,
+    "cos": lambda z: _cosh(joined(-z.imag, z.real)),
     "magnitude": np.abs,
     "sign": lambda z: np.where(z == 0, z, z / abs(z)),
     "rsqrt": lambda z: 1 / np.sqrt(z),
     "log1p": _log1p,
     "logistic": lambda z: np.where(z.real < 0, np.exp(z) / (1 + np.exp(z)), 1 / (1 + np.exp(-z))),
+}
+IS_WIDER = np.finfo(WIDE).nmant > np.finfo(np.float64).nmant
+BY_MPMATH = {
+    "magnitude": abs,
+    "rsqrt": lambda z: 1 / mpmath.sqrt(z),
+    "exp2": lambda z: 2**z,
+    "log2": lambda z: mpmath.log(z, 2),
+    "logistic": lambda z: 1 / (1 + mpmath.exp(-z)),
 }
 
 
@@ -106,13 +131,30 @@ def results(name, real):
     return dict(zip(groups, np.split(actual, np.cumsum([len(z) for z in groups.values()])), strict=False))
 
 
-def assert_near(bound, actual, wanted, *operands, condition=1):
+def _error_by_mpmath(function, actual, *operands):
+    # mpmath has one zero. All of these functions commute with conjugation, which picks a cut's side.
+    if np.signbit(operands[0].imag):
+        actual, *operands = (np.conj(x) for x in (actual, *operands))
+    limits = np.finfo(actual.dtype)
+    with mpmath.workprec(1200):
+        wanted = mpmath.mpc(function(*(mpmath.mpc(complex(x)) for x in operands)))
+        if max(abs(wanted.real), abs(wanted.imag)) >= float(limits.max * (1 - 8 * limits.eps)):
+            return 0.0
+        spacing = mpmath.ldexp(1, mpmath.frexp(abs(wanted))[1] - limits.nmant - 1)
+        return float(max(abs(complex(actual) - wanted) - 2 * float(limits.tiny), 0) / spacing)
+
+
+def assert_near(bound, actual, wanted, *operands, condition=1, function=None):
     """Only where the exact result is in range. A part below the smallest normal number may be zero."""
     limits = np.finfo(actual.dtype)
     fits = np.maximum(abs(wanted.real), abs(wanted.imag)) < limits.max * (1 - np.longdouble(8 * limits.eps))
     spacing = np.ldexp(np.longdouble(1), np.frexp(abs(wanted))[1] - limits.nmant - 1)
     errors = np.maximum(abs(actual - wanted) - 2 * limits.tiny, 0) / spacing / condition
     errors = np.where(fits, np.nan_to_num(errors, nan=np.inf, posinf=np.inf), 0)
+    if function and not IS_WIDER:
+        for n in np.flatnonzero((errors > bound) & np.isfinite(actual)):
+            error = _error_by_mpmath(function, actual[n], *(operand[n] for operand in operands))
+            errors[n] = error / np.broadcast_to(condition, errors.shape)[n]
     worst = errors.argmax()
     where = ", ".join(str(operand[worst]) for operand in operands)
     report = f"{errors[worst]:.2f} ULP at {where}: {actual[worst]!s} for {wanted[worst]!s}"
@@ -127,7 +169,8 @@ def test_accuracy(name, real):
     wanted = exact(name, z)
     # Its angle is a rounded product, and the logistic function's divisor cancels near a pole.
     condition = {"exp2": np.maximum(abs(z.imag), 1), "logistic": np.maximum(abs(wanted), 1)}.get(name, 1)
-    assert_near(BOUNDS[name], actual, wanted, z, condition=condition)
+    function = BY_MPMATH.get(name) or getattr(mpmath, name.replace("arc", "a"))
+    assert_near(BOUNDS[name], actual, wanted, z, condition=condition, function=function)
 
 
 def _kinds(x):
@@ -180,13 +223,21 @@ def test_products_quotients_and_powers(rng, real):
     )
     product, quotient, power = on_device(lambda z, w: [z * w, z / w, transcendental.power(z, w)], z, w)
     a, b = z.astype(WIDE), w.astype(WIDE)
-    assert_near(3, product, np.where(abs(a * b) < np.finfo(real).max, a * b, np.nan), z, w)
-    assert_near(4, quotient, a / b, z, w)
+    assert_near(
+        3, product, np.where(abs(a * b) < np.finfo(real).max, a * b, np.nan), z, w, function=operator.mul
+    )
+    assert_near(4, quotient, a / b, z, w, function=operator.truediv)
     assert_same(quotient[w == 0], (z / w)[w == 0], z[w == 0], w[w == 0])
     condition = np.maximum(abs(b * np.log(a)), 1)
     is_tame = (condition < 1000) | (z == 0) | (w == 0)
     assert_near(
-        6, power, np.where(is_tame, a**b, np.nan), z, w, condition=np.nan_to_num(condition, nan=1, posinf=1)
+        6,
+        power,
+        np.where(is_tame, a**b, np.nan),
+        z,
+        w,
+        condition=np.nan_to_num(condition, nan=1, posinf=1),
+        function=operator.pow,
     )
 
 

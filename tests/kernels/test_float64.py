@@ -18,6 +18,11 @@ from vktrace.ops import transcendental
 
 COUNT = 10_000
 F64, WIDE = np.float64, np.longdouble
+# On Windows and on Apple's chips, long double is only float64.
+if np.finfo(WIDE).nmant < 63:
+    from numpy_quaddtype import QuadPrecDType
+
+    WIDE = QuadPrecDType()
 SPECIAL, HUGE = sweeps.special_values(F64), np.finfo(F64).max
 
 # The bounds in ULP, which docs/numerics.md repeats.
@@ -55,13 +60,8 @@ def flushed(x):
 
 def by_mpmath(function, x):
     with mpmath.workprec(90):
-        values = [mpmath.mpf(function(mpmath.mpf(each))) for each in x.tolist()]
+        values = [mpmath.mpf(function(mpmath.mpf(float(each)))) for each in x]
         return np.array([mpmath.nstr(value, 22) for value in values], WIDE)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def long_double_is_wider():
-    assert np.finfo(WIDE).nmant >= 63, "These tests need a long double with more digits than float64."
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +160,7 @@ def test_representable_quotients_are_exact(rng):
 def test_arctan2(operands):
     y, x = operands
     actual = on_device(lambda y, x: transcendental.arctan2(y, x), y, x)
-    assert_within(2, actual, np.arctan2(y, x, dtype=WIDE), y, x)
+    assert_within(2, actual, np.arctan2(y.astype(WIDE), x), y, x)
 
 
 def test_power(rng, operands):
@@ -174,7 +174,7 @@ def test_power(rng, operands):
         (rng.uniform(-9, 9, COUNT), rng.integers(-300, 300, COUNT)),
     ]
     x, y = flushed(np.concatenate(cases, axis=1))
-    actual, exact = on_device(lambda x, y: transcendental.power(x, y), x, y), np.power(x, y, dtype=WIDE)
+    actual, exact = on_device(lambda x, y: transcendental.power(x, y), x, y), np.power(x.astype(WIDE), y)
     assert_within(2, actual, exact, x, y)
     assert_same(actual[: len(whole)], exact[: len(whole)].astype(F64), x, y)
 

@@ -1,6 +1,7 @@
 """Lost and stuck devices, Ctrl-C, exit, fork, threads, and long runs."""
 
 import gc
+import mmap
 import os
 import signal
 import sys
@@ -215,7 +216,7 @@ class Footprint:
         memory.stream.drain()
         on_device = (len(context._objects), self.command_buffers, self.device.memory_stats())
         status = Path("/proc/self/statm")
-        resident = int(status.read_text().split()[1]) * os.sysconf("SC_PAGESIZE") if status.exists() else 0
+        resident = int(status.read_text().split()[1]) * mmap.PAGESIZE if status.exists() else 0
         return on_device, sys.getallocatedblocks(), resident
 
     def assert_flat_over(self, work):

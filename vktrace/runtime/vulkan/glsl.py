@@ -16,7 +16,7 @@ from vktrace.runtime.vulkan.spirv import finished
 
 COMPILER_CURE = "Run `pip install 'vktrace[glslang]'`, or install shaderc from conda-forge or the Vulkan SDK."
 if sys.platform == "darwin":
-    COMPILER_CURE = "Run `brew install shaderc`, or on Apple's chips `pip install 'vktrace[glslang]'`."
+    COMPILER_CURE = "Run `brew install shaderc`. On most Macs, `pip install 'vktrace[glslang]'` also serves."
 _SHADERC_NAMES = {
     "win32": ("shaderc_shared.dll", "shaderc.dll", "libshaderc_shared.dll"),
     "darwin": ("libshaderc_shared.1.dylib", "libshaderc_shared.dylib", "libshaderc.dylib"),
