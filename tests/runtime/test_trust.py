@@ -223,7 +223,8 @@ def test_wrong_shuffles_do_not_reach_the_user(wary, monkeypatch):
     monkeypatch.setattr(Pipelines, "_spirv", spirv)
     assert not np.array_equal(vktrace.jit(row_sums, device=wary(tier_check="off"))(ROWS), ROWS.sum(1))
     with pytest.warns(RuntimeWarning, match=r"`subgroups`: .* differ from NumPy's"):
-        assert_array_equal(vktrace.jit(row_sums, device=wary())(ROWS), ROWS.sum(1))
+        assert_array_equal(vktrace.jit(row_sums, device=(device := wary()))(ROWS), ROWS.sum(1))
+    assert device.target_for(device.family).subgroup_size is None
 
 
 @pytest.mark.slow

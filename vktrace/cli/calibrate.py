@@ -58,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
     tempfile.TemporaryFile(dir=saved.path.parent).close()
 
     print(f"Calibrating {device.name}, from the model of the family {device.family.name}", flush=True)
+    device.trust.check_all()
     bench = Bench(device, tqdm.write) if options.verbose else Bench(device)
     try:
         model = calibrate(bench, device.family, options.patience)

@@ -75,6 +75,7 @@ def estimated(
         "operations_per_microsecond": H100.operations_per_microsecond * core,
         "cache_bytes": 32 << 10,
         # What ggml allows AMD's small RDNA cards, which met the watchdog with more.
+        "largest_dispatch_load": 1,
         "submission_flops_per_core": 2e9,
         "submission_bytes_per_core": 2e8,
     }

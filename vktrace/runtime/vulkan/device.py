@@ -99,7 +99,8 @@ class VulkanDevice(Device):
 
     def target_for(self, model: DeviceModel) -> Target:
         """The target that it would have with this model."""
-        return find_capabilities(self.adapter, self.settings, self.counters, model).target
+        offered = find_capabilities(self.adapter, self.settings, self.counters, model).target
+        return self.trust.without_faults(offered)
 
     @property
     def timeline(self) -> Timeline:
