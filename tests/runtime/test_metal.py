@@ -100,6 +100,18 @@ def test_metal_gets_no_product_that_it_could_fuse_and_other_drivers_keep_theirs(
     assert counts(Target()) == (1, 0, 2)
 
 
+@pytest.mark.parametrize(("qualifier", "products"), [("precise", 0), ("", 1)])
+def test_only_a_product_inside_a_plain_sum_stays_one(qualifier, products):
+    source = f"""
+        float square(float x) {{ return x * x; }}
+        void main() {{ {qualifier} float sum = square(in0[0]) + in0[1] * in0[2]; out0[0] = sum; }}
+    """
+    (module,) = map(
+        instructions, kernels_of(lambda x: vktrace.kernel(source, out_shape=x, grid=1)(x), METAL, (3,))
+    )
+    assert sum(each[0] == MULTIPLY for each in module) == products
+
+
 @pytest.mark.parametrize("function", [arithmetic, on_vectors])
 def test_products_for_metal_keep_every_bit(hardware, open_device, monkeypatch, tmp_path, rng, function):
     # This driver may reorder what is not `precise`, which Metal does not.

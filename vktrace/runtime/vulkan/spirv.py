@@ -10,7 +10,7 @@ _BOUND = 3
 # Opcodes.
 _NAME, _MEMBER_NAME, _IMPORT, _EXTENDED, _EXECUTION_MODE = 5, 6, 11, 12, 16
 _FLOAT_TYPE, _VECTOR_TYPE, _LOAD, _DECORATE, _CONSTRUCT = 22, 23, 61, 71, 80
-_CONVERT, _MULTIPLY, _VECTOR_TIMES_SCALAR = 115, 133, 142
+_CONVERT, _ADD, _SUBTRACT, _MULTIPLY, _VECTOR_TIMES_SCALAR = 115, 129, 131, 133, 142
 # An execution mode, a decoration, and an instruction of GLSL.std.450.
 _PRESERVE_NAN, _NO_CONTRACTION, _FMA = 4461, 42, 50
 
@@ -53,9 +53,14 @@ def without_names(spirv: bytes) -> bytes:
 
 
 def with_products_rounded(spirv: bytes) -> bytes:
-    """Makes each `precise` product an `fma(x, y, -0)`, which is equal and cannot join a later sum."""
+    """Makes products `fma(x, y, -0)`, which is equal and cannot join a later sum.
+
+    Any product might reach a `precise` sum, through a call. Only one that a plain sum takes at once is left.
+    """
     header, module = _parse(spirv)
     precise = {each[1] for each in module if _is_precise_mark(each)}
+    sums = (x for x in module if x[0] in (_ADD, _SUBTRACT) and x[2] not in precise)
+    may_fuse = {operand for each in sums for operand in each[3:]} - precise
     minus_zero = next(x[1] for x in module if x[0] == _NAME and _text(x[2:]) == "vktrace_minus_zero")
     library = next(x[1] for x in module if x[0] == _IMPORT and _text(x[2:]) == "GLSL.std.450")
     widths = {x[1]: x[2] for x in module if x[0] == _FLOAT_TYPE}
@@ -74,7 +79,8 @@ def with_products_rounded(spirv: bytes) -> bytes:
         return number if kind in widths else emit(_CONSTRUCT, kind, *[number] * elements[kind][1])
 
     for instruction in module:
-        if instruction[0] in (_MULTIPLY, _VECTOR_TIMES_SCALAR) and instruction[2] in precise:
+        is_product = instruction[0] in (_MULTIPLY, _VECTOR_TIMES_SCALAR) and instruction[1] in elements
+        if is_product and instruction[2] not in may_fuse:
             opcode, kind, result, x, y = instruction
             scalar, zero = elements[kind][0], emit(_LOAD, float32, minus_zero)
             zero = zero if scalar == float32 else emit(_CONVERT, scalar, zero)
