@@ -19,6 +19,7 @@ from vktrace.calls.jit import Jitted
 from vktrace.calls.profiling import KernelTime, Profile
 from vktrace.compiler.program import Program
 from vktrace.numpy._at import Indexed
+from vktrace.runtime.device import KernelStatistics
 
 UNDOCUMENTED = "**Undocumented.**"
 
@@ -28,7 +29,7 @@ FROM_JAX = {
     "scipy", "tree", "tree_util", "typing",
 }  # fmt: skip
 # Users hold these, but never import them.
-RETURNED = (DeviceArray, Indexed, Jitted, Program, Profile, KernelTime)
+RETURNED = (DeviceArray, Indexed, Jitted, Program, Profile, KernelTime, KernelStatistics)
 # Members that are there for other layers of vktrace.
 INTERNAL = {
     "Tensor": {"peek", "to_host"},

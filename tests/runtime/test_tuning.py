@@ -1,12 +1,17 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing.targets import RICHEST
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.runtime.device import KernelStatistics
 from vktrace.runtime.vulkan import tuning
+from vktrace.runtime.vulkan.disk_cache import DiskCache
 from vktrace.runtime.vulkan.executable import VulkanExecutable
 
 
@@ -59,6 +64,43 @@ def test_a_tile_with_a_wrong_result_is_never_chosen(fresh, rng, monkeypatch):
     x = rng.standard_normal((264, 264), dtype=np.float32)
     assert chosen(vktrace.jit(lambda x: x @ x, device=device, tune=True), x) == loaded[1].choice
     assert len(timed) == 2
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float16, "highest"), (np.float32, "tensorfloat32")])
+def test_tuning_always_tries_a_register_tile(dtype, precision, tmp_path):
+    """On a device that is only pretended, and whose matrices are slow."""
+
+    class Pretended:
+        def __init__(self, program):
+            self.program = program
+
+        def __call__(self, arguments):
+            return [SimpleNamespace(read=lambda shape, dtype: np.ones(1))]
+
+        def profile(self, arguments, repeats):
+            return [(x, 1 if x.kernel.name == "matmul_registers" else 2) for x in self.program.dispatches]
+
+    x = vktrace.ShapeDtypeStruct((4096, 4096), dtype)
+    graph = vktrace.make_graph(lambda x: jnp.matmul(x, x, precision=precision))(x)
+    assert compile_graph(graph, RICHEST).dispatches[-1].kernel.name in ("matmul_khr", "matmul_scaled")
+    for load in (Pretended, None):  # The second time, the answer is on disk.
+        tuned = tuning.Tuner(RICHEST, load, DiskCache(tmp_path), "driver").tune(graph, [])
+        assert [x.kernel.name for x in compile_graph(graph, tuned).dispatches] == ["matmul_registers"]
+
+
+def test_a_profile_shows_registers_and_spills_if_the_driver_reports_them(device, monkeypatch, tmp_path):
+    def statistics(kernels):
+        return {kernel: KernelStatistics(77, 13, raw={"GPRs": 77}) for kernel in kernels}
+
+    x = np.ones(8, np.float32)
+    monkeypatch.setattr(device, "statistics", statistics)
+    profile = vktrace.profile(jnp.tanh, x)
+    titles, row, _ = (line.split() for line in str(profile).splitlines())
+    assert (titles[5:7], row[4:7]) == (["registers", "spills"], ["77", "13", "map"])
+    profile.save_chrome_trace(tmp_path / "trace.json")
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"][0]["args"]["GPRs"] == 77
+    monkeypatch.setattr(device, "statistics", lambda kernels: dict.fromkeys(kernels, KernelStatistics()))
+    assert "spills" not in str(vktrace.profile(jnp.tanh, x)).splitlines()[0]
 
 
 def test_a_profile_lists_kernels_with_their_work_and_lines(rng, tmp_path):

@@ -106,6 +106,10 @@ class Executable(ABC):
             "Only a function that runs on Vulkan, with no debugging in it, can be profiled."
         )
 
+    def statistics(self) -> dict[Kernel, KernelStatistics]:
+        """What the driver's compiler says of each of its kernels."""
+        return {}
+
 
 class Device(ABC):
     """Where arrays live and work runs. It has a `name`, and a `platform` of "vulkan" or "numpy"."""

@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ from vktrace.runtime.vulkan.instance import FORK_MESSAGE, shared_instance
 from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
 from vktrace.runtime.vulkan.pipelines import Pipeline, Pipelines
 from vktrace.runtime.vulkan.settings import Settings
+from vktrace.runtime.vulkan.stepping_down import SteppingDown
 from vktrace.runtime.vulkan.stream import Stream
 from vktrace.runtime.vulkan.trust import Driver, Load, Trust
 from vktrace.runtime.vulkan.tuning import Tuner
@@ -136,14 +137,26 @@ class VulkanDevice(Device):
             return memory.upload(host)
 
     def compile(self, graph: Graph, donated: frozenset[int] = frozenset()) -> VulkanExecutable:
-        return self.load(self.trust.compile(lambda: compile_graph(graph, self.target, donated)))
+        return self._compile(graph, donated)
 
     def compile_tuned(
         self, graph: Graph, donated: frozenset[int], arguments: Sequence[Buffer | np.ndarray]
     ) -> VulkanExecutable:
         self.trust.check_all()
         tuner = Tuner(self.target, self.load, DiskCache(self.settings.cache_folder), self.adapter.identity)
-        return self.load(compile_graph(graph, tuner.tune(graph, arguments), donated))
+        return self._compile(graph, donated, tuner.tune(graph, arguments))
+
+    def _compile(
+        self, graph: Graph, donated: frozenset[int], tuned: Target | None = None
+    ) -> VulkanExecutable:
+        def lower(change: Callable[[Target], Target]) -> Program:
+            return self.trust.compile(lambda: compile_graph(graph, change(tuned or self.target), donated))
+
+        if not self._opened().pipelines.watches_spills:
+            return self.load(lower(lambda target: target))
+        stepping = SteppingDown(lower, self.build, tuned or self.target)
+        cache = DiskCache(self.settings.cache_folder)
+        return self.load(stepping.program(cache, self.adapter.identity, self.capabilities.compiler.identity))
 
     def load(self, program: Program) -> VulkanExecutable:
         """Build a program's pipelines, upload its constants and record it."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vktrace.compiler.program import Dispatch, Program, Space
+from vktrace.compiler.program import Dispatch, Kernel, Program, Space
 from vktrace.core.errors import ArgumentError, UnsupportedError
-from vktrace.runtime.device import Buffer, Executable
+from vktrace.runtime.device import Buffer, Executable, KernelStatistics
 from vktrace.runtime.vulkan.blocks import align
 from vktrace.runtime.vulkan.commands import Commands
 from vktrace.runtime.vulkan.memory import Memory, VulkanBuffer
@@ -199,6 +199,9 @@ class VulkanExecutable(Executable):
                 self._launch(copies, recording)
                 samples.append(timer.read())
         return list(zip(self.program.dispatches, np.median(samples, axis=0).tolist(), strict=True))
+
+    def statistics(self) -> dict[Kernel, KernelStatistics]:
+        return self._memory.device.statistics(self._pipelines)
 
     def _is_ours(self, array: Any) -> bool:
         return array.device is self._memory.device

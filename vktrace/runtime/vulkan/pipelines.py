@@ -12,17 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from vktrace.compiler.program import Kernel
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.device import KernelStatistics
-from vktrace.runtime.vulkan.adapter import STATISTICS
 from vktrace.runtime.vulkan.api import Handle, ffi, lib, new, struct, vk
 from vktrace.runtime.vulkan.context import Context
 from vktrace.runtime.vulkan.disk_cache import DiskCache
 from vktrace.runtime.vulkan.glsl import GlslError, ShaderCompiler
-from vktrace.runtime.vulkan.statistics import StatisticsReader
+from vktrace.runtime.vulkan.statistics import StatisticsReader, has_statistics, watches_spills
 
 PUSH_CONSTANT_BYTES = 128
 _CACHE_HEADER_BYTES = 32
 _MAX_THREADS = 16
-_NVIDIA_DRIVER = 4
 
 
 class Pipeline:
@@ -50,11 +48,8 @@ class Pipelines:
         # Held while compiling, so that two threads never build one kernel. Calls carry on meanwhile.
         self.lock = threading.Lock()
         self._count_lock = threading.Lock()
-        has_statistics = (STATISTICS, "pipelineExecutableInfo") in context.features
-        self._reader = StatisticsReader(context) if has_statistics else None
-        # NVIDIA's own driver counts arrays among its spills, and the tiles for it were timed.
-        is_nvidia = context.adapter.properties_12.driverID == _NVIDIA_DRIVER
-        self.watches_spills = has_statistics and not is_nvidia and not context.settings.keep_spills
+        self._reader = StatisticsReader(context) if has_statistics(context) else None
+        self.watches_spills = watches_spills(context)
         constants = struct(
             "VkPushConstantRange", stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_CONSTANT_BYTES
         )
@@ -62,16 +57,12 @@ class Pipelines:
             "PipelineLayout", pushConstantRangeCount=1, pPushConstantRanges=constants
         )
 
-    @property
-    def has_statistics(self) -> bool:
-        return self._reader is not None
-
     def get(self, kernels: Iterable[Kernel], with_statistics: bool = False) -> dict[Kernel, Pipeline]:
         """A pipeline for each kernel. Those that are new compile on several threads.
 
         `with_statistics` builds again those that have none. It may make the driver pass over its caches.
         """
-        with_statistics = self.watches_spills or (with_statistics and self.has_statistics)
+        with_statistics = self.watches_spills or (with_statistics and self._reader is not None)
         keys = {kernel: (kernel.source, kernel.subgroup_size) for kernel in kernels}
         self._context.require_working()
         with self.lock:
@@ -83,14 +74,14 @@ class Pipelines:
             }
             missing = {key: kernel for kernel, key in keys.items() if key not in found}
             built = dict(zip(missing, self._build_all(list(missing.values()), with_statistics), strict=True))
-            self._live.update(built)
+            self._live.update({key: pipeline for key, pipeline in built.items() if key not in self._live})
         found |= built
         return {kernel: found[key] for kernel, key in keys.items()}
 
     def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, KernelStatistics]:
         """What the driver says of each kernel, which may be nothing."""
         kernels = list(kernels)
-        if not self.has_statistics:
+        if self._reader is None:
             return dict.fromkeys(kernels, KernelStatistics())
         built = self.get(kernels, with_statistics=True)
         return {kernel: pipeline.statistics or KernelStatistics() for kernel, pipeline in built.items()}

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from vktrace.runtime.device import KernelStatistics
 from vktrace.runtime.vulkan import api
+from vktrace.runtime.vulkan.adapter import STATISTICS
 from vktrace.runtime.vulkan.api import Handle, struct
 from vktrace.runtime.vulkan.context import Context
 
+_NVIDIA_DRIVER = 4
 # The members of a statistic's union, in the order of `VkPipelineExecutableStatisticFormatKHR`.
 _MEMBERS = ("b32", "i64", "u64", "f64")
 
@@ -25,6 +27,16 @@ _SPILLS = ("Spilled VGPRs", "Spills", "Spill Count", "Spills to memory", "STP Co
 # For the drivers that count no spills: the bytes that an invocation keeps in memory.
 _PRIVATE_BYTES = ("Local Memory Size", "scratchMemUsageInBytes")
 _CYCLES = ("Inverse Throughput", "Cycles", "Cycle Count", "Static cycle count")
+
+
+def has_statistics(context: Context) -> bool:
+    return (STATISTICS, "pipelineExecutableInfo") in context.features
+
+
+def watches_spills(context: Context) -> bool:
+    """NVIDIA's own driver counts arrays among its spills, and the tiles for it were timed as they are."""
+    is_nvidia = context.adapter.properties_12.driverID == _NVIDIA_DRIVER
+    return has_statistics(context) and not is_nvidia and not context.settings.keep_spills
 
 
 def interpret(raw: Mapping[str, float], subgroup_size: int) -> KernelStatistics:

@@ -18,7 +18,7 @@ from vktrace.core.graph import Graph
 from vktrace.runtime.device import Buffer, Executable
 from vktrace.runtime.vulkan.disk_cache import DiskCache
 
-_FORMAT = "tuning 1"
+_FORMAT = "tuning 2"
 MAX_CANDIDATES = 8
 # Tiles differ only in their rounding, so a larger difference means a fault of the driver's.
 MAX_DIFFERENCE = 2e-2
@@ -39,13 +39,35 @@ class Tuner:
         candidates = {problem: self._candidates(problem, tile) for problem, tile in defaults.items()}
         if (saved := self._cache.get(*key)) is None:
             best = self._measure(graph, arguments, candidates)
-            saved = json.dumps([best[problem] for problem in candidates]).encode()
+            in_registers = self._registers_beat_scaling(graph, arguments, best)
+            saved = json.dumps([[best[problem] for problem in candidates], in_registers]).encode()
             self._cache.put(saved, *key)
-        chosen = zip(candidates, (Tile(*fields) for fields in json.loads(saved)), strict=True)
-        return replace(self._target, tuned=tuple(pair for pair in chosen if pair[1] in candidates[pair[0]]))
+        fields, in_registers = json.loads(saved)
+        chosen = zip(candidates, (Tile(*each) for each in fields), strict=True)
+        return self._with({p: tile for p, tile in chosen if tile in candidates[p]}, in_registers)
+
+    def _with(self, chosen: dict[Problem, Tile], in_registers: bool = False) -> Target:
+        preferred = "registers" if in_registers else self._target.preferred_matmul
+        return replace(self._target, tuned=tuple(chosen.items()), preferred_matmul=preferred)
+
+    def _registers_beat_scaling(
+        self, graph: Graph, arguments: Sequence[Buffer | np.ndarray], best: dict[Problem, Tile]
+    ) -> bool:
+        """A scaled product brings other kernels with it, so only whole programs compare."""
+        if not any(tile.template == "matmul_scaled" for tile in best.values()):
+            return False
+        scaled, plain = (self._load(compile_graph(graph, self._with(best, each))) for each in (False, True))
+        scaled_time, plain_time = (sum(time for _, time in x.profile(arguments, 5)) for x in (scaled, plain))
+        return plain_time < scaled_time and all(
+            map(_agree, _results(plain, graph, arguments), _results(scaled, graph, arguments))
+        )
 
     def _candidates(self, problem: Problem, default: Tile) -> list[Tile]:
-        return list(dict.fromkeys([default, *tiles.rivals(problem, default, self._target)]))[:MAX_CANDIDATES]
+        ranked = list(dict.fromkeys([default, *tiles.rivals(problem, default, self._target)]))
+        # Advertised matrices may be slower than registers, whatever the model says.
+        registers = [tile for tile in ranked if tile.template == "matmul_registers"][:1]
+        others = [tile for tile in ranked if tile not in registers][: MAX_CANDIDATES - len(registers)]
+        return [tile for tile in ranked if tile in registers or tile in others]
 
     def _measure(
         self, graph: Graph, arguments: Sequence[Buffer | np.ndarray], candidates: dict[Problem, list[Tile]]
@@ -55,9 +77,8 @@ class Tuner:
         expected = None
         for rank in tqdm(range(max(map(len, candidates.values()), default=0)), desc="Tuning", leave=False):
             tried = {problem: options[min(rank, len(options) - 1)] for problem, options in candidates.items()}
-            executable = self._load(compile_graph(graph, replace(self._target, tuned=tuple(tried.items()))))
-            outputs = zip(executable(arguments), graph.output_types, strict=True)
-            results = [buffer.read(type.shape, type.dtype) for buffer, type in outputs]
+            executable = self._load(compile_graph(graph, self._with(tried)))
+            results = _results(executable, graph, arguments)
             expected = expected or results
             if not all(map(_agree, results, expected)):
                 continue
@@ -68,6 +89,13 @@ class Tuner:
             for problem, tile in tried.items():
                 times[problem].setdefault(tile, spent[problem])
         return {problem: min(found, key=found.__getitem__) for problem, found in times.items()}
+
+
+def _results(
+    executable: Executable, graph: Graph, arguments: Sequence[Buffer | np.ndarray]
+) -> list[np.ndarray]:
+    outputs = zip(executable(arguments), graph.output_types, strict=True)
+    return [buffer.read(type.shape, type.dtype) for buffer, type in outputs]
 
 
 def _agree(got: Any, expected: Any) -> bool:
