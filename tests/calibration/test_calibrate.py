@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.calibration.simulated import SimulatedBench, tile_of
@@ -41,6 +42,18 @@ def test_the_h100s_model_is_recovered_from_the_unknown_family():
         assert getattr(model, field) == (
             pytest.approx(true, rel=shares[field]) if field in shares else true
         ), field
+
+
+def test_tiles_are_timed_again_once_their_kernels_change():
+    def adjust(trial, outcome):
+        """Matrices take twice as long with the unknown family's one slice in a round."""
+        is_slow = trial.target.model.slices_per_round == 1 and trial.case.batched[0].dtype == np.float16
+        return outcome._replace(times=tuple(time * (1 + is_slow) for time in outcome.times))
+
+    model = calibrate(SimulatedBench(adjust=adjust), UNKNOWN, patience=0)
+    best = next(iter(H100.tiles))
+    assert model.slices_per_round == 2
+    assert model.tiles[best].rate == pytest.approx(H100.tiles[best].rate, rel=0.08)
 
 
 def test_a_slow_device_gets_no_long_dispatch_and_keeps_its_small_sizes():

@@ -16,7 +16,7 @@ __all__ = ["calibrate"]
 def calibrate(bench: Bench, family: DeviceModel, patience: float) -> DeviceModel:
     """After `patience` seconds, the sizes that are still untried stay as they are."""
     deadline = time.monotonic() + patience
-    with tqdm(total=2 + products.RUNGS + len(sizes.KNOBS), bar_format="{l_bar}{bar}| {elapsed}") as bar:
+    with tqdm(total=3 + products.RUNGS + len(sizes.KNOBS), bar_format="{l_bar}{bar}| {elapsed}") as bar:
         bar.set_description("Memory and arithmetic")
         measured = rates.measure(bench, family)
         cases, model = Cases(measured, bench.target_for(family)), replace(family, **measured.fields())
@@ -29,6 +29,15 @@ def calibrate(bench: Bench, family: DeviceModel, patience: float) -> DeviceModel
         bar.set_description("Tiles")
         curves = products.measure(bench, model, measured, bar.update)
         model = sizes.for_registers(products.with_tiles(model, curves, bench, measured), bench, measured)
+
+        bar.set_description(sizes.UNROLLING.title)
+        model = sizes.choose(bench, model, family, sizes.UNROLLING, cases)
+        if model.uses_matrices and model.slices_per_round != family.slices_per_round:
+            if again := products.measure_matrices_again(bench, model, measured):
+                model = products.with_tiles(model, curves | again, bench, measured)
+            else:
+                model = replace(model, slices_per_round=family.slices_per_round)
+        bar.update()
 
         for knob in sizes.KNOBS:
             bar.set_description(knob.title)

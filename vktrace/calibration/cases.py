@@ -18,6 +18,8 @@ from vktrace.transforms.reverse import grad
 # The microseconds that a case would take at the device's peak rates.
 IDEAL_TIME = 500
 HALF_TOLERANCE = 1e-2
+# Products on matrices unroll from 32 slices on, so at this depth slices of 32 and of 64 compare fairly.
+DEEPEST = 2048
 
 
 def _attention(q: Any, k: Any, v: Any) -> Any:
@@ -62,7 +64,7 @@ class Cases(dict[str, Case]):
             over_rows("depthwise", _depthwise, FLOAT16, 28, 28, 96),
         )
         vectors, keys = max(elements // side**2, 1), (2, side, 8, 64)
-        square = (256, 256), (256, 256)
+        products = min(max(int(flops) // (DEEPEST << 15), 1), elements >> 17)
         cases = (
             over_rows("map", nn.gelu, FLOAT32, 1024),
             over_rows("long rows", nn.softmax, FLOAT32, 8192),
@@ -74,13 +76,10 @@ class Cases(dict[str, Case]):
             _case("thin", jnp.matmul, FLOAT16, (vectors, 1, side), (vectors, side, side), checked=2),
             _case("small thin", jnp.matmul, FLOAT16, (2, 1, side), (2, side, side), checked=2),
             _case(
-                "product",
-                jnp.matmul,
-                FLOAT16,
-                *((min(max(int(flops) >> 25, 2), elements >> 16), *shape) for shape in square),
-                checked=2,
+                "product", jnp.matmul, FLOAT16, (products, 256, DEEPEST), (products, DEEPEST, 256), checked=1
             ),
             _case("decoding", _attention, FLOAT16, (2, 1, 8, 64), keys, keys),
+            _case("grouped decoding", _attention, FLOAT16, (2, 1, 32, 64), keys, keys),
             attention("attention", _attention, FLOAT16, 64),
             attention("wide attention", _attention, FLOAT16, 128),
             attention("attention's gradient", _attention_gradient, FLOAT16, 64, arrays=4),

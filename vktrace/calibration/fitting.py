@@ -10,6 +10,8 @@ from vktrace.compiler.device_model import DeviceModel, Speed, Tile
 from vktrace.compiler.templates.matmul.tiles import core_time
 
 MAX_RESIDENT = 16
+# Each wait that is tried takes a fit of up to so many tiles.
+_TILES_FOR_WAIT = 10
 # Large products hold most of a program's time, so the fullest core counts for more.
 _WEIGHT_OF_FULLEST = 4
 
@@ -30,15 +32,14 @@ class Curve(NamedTuple):
 def fit(curves: dict[Tile, Curve], model: DeviceModel) -> DeviceModel:
     """The model with these tiles and their speeds, and with the wait for memory that suits them all."""
     shortest = min(curve.times[0] * tile.k / curve.depth for tile, curve in curves.items())
+    some = list(curves)[:: len(curves) // _TILES_FOR_WAIT + 1]
 
     @functools.cache
-    def with_wait(wait: float) -> tuple[float, DeviceModel]:
-        waiting = replace(model, memory_wait=wait)
-        found = {tile: _fit_tile(tile, curve, waiting) for tile, curve in curves.items()}
-        speeds = {tile: speed for tile, (_, speed) in found.items()}
-        return sum(error for error, _ in found.values()), replace(waiting, tiles=speeds)
+    def error(wait: float) -> float:
+        return sum(_fit_tile(tile, curves[tile], replace(model, memory_wait=wait))[0] for tile in some)
 
-    return with_wait(_search(lambda wait: with_wait(wait)[0], 0.7 * shortest, (1.6, 1.25, 1.12, 1.05)))[1]
+    model = replace(model, memory_wait=_search(error, 0.7 * shortest, (1.6, 1.25, 1.12, 1.05)))
+    return replace(model, tiles={tile: _fit_tile(tile, curve, model)[1] for tile, curve in curves.items()})
 
 
 def fastest_tiles(model: DeviceModel) -> dict[Tile, float]:
@@ -63,6 +64,7 @@ def _fit_tile(tile: Tile, curve: Curve, model: DeviceModel) -> tuple[float, Spee
     """The least error, and the speed that has it. Where times cannot tell, the fewest are resident."""
     slices, seen = curve.depth // tile.k, curve.rate(tile) * model.cores / 1e6
 
+    @functools.cache
     def error(speed: Speed) -> float:
         errors = [
             math.log(core_time(tile, speed, slices, load, model) / time) ** 2

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import vktrace.numpy as jnp
 from vktrace.calibration.bench import WRONG, Bench, Case, Trial, unsplit
-from vktrace.calibration.cases import HALF_TOLERANCE
+from vktrace.calibration.cases import DEEPEST, HALF_TOLERANCE
 from vktrace.calibration.fitting import Curve, fit
 from vktrace.calibration.rates import Rates
 from vktrace.compiler.device_model import H100, DeviceModel, Speed, Tile
 from vktrace.compiler.families import FAMILIES
-from vktrace.compiler.sizes import round_up
+from vktrace.compiler.sizes import power_of_two_above, round_up
 from vktrace.compiler.templates.matmul import tiles
 from vktrace.compiler.templates.matmul.problem import Problem
 from vktrace.core.dtypes import FLOAT16, FLOAT32
@@ -48,7 +48,7 @@ def _size(rates: Rates) -> tuple[int, int]:
     """The side of a result with seven large tiles for each core, and a depth that is soon done."""
     side = min(round_up(int(128 * math.sqrt(7 * rates.cores)), 256), 4096)
     depth = int(5000 * rates.flops_per_microsecond) // (2 * side * side)
-    return side, min(max(depth // 256 * 256, 256), 1536)
+    return side, min(max(power_of_two_above(depth + 1) // 2, 256), DEEPEST)
 
 
 def _trials(bench: Bench, model: DeviceModel, rates: Rates) -> dict[Tile, Trial]:
@@ -82,6 +82,11 @@ def _smallest(candidates: list[Tile], template: str) -> list[Tile]:
     return sorted(own, key=lambda tile: (tile.m * tile.n, _part(tile), tile.k))[:1]
 
 
+def _curve(times: tuple[float, ...], rates: Rates) -> Curve:
+    own = tuple(max(time - rates.empty_time, time / 4) for time in times)
+    return Curve(_size(rates)[1], LOADS[: len(times)], own)
+
+
 def _best_rate(curves: dict[Tile, Curve], template: str) -> float:
     return max((curve.rate(tile) for tile, curve in curves.items() if tile.template == template), default=0)
 
@@ -90,7 +95,7 @@ def measure(
     bench: Bench, model: DeviceModel, rates: Rates, advance: Callable[[], object]
 ) -> dict[Tile, Curve]:
     """Larger parts are tried while they pay, since some drivers take minutes to compile what does not fit."""
-    trials, depth = _trials(bench, model, rates), _size(rates)[1]
+    trials = _trials(bench, model, rates)
     bench.say(f"Tiles are timed with {' '.join(map(str, LOADS))} workgroups for each of {rates.cores} cores")
     curves: dict[Tile, Curve] = {}
     untrusted: set[str] = set()
@@ -102,8 +107,7 @@ def measure(
                 untrusted.add(tile.template)
             # A call would step down from a tile that spills, if it had a smaller one.
             if times and not (spills and _best_rate(curves, tile.template)):
-                own = tuple(max(time - rates.empty_time, time / 4) for time in times)
-                found[tile] = Curve(depth, LOADS[: len(times)], own)
+                found[tile] = _curve(times, rates)
         advance()
         return found
 
@@ -131,11 +135,19 @@ def measure(
     return {tile: curve for tile, curve in curves.items() if tile.template not in untrusted}
 
 
+def measure_matrices_again(bench: Bench, model: DeviceModel, rates: Rates) -> dict[Tile, Curve] | None:
+    """For a model whose kernels have changed since they were timed. `None` if any fails or spills."""
+    trials = _trials(bench, model, rates)
+    own = [tile for tile in model.tiles if tile.template != REGISTERS]
+    outcomes = bench.run([trials[tile] for tile in own])
+    if any(outcome.fault or outcome.spills for outcome in outcomes):
+        return None
+    return {tile: _curve(outcome.times, rates) for tile, outcome in zip(own, outcomes, strict=True)}
+
+
 def with_tiles(model: DeviceModel, curves: dict[Tile, Curve], bench: Bench, rates: Rates) -> DeviceModel:
     uses_matrices = _best_rate(curves, KHR) > LEAST_GAIN_OF_MATRICES * _best_rate(curves, REGISTERS)
     model = fit(curves, model)
     bench.say(f"fitted a wait of {model.memory_wait:.3g}, and a miss adds {rates.miss_time:.3g}")
-    for tile, (rate, resident) in model.tiles.items():
-        bench.say(f"fitted {tile.template} {tile}: {rate:.4g} TFLOP/s, {resident} resident")
     # A product that is repeated finds its operands in the cache, which a model's layer does not.
     return replace(model, uses_matrices=uses_matrices, memory_wait=model.memory_wait + rates.miss_time)

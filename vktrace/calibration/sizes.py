@@ -36,6 +36,10 @@ _ROWS = ("long rows", "rows", "short rows")
 _ATTENTION = ("attention", "wide attention", "attention's gradient", "wide attention's gradient")
 _ON_SUBGROUPS = H100.attention_on_subgroups
 
+# It changes how fast every tile of matrices is.
+UNROLLING = Knob(
+    "Unrolling", ("slices_per_round",), _each(1, 2), ("product",), lambda target: bool(target.matrix_shapes)
+)
 KNOBS = (
     Knob("Rows", ("usual_row_elements", "most_row_elements"), [(8, 16), (16, 32)], _ROWS),
     Knob(
@@ -45,11 +49,13 @@ KNOBS = (
         ("map", "rows", "short rows", "columns", "scan", "thin", "small thin"),
     ),
     Knob(
-        "Large workgroups",
+        "Occupancy",
         ("invocations_per_core",),
         _each(256, 512, 1024),
-        ("long rows", "columns", "decoding", "thin", "small thin"),
+        ("long rows", "columns", "decoding", "grouped decoding", "thin", "small thin"),
     ),
+    Knob("Largest workgroups", ("largest_workgroup",), _each(512, 1024), ("long rows", "decoding")),
+    Knob("Decoding", ("decoding",), _each((2, 2, 256), (4, 4, 1024)), ("decoding", "grouped decoding")),
     Knob(
         "Attention on workgroups",
         ("attention_on_workgroups",),
@@ -60,7 +66,7 @@ KNOBS = (
     Knob(
         "Attention on subgroups",
         ("attention_on_subgroups",),
-        _each(*(_ON_SUBGROUPS[first:] for first in range(3))),
+        _each(_ON_SUBGROUPS, _ON_SUBGROUPS[1:], _ON_SUBGROUPS[3:]),
         _ATTENTION[:3],
         lambda target: bool(target.matrix_shapes) and not target.workgroup_matrices,
     ),

@@ -75,6 +75,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _print_changes(model: DeviceModel, family: DeviceModel) -> None:
+    for tile, (rate, resident) in model.tiles.items():
+        print(f"fitted {tile.template} {tile}: {rate:.4g} TFLOP/s, {resident} resident")
     for field in dataclasses.fields(model):
         new, old = getattr(model, field.name), getattr(family, field.name)
         if new != old and field.name != "tiles":
