@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.compiler.fuzzing.targets import RICHEST
 from vktrace.calibration.bench import Bench, Outcome
+from vktrace.calibration.products import FUSED_SLOWDOWN
 from vktrace.compiler.device_model import H100, Speed
 from vktrace.compiler.templates.matmul.problem import Problem
 from vktrace.compiler.templates.matmul.tiles import estimate
@@ -48,7 +49,8 @@ class SimulatedBench(Bench):
             speeds = {tile: truth.tiles.get(tile, Speed(slowest, 2))}
             model = replace(truth, tiles=speeds, memory_wait=truth.memory_wait - MISS_TIME)
             problem = Problem(groups, tile.m, tile.n, x.shape[1], x.dtype, "highest")
-            return estimate(problem, tile, replace(RICHEST, model=model, cores=truth.cores))
+            fused = estimate(problem, tile, replace(RICHEST, model=model, cores=truth.cores))
+            return fused / FUSED_SLOWDOWN.get(tile.template, 1)
         if case.name == "arithmetic":
             waves = math.ceil((groups or x.shape[0]) / truth.cores)
             return waves * 8192 * x.shape[1] / truth.operations_per_microsecond

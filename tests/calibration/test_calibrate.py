@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from tests.calibration.simulated import SimulatedBench, tile_of
+from tests.compiler.fuzzing.targets import RICHEST
 from vktrace.calibration import calibrate, products, rates, sizes
 from vktrace.calibration.bench import WRONG, Outcome
 from vktrace.calibration.cases import Cases
-from vktrace.compiler.device_model import H100, Speed
+from vktrace.compiler.device_model import H100, Speed, Tile
 from vktrace.compiler.families import FAMILIES
-from vktrace.compiler.templates.matmul.tiles import core_time
+from vktrace.compiler.templates.matmul.problem import Problem
+from vktrace.compiler.templates.matmul.tiles import core_time, ranked
 from vktrace.core.errors import DeviceError
 
 UNKNOWN = FAMILIES["unknown"]
@@ -54,6 +56,30 @@ def test_tiles_are_timed_again_once_their_kernels_change():
     best = next(iter(H100.tiles))
     assert model.slices_per_round == 2
     assert model.tiles[best].rate == pytest.approx(H100.tiles[best].rate, rel=0.08)
+
+
+# Microseconds on an H100, for 1, 2, 3, ... workgroups on each core, at a depth of 1,536.
+ON_AN_H100 = {
+    Tile("matmul_registers", 32, 32, 8, 4, 4): (47.73, 50.91, 62.54, 68.04, 89.08, 98.03, 121.2, 128.2),
+    Tile("matmul_khr", 32, 32, 32, 16, 16): (13.94, 15.57, 17.86, 21.95, 26.74, 32.44, 37.61, 42.19, 46.64),
+    Tile("matmul_khr", 64, 64, 64, 32, 32): (11.76, 19.05, 27.28, 35.23, 43.34, 51.43, 59.68, 70.17, 76.19),
+    Tile("matmul_khr", 128, 128, 64, 64, 64): (23.13, 40.67, 76.98, 80.39, 113.4, 116.5, 150.8),
+    Tile("matmul_khr", 128, 256, 32, 64, 64): (47.71, 99.54, 145.9),
+    Tile("matmul_nv2", 128, 128, 64, 64, 64, 8): (29.32, 45.03, 69.55, 87.31, 111.7, 125.2, 154.1),
+}
+
+
+def test_real_times_give_plausible_residency_and_the_tile_that_is_best_in_models(monkeypatch):
+    monkeypatch.setattr(products, "DEEPEST", 1536)
+    measured = RATES._replace(empty_time=2.494)
+    curves = {tile: products._curve(tile, times, measured) for tile, times in ON_AN_H100.items()}
+    model = products.with_tiles(H100, curves, SimulatedBench(), measured)
+    _, _, even, square, wide, on_workgroups = (speed.resident for speed in model.tiles.values())
+    assert even > 2
+    assert (square, wide, on_workgroups) == (2, 1, 2)
+    for sizes_of_layer in [(12608, 768, 3072), (8192, 768, 768), (200704, 256, 64)]:
+        problem = Problem(1, *sizes_of_layer, np.dtype(np.float16), "highest")
+        assert ranked(problem, replace(RICHEST, model=model))[0] == Tile("matmul_khr", 128, 128, 64, 64, 64)
 
 
 def test_a_slow_device_gets_no_long_dispatch_and_keeps_its_small_sizes():

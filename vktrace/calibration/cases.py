@@ -72,7 +72,8 @@ class Cases(dict[str, Case]):
             over_rows("short rows", nn.softmax, FLOAT16, 768),
             over_rows("columns", functools.partial(jnp.sum, axis=1), FLOAT32, 256, 512),
             over_rows("scan", functools.partial(jnp.cumsum, axis=1), FLOAT32, 4096),
-            over_rows("sort", jnp.sort, FLOAT32, 16384, share=8),
+            over_rows("sort", jnp.sort, FLOAT32, 4096, share=8),
+            over_rows("long sort", jnp.sort, FLOAT32, elements // 8, share=8),
             _case("thin", jnp.matmul, FLOAT16, (vectors, 1, side), (vectors, side, side), checked=2),
             _case("small thin", jnp.matmul, FLOAT16, (2, 1, side), (2, side, side), checked=2),
             _case(

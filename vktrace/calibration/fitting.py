@@ -10,6 +10,9 @@ from vktrace.compiler.device_model import DeviceModel, Speed, Tile
 from vktrace.compiler.templates.matmul.tiles import core_time
 
 MAX_RESIDENT = 16
+# Two workgroups that run one after the other take at least so many times as long as one.
+_NO_OVERLAP = 1.93
+_REGISTERS_PER_TOTAL = 1.5
 # Each wait that is tried takes a fit of up to so many tiles.
 _TILES_FOR_WAIT = 10
 # Large products hold most of a program's time, so the fullest core counts for more.
@@ -60,6 +63,13 @@ def _search(error: Callable[[float], float], guess: float, steps: tuple[float, .
     return guess
 
 
+def _residents(tile: Tile, curve: Curve, model: DeviceModel) -> range:
+    """How many workgroups a core may hold. Times that rise evenly would fit any number."""
+    overlap = len(curve.times) > 1 and curve.times[1] < _NO_OVERLAP * curve.times[0]
+    in_registers = int(model.registers_per_core / (_REGISTERS_PER_TOTAL * tile.m * tile.n))
+    return range(1 + overlap, max(min(curve.loads[-1], MAX_RESIDENT, in_registers), 1 + overlap) + 1)
+
+
 def _fit_tile(tile: Tile, curve: Curve, model: DeviceModel) -> tuple[float, Speed]:
     """The least error, and the speed that has it. Where times cannot tell, the fewest are resident."""
     slices, seen = curve.depth // tile.k, curve.rate(tile) * model.cores / 1e6
@@ -78,4 +88,4 @@ def _fit_tile(tile: Tile, curve: Curve, model: DeviceModel) -> tuple[float, Spee
         rate = _search(lambda rate: error(Speed(rate, resident)), 1.4 * seen, steps)
         return error(Speed(rate, resident)), Speed(float(f"{rate:.4g}"), resident)
 
-    return min(map(best, range(1, min(curve.loads[-1], MAX_RESIDENT) + 1)), key=lambda pair: pair[0])
+    return min(map(best, _residents(tile, curve, model)), key=lambda pair: pair[0])

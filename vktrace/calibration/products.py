@@ -34,6 +34,9 @@ LOADS = (*range(1, 13), 16, 24)
 # The smallest tiles make the first rung. Each later one has the parts of up to so many results.
 _PARTS = {REGISTERS: (16, 32, 64, math.inf), KHR: (256, 1024, 2048, math.inf)}
 RUNGS = 1 + len(_PARTS[REGISTERS])
+# Trials are plain products, and a layer has an epilogue and ragged edges. Those make workgroup matrices
+# 1.0 to 2.1 times as slow as subgroup matrices on an H100, though the plain products take the same time.
+FUSED_SLOWDOWN = {"matmul_nv2": 1.4}
 # Where a rung took so long, the next could take many minutes to compile.
 SLOW_RUNG_SECONDS = 60
 # Matrices round their operands, so they must be clearly faster.
@@ -82,8 +85,9 @@ def _smallest(candidates: list[Tile], template: str) -> list[Tile]:
     return sorted(own, key=lambda tile: (tile.m * tile.n, _part(tile), tile.k))[:1]
 
 
-def _curve(times: tuple[float, ...], rates: Rates) -> Curve:
-    own = tuple(max(time - rates.empty_time, time / 4) for time in times)
+def _curve(tile: Tile, times: tuple[float, ...], rates: Rates) -> Curve:
+    slowdown = FUSED_SLOWDOWN.get(tile.template, 1)
+    own = tuple(slowdown * max(time - rates.empty_time, time / 4) for time in times)
     return Curve(_size(rates)[1], LOADS[: len(times)], own)
 
 
@@ -107,7 +111,7 @@ def measure(
                 untrusted.add(tile.template)
             # A call would step down from a tile that spills, if it had a smaller one.
             if times and not (spills and _best_rate(curves, tile.template)):
-                found[tile] = _curve(times, rates)
+                found[tile] = _curve(tile, times, rates)
         advance()
         return found
 
@@ -142,7 +146,7 @@ def measure_matrices_again(bench: Bench, model: DeviceModel, rates: Rates) -> di
     outcomes = bench.run([trials[tile] for tile in own])
     if any(outcome.fault or outcome.spills for outcome in outcomes):
         return None
-    return {tile: _curve(outcome.times, rates) for tile, outcome in zip(own, outcomes, strict=True)}
+    return {tile: _curve(tile, outcome.times, rates) for tile, outcome in zip(own, outcomes, strict=True)}
 
 
 def with_tiles(model: DeviceModel, curves: dict[Tile, Curve], bench: Bench, rates: Rates) -> DeviceModel:

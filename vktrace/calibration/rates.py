@@ -173,8 +173,9 @@ def _cache_bytes(bench: Bench, target: Target, threads: int, cores: int) -> int 
     threads = min(threads, 512)
     trials = [Trial(_loads(threads, 2 * cores, size), target, f"{size >> 10} KiB") for size in CACHE_SIZES]
     times = [time for (time,) in _times(bench, trials)]
-    quick = [size for size, time in zip(CACHE_SIZES, times, strict=True) if time < 1.4 * min(times)]
-    return quick[-1] if quick[-1] < CACHE_SIZES[-1] else None
+    hit, miss = min(times), times[-1]
+    quick = [size for size, time in zip(CACHE_SIZES, times, strict=True) if time <= hit + (miss - hit) / 4]
+    return quick[-1] if miss > 1.2 * hit else None
 
 
 def _miss_time(bench: Bench, target: Target, threads: int, cores: int, most_bytes: int) -> float:

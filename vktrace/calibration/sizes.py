@@ -79,7 +79,11 @@ KNOBS = (
     Knob("Depthwise convolutions", ("depthwise_strip",), _each((4, 16), (4, 32)), ("depthwise",)),
     Knob("Scans", ("scanned_run",), _each(4, 8), ("scan",)),
     Knob(
-        "Sorts", ("radix_tile",), _each((8, 8), (8, 16)), ("sort",), lambda target: bool(target.subgroup_size)
+        "Sorts",
+        ("radix_tile",),
+        _each((8, 8), (8, 16)),
+        ("sort", "long sort"),
+        lambda target: bool(target.subgroup_size),
     ),
 )
 
