@@ -125,8 +125,9 @@ class Bench:
         built = self._build([program for _, program in jobs])
         outcomes, timers = [], []
         for (trial, program), pipelines in zip(jobs, built, strict=True):
+            own: list[_Timer] = []
             if isinstance(pipelines, str):
-                fault, own, spills = pipelines, [], 0
+                fault, spills = pipelines, 0
             else:
                 fault, own = self._prepare(trial, program)
                 spills = sum(pipeline.spills for pipeline in pipelines)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 import vktrace.numpy as jnp
 from vktrace.calibration.bench import WRONG, Bench, Case, Trial, unsplit
 from vktrace.calibration.cases import DEEPEST, HALF_TOLERANCE
@@ -22,7 +24,7 @@ from vktrace.core.types import ArrayType
 
 REGISTERS, KHR = "matmul_registers", "matmul_khr"
 # The dtype and precision that each template is timed in, and the error that it may make.
-_USES = {
+_USES: dict[str, tuple[np.dtype, str, float]] = {
     REGISTERS: (FLOAT32, "highest", 1e-4),
     KHR: (FLOAT16, "highest", HALF_TOLERANCE),
     "matmul_nv2": (FLOAT16, "highest", HALF_TOLERANCE),
