@@ -79,6 +79,9 @@ def compilers(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str,
 
 
 def check(title: str, compiler: Compiler | Translator, names: list[str], verbose: bool) -> bool:
+    if not compiler.target.float64 and (wide := [name for name in names if catalogue.ROWS[name].needs_x64]):
+        print(f"{title}: it has no float64 for {', '.join(wide)}")
+        names = [name for name in names if name not in wide]
     uses = [use for name in names for use in verdict.uses_in(name, lowering.lower(name, compiler.target))]
     kernels = tqdm(dict.fromkeys(use.kernel for use in uses), title, leave=False, disable=None)
     built = {kernel: compiler.build(kernel) for kernel in kernels}
@@ -86,7 +89,7 @@ def check(title: str, compiler: Compiler | Translator, names: list[str], verbose
     if isinstance(compiler, Compiler):
         spilling, slowest = (
             sum(made.does_spill for made in built.values()),
-            max(made.seconds for made in built.values()),
+            max((made.seconds for made in built.values()), default=0),
         )
         summary += f", {spilling} spill, the slowest takes {slowest:.1f} s"
     faults = verdict.faults(uses, built)

@@ -219,5 +219,15 @@ def _force_matmul(target: Target, tier: str, device_name: str) -> Target:
         )
     if tier == "registers" or not (tier or target.model.uses_matrices):
         return replace(target, matrix_shapes=(), workgroup_matrices=False)
-    target = replace(target, preferred_matmul=tier or None)
+    target = replace(target, preferred_matmul=tier or None, model=_with_tiles_for(tier, target.model))
     return replace(target, workgroup_matrices=False) if tier == "khr" else target
+
+
+def _with_tiles_for(tier: str, model: DeviceModel) -> DeviceModel:
+    """A family that would not choose the tier has no tiles for it, and borrows the most cautious."""
+    for lender in (model, FAMILIES["unknown"], FAMILIES["nvidia"]):
+        if tiles := {
+            tile: speed for tile, speed in lender.tiles.items() if tile.template == f"matmul_{tier}"
+        }:
+            return model if lender is model else replace(model, tiles={**model.tiles, **tiles})
+    return model
