@@ -149,7 +149,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    # `vktrace.onnx` needs an extra, and is slow to import.
-    if name == "onnx":
-        return _importlib.import_module("vktrace.onnx")
+    # These need an extra each, and are slow to import.
+    if name in ("onnx", "torch"):
+        return _importlib.import_module(f"vktrace.{name}")
     raise _missing_attribute(name)

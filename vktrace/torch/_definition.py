@@ -1,0 +1,174 @@
+"""All of a model but its arrays: the module, its exports, and the function that runs one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from vktrace import tree_util
+from vktrace._front_ends import KnownData, Pending, Question, recast_dtype
+from vktrace.calls.jit import jit
+from vktrace.core import dtypes, options
+from vktrace.core.errors import DTypeError, UnsupportedError
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import ArrayType, Shape
+from vktrace.ops.promotion import cast
+from vktrace.torch._export import Export, export
+from vktrace.torch._interpreter import Interpreter
+from vktrace.torch._tensors import OUR_DTYPES, TORCH_DTYPES, as_argument
+from vktrace.transforms.custom import custom_jvp
+
+_ARRAYS = (Tensor, np.ndarray, np.generic, torch.Tensor)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for an array in a call's arguments, by its number in PyTorch's order."""
+
+    number: int
+
+
+def _dtype_of(x: Any) -> np.dtype:
+    if isinstance(x, torch.Tensor) and x.dtype not in OUR_DTYPES:
+        raise DTypeError(f"vktrace has no arrays of {x.dtype}.")
+    return OUR_DTYPES[x.dtype] if isinstance(x, torch.Tensor) else x.dtype
+
+
+class _Form:
+    """Calls whose arguments differ only in their arrays.
+
+    Our transforms sort a dict's keys, which a module would notice. So the first such call fixes the order.
+    """
+
+    def __init__(self, arguments: Any, float_dtype: np.dtype) -> None:
+        leaves, structure = _pytree.tree_flatten(arguments)
+        self.dtypes: list[np.dtype] = []
+        for position, x in enumerate(leaves):
+            if isinstance(x, _ARRAYS):
+                leaves[position], dtype = _Slot(len(self.dtypes)), _dtype_of(x)
+                # Other arrays than PyTorch's have the dtypes that NumPy and `jit` happen to prefer.
+                if not isinstance(x, torch.Tensor):
+                    dtype = float_dtype if dtype in dtypes.FLOATS else dtype
+                    dtype = dtypes.INT64 if dtype == dtypes.INT32 else dtype
+                self.dtypes.append(dtype)
+        self.template = _pytree.tree_unflatten(leaves, structure)
+        slots = [x.number for x in tree_util.tree_leaves(self.template) if isinstance(x, _Slot)]
+        self.order = [slots.index(number) for number in range(len(slots))]
+        self.exports: dict[bool | None, list[Export]] = {}
+        self.chosen: dict[tuple[bool | None, tuple[Shape, ...]], Export] = {}
+        self.dynamic: tuple[Any, tuple[Shape, ...]] | None = None
+
+    def examples(self, shapes: Sequence[Shape]) -> Any:
+        def example(x: Any) -> Any:
+            if not isinstance(x, _Slot):
+                return x
+            return torch.empty(shapes[x.number], dtype=TORCH_DTYPES[self.dtypes[x.number]])
+
+        return _pytree.tree_map(example, self.template)
+
+
+def _refuse_derivatives(x: Tensor, names: Sequence[str]) -> Tensor:
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise UnsupportedError(
+            f"The module uses {', '.join(names)}, whose own `backward` an export does not keep.",
+            'train it through `torch.compile(module, backend="vktrace")`.',
+        )
+
+    identity = custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity(x)
+
+
+class Definition:
+    """A model's copies share this, and with it their exports and compiled programs."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+        self.modes = {name: part.training for name, part in module.named_modules()}
+        first: dict[int, str] = {}
+        tensors = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        # A tied tensor has several names, and is held under the first.
+        self.held = {name: first.setdefault(id(x), name) for name, x in tensors}
+        self.saved_names = tuple(name for name in module.state_dict() if name in self.held)
+        types = {name: ArrayType(tuple(x.shape), _dtype_of(x)) for name, x in tensors}
+        self.weight_types = {
+            name: types[name] for name, _ in module.named_parameters() if types[name].dtype in dtypes.INEXACT
+        }
+        self.state_types = {name: types[name] for name in first.values() if name not in self.weight_types}
+        floats = (type.dtype for type in self.weight_types.values() if type.dtype in dtypes.FLOATS)
+        self._float_dtype = next(floats, dtypes.FLOAT32)
+        self._forms: dict[Any, _Form] = {}
+        self.compiled = jit(self._trace, static_argnames=("chosen", "answers"))
+
+    def __deepcopy__(self, memo: object) -> Definition:
+        return self
+
+    def prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None, dynamic_shapes: Any = None
+    ) -> tuple[Export, tuple[Any, ...]]:
+        """The export for a call, which is made if none fits, and the call's arrays in its order."""
+        leaves, structure = tree_util.tree_flatten((args, kwargs))
+        arrays = [x for x in leaves if isinstance(x, _ARRAYS)]
+        others = tuple(
+            _dtype_of(x).kind.replace("V", "f") if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves
+        )
+        if (form := self._forms.get((structure, others))) is None:
+            form = self._forms[structure, others] = _Form((args, kwargs), self._float_dtype)
+        arrays = [arrays[position] for position in form.order]
+        shapes = tuple(tuple(x.shape) for x in arrays)
+        if dynamic_shapes is not None:
+            form.dynamic = dynamic_shapes, shapes
+        if (chosen := form.chosen.get((training, shapes))) is None:
+            chosen = form.chosen[training, shapes] = self._export_for(form, training, shapes)
+        return chosen, tuple(map(as_argument, arrays, form.dtypes))
+
+    def _export_for(self, form: _Form, training: bool | None, shapes: tuple[Shape, ...]) -> Export:
+        modes = self.modes if training is None else dict.fromkeys(self.modes, training)
+        exports = form.exports.setdefault(None if modes == self.modes else training, [])
+        if not exports and form.dynamic is not None:
+            dynamic_shapes, example_shapes = form.dynamic
+            exports.append(
+                export(self.module, modes, form.examples(example_shapes), dynamic_shapes, self.held)
+            )
+        found = next((each for each in exports if each.sizes.admit(shapes)), None)
+        if found is None:
+            exports.append(found := export(self.module, modes, form.examples(shapes), None, self.held))
+        return found
+
+    @options.exact_dtypes()
+    def _trace(
+        self,
+        weights: tuple[Any, ...],
+        state: Mapping[str, Tensor],
+        arrays: tuple[Tensor, ...],
+        key: Tensor | None,
+        chosen: Export,
+        answers: tuple[KnownData, ...],
+    ) -> Any:
+        recast = recast_dtype(weights, self.weight_types.values())
+        held = {**dict(zip(self.weight_types, weights, strict=True)), **state}
+        tables: dict[str, Any] = {"held": held, "argument": arrays}
+        inputs = [tables[kind][which] if kind in tables else which for kind, which in chosen.sources]
+        try:
+            results = Interpreter([each.array() for each in answers], recast, key).run(chosen.body, *inputs)
+        except Question as question:
+            return Pending(question.value, question.step)
+        updated = dict(zip(chosen.updated, results, strict=False))
+        finish = functools.partial(self._finished, recast=recast, lost=chosen.custom_gradients)
+        return [finish(x) for x in results[len(updated) :]], updated
+
+    @staticmethod
+    def _finished(x: Any, recast: np.dtype | None, lost: Sequence[str]) -> Any:
+        if not isinstance(x, Tensor) or x.dtype not in dtypes.FLOATS:
+            return x
+        x = cast(x, recast) if recast else x
+        return _refuse_derivatives(x, lost) if lost else x

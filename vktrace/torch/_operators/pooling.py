@@ -1,0 +1,130 @@
+"""Pools over sliding windows and adaptive ones, and their gradients."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vktrace import lax
+from vktrace import numpy as jnp
+from vktrace.core import dtypes
+from vktrace.core.tensor import Tensor
+from vktrace.core.types import Shape
+from vktrace.ops import views
+from vktrace.ops.pooling import pool_max
+from vktrace.ops.promotion import cast, widened
+from vktrace.ops.windows import windows
+from vktrace.torch._operators.promotion import per_axis
+from vktrace.torch._registry import operator
+from vktrace.transforms.reverse import vjp
+
+
+class _Window(NamedTuple):
+    sizes: Shape
+    strides: Shape
+    padding: Shape
+    dilations: Shape
+    ceil_mode: bool
+
+    def counts(self, x: Tensor) -> list[int]:
+        """With `ceil_mode`, one more window may overhang the padding, if it starts before that."""
+        found = []
+        for length, size, stride, pad, step in zip(x.shape[-len(self.sizes) :], *self[:4], strict=True):
+            room = length + 2 * pad - (size - 1) * step - 1
+            last = -(-room // stride) if self.ceil_mode else room // stride
+            found.append(last + 1 - (self.ceil_mode and last * stride >= length + pad))
+        return found
+
+    def slid(self, x: Tensor, fill: Any) -> Tensor:
+        """[..., *which window, *offset]"""
+        first = x.ndim - len(self.sizes)
+        widths = [(0, 0, 0)] * first
+        for length, count, size, stride, pad, step in zip(
+            x.shape[first:], self.counts(x), *self[:4], strict=True
+        ):
+            widths.append((pad, max((count - 1) * stride + (size - 1) * step + 1 - length - pad, 0), 0))
+        return windows(
+            views.pad(x, widths, fill), range(first, x.ndim), self.sizes, self.strides, self.dilations
+        )
+
+
+def _window(rank: int, sizes: Any, strides: Any, padding: Any, dilations: Any, ceil_mode: bool) -> _Window:
+    return _Window(
+        per_axis(sizes, rank),
+        per_axis(strides or sizes, rank),
+        per_axis(padding, rank),
+        per_axis(dilations, rank),
+        ceil_mode,
+    )
+
+
+def max_pool(rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    """The peaks, and the position of each in its image."""
+    window = _window(rank, *settings)
+    slid = window.slid(x, dtypes.extremes(x.dtype)[0])
+    peaks, image = pool_max(slid, rank=rank), x.shape[-rank:]
+    flat = (*peaks.shape, math.prod(window.sizes))
+    numbers = window.slid(views.iota([math.prod(image)]).reshape(image), -1)
+    numbers, values = jnp.broadcast_to(numbers, slid.shape).reshape(flat), slid.reshape(flat)
+    first = jnp.where((values == peaks[..., None]) & (numbers >= 0), numbers, math.prod(image)).min(-1)
+    return peaks, jnp.where(jnp.isnan(peaks), jnp.where(jnp.isnan(values), numbers, -1).max(-1), first)
+
+
+def average_pool(rank: int, x: Tensor, sizes: Any, strides: Any, padding: Any, *settings: Any) -> Tensor:
+    ceil_mode, counts_padding, divisor = (*settings, None)[:3]
+    window = _window(rank, sizes, strides, padding, 1, ceil_mode)
+    if divisor is None:
+        spans = []
+        for length, count, size, stride, pad in zip(
+            x.shape[-rank:], window.counts(x), *window[:3], strict=True
+        ):
+            starts, margin = np.arange(count) * stride - pad, pad if counts_padding else 0
+            spans.append(np.minimum(starts + size, length + margin) - np.maximum(starts, -margin))
+        table = functools.reduce(np.multiply.outer, spans).astype(np.float32)
+        divisor = table if len(np.unique(table)) > 1 else float(table.flat[0])
+    return lax.reduce_sum(window.slid(widened(x), 0), range(x.ndim, x.ndim + rank)) / divisor
+
+
+@operator("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d")
+def adaptive_average_pool(x: Tensor, counts: list[int]) -> Tensor:
+    x = widened(x)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        length, rest = x.shape[axis], x.shape[axis + 1 :]
+        if length % count == 0:
+            x = x.reshape(*x.shape[:axis], count, length // count, *rest).mean(axis + 1)
+            continue
+        starts, ends = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+        places = starts[:, None] + np.arange((ends - starts).max())
+        inside = (places < ends[:, None]).reshape(*places.shape, *(1,) * len(rest))
+        taken = jnp.where(inside, jnp.take(x, np.minimum(places, length - 1), axis), 0)
+        x = taken.sum(axis + 1) / cast(inside.sum(1), x.dtype)
+    return x
+
+
+def _pulled_back(pool: Callable[[Tensor], Tensor], cotangent: Tensor, x: Tensor) -> Tensor:
+    return vjp(pool, widened(x))[1](widened(cotangent))[0]
+
+
+def _register(rank: int) -> None:
+    operator(f"avg_pool{rank}d")(lambda *arguments: average_pool(rank, *arguments))
+    if rank == 1:
+        return  # PyTorch spells the others with one more axis.
+    operator(f"max_pool{rank}d_with_indices")(lambda *arguments: max_pool(rank, *arguments))
+
+    @operator(f"max_pool{rank}d_with_indices_backward")
+    def of_max(cotangent: Tensor, x: Tensor, *settings: Any) -> Tensor:
+        return _pulled_back(lambda x: max_pool(rank, x, *settings[:-1])[0], cotangent, x)
+
+    @operator(f"avg_pool{rank}d_backward")
+    def of_average(cotangent: Tensor, x: Tensor, *settings: Any) -> Tensor:
+        return _pulled_back(lambda x: average_pool(rank, x, *settings), cotangent, x)
+
+    @operator(f"_adaptive_avg_pool{rank}d_backward")
+    def of_adaptive(cotangent: Tensor, x: Tensor) -> Tensor:
+        return _pulled_back(lambda x: adaptive_average_pool(x, list(cotangent.shape[-rank:])), cotangent, x)
+
+
+for _rank in (1, 2, 3):
+    _register(_rank)

@@ -1,0 +1,49 @@
+"""Matrix products and distances."""
+
+from typing import Any
+
+import numpy as np
+
+from vktrace import numpy as jnp
+from vktrace.core import dtypes
+from vktrace.core.tensor import Tensor
+from vktrace.ops.promotion import widened_if_half
+from vktrace.quantization import QuantizedArray
+from vktrace.torch._operators.reductions import vector_norm
+from vktrace.torch._registry import operator
+
+
+def _wide_product(a: Any, b: Any) -> Tensor:
+    """What is added to a product of 16-bit floats is added before rounding."""
+    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
+        return widened_if_half(a @ b)
+    return jnp.matmul(a, b, preferred_element_type=dtypes.widened(a.dtype))
+
+
+@operator("mm bmm matmul mv dot", "product")
+def matmul(a: Any, b: Any) -> Tensor:
+    return a @ b
+
+
+@operator("linear", "product")
+def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    return x @ weight.T if bias is None else _wide_product(x, weight.T) + widened_if_half(bias)
+
+
+@operator("addmm baddbmm", "product")
+def add_product(bias: Tensor, a: Any, b: Any, *, beta: Any, alpha: Any) -> Tensor:
+    product, bias = _wide_product(a, b), widened_if_half(bias)
+    product = product if alpha == 1 else product * alpha
+    # With a factor of 0, not even NaN is read.
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+@operator("_cdist_forward")
+def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
+    return vector_norm(x[..., :, None, :] - y[..., None, :, :], p, [-1], False, dtype=x.dtype)
+
+
+@operator("_pdist_forward")
+def distances_within(x: Tensor, p: float) -> Tensor:
+    first, second = np.triu_indices(len(x), 1)
+    return vector_norm(x[first] - x[second], p, [-1], False, dtype=x.dtype)
