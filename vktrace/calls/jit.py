@@ -6,12 +6,12 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
 
-from vktrace.calls import arguments, recompiles
+from vktrace.calls import arguments, recompiles, varying
 from vktrace.calls.arguments import NOTHING, Call, Names, Numbers, Selection
 from vktrace.calls.array import DeviceArray, Placed
 from vktrace.calls.captures import demanded_devices, with_captures_on
@@ -42,6 +42,9 @@ from vktrace.transforms.host_calls import calls_host
 
 # Writing a shortcut takes as long as some dozens of look-ups do.
 LOOK_UPS_BEFORE_SHORTCUT = 8
+# A padded plan holds no graph and no program of its own, and making it again takes a trace.
+MAX_PADDED_PLANS = 8192
+_NO_TRACE = tracer.Traced(Graph((), (), ()), ())
 
 
 @dataclass(slots=True)
@@ -88,13 +91,16 @@ class Jitted:
         donated: Selection = NOTHING,
         device: Device | None = None,
         tune: bool = False,
+        varying_axes: Any = None,
     ) -> None:
         if not callable(function):
             raise ArgumentError(f"jit needs a function, not {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._donated, self._device = function, static, donated, device
-        self._tune = tune
+        self._tune, self._varying_axes = tune, varying_axes
         self._plans: dict[Any, _Plan] = {}
+        self._padded_plans: dict[Any, _Plan] = {}
+        self._buckets = varying.Buckets()
         # By context: the plan whose shortcut to try first.
         self._latest: dict[Any, _Plan] = {}
         self._specializations = Specializations(function)
@@ -113,6 +119,8 @@ class Jitted:
             "_device",
             "_tune",
             "_plans",
+            "_padded_plans",
+            "_buckets",
             "_latest",
             "_specializations",
         }
@@ -191,11 +199,15 @@ class Jitted:
 
         key = (structure, context, *placed)
         try:
-            plan = self._plans[key]
+            plan = (self._padded_plans and self._padded_plans.get(key)) or self._plans[key]
         except (KeyError, TypeError):
             plan = None
         if plan is None:
-            plan = remember(self._plans, key, self._plan(call, leaves, placed))
+            plan = self._plan(call, leaves, placed)
+            if isinstance(plan.executable, varying.AtLengths):
+                plan = remember(self._padded_plans, key, plan, MAX_PADDED_PLANS)
+            else:
+                plan = remember(self._plans, key, plan)
         plan.look_ups += 1
         if plan.look_ups == LOOK_UPS_BEFORE_SHORTCUT:
             plan.matcher = matcher_for((call.args, call.kwargs))
@@ -226,16 +238,22 @@ class Jitted:
         device, committed = self._choose_device(places, graph)
         donated, wrap = call.leaves_in(self._donated), settings.mode.wrap
         # A check reads the arguments after the call.
-        overwritten = frozenset() if wrap else donated
-        executable = specialization.executables.get((device, overwritten, self._tune))
+        choice = self._choose_graph(call, specialization)
+        overwritten = frozenset() if wrap else choice.overwritten(donated)
+        executable = choice.executables.get((device, overwritten, self._tune))
+        complete = choice.bucket and varying.Completion(device, choice.bucket, choice.numbers)
         if executable is None:
-            local = with_captures_on(device, graph)
+            local = with_captures_on(device, choice.graph)
             if self._tune and not graph.has_effects and not calls_host(graph):
-                executable = device.compile_tuned(local, overwritten, _data_on(device, leaves))
+                data = _data_on(device, leaves)
+                executable = device.compile_tuned(local, overwritten, complete(data) if complete else data)
             else:
                 executable = compile_with_effects(device, local, overwritten)
-            specialization.executables[device, overwritten, self._tune] = executable
-            recompiles.note_compile(self._function, call)
+            choice.executables[device, overwritten, self._tune] = executable
+            recompiles.note_compile(self._function, call, choice.refusal)
+        if complete:
+            executable = varying.AtLengths(executable, complete)
+            specialization = Specialization(_NO_TRACE, specialization.result_structure)
         if wrap:
             executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)
         return _Plan(
@@ -248,6 +266,25 @@ class Jitted:
             tuple(number for number, place in enumerate(places) if place.device not in (None, device)),
             bool(overwritten) and calls_host(graph) and not has_reports(graph),
         )
+
+    def _choose_graph(self, call: Call, specialization: Specialization) -> varying.Choice:
+        """A padded graph, if other lengths can share it. Debugging would find NaN in its padding."""
+        graph = specialization.traced.graph
+        if self._varying_axes is None or settings.mode.wrap:
+            return varying.Choice(graph, specialization.executables)
+        if self._varying_axes is varying.WHATEVER_CHANGES:
+            choice = self._buckets.choose(None, graph, lambda: None)
+        else:
+            axes = varying.axes_of_leaves(self._function, self._varying_axes, call)
+
+            def neighbour() -> Graph | None:
+                try:
+                    return self._specializations.for_call(varying.lengthened(call, axes)).traced.graph
+                except Exception:  # The function need not take a length that nobody has passed.
+                    return None
+
+            choice = self._buckets.choose(varying.fixed_part(call, axes), graph, neighbour)
+        return choice if choice.numbers else choice._replace(executables=specialization.executables)
 
     def _choose_device(self, places: Sequence[Placed], graph: Graph) -> tuple[Device, bool]:
         chosen = {self._device, *demanded_devices(graph), *(p.device for p in places if p.committed)}
@@ -279,12 +316,18 @@ class Jitted:
         """The program that these arguments would run. They may be `ShapeDtypeStruct`s."""
         call = arguments.split(args, kwargs, self._static)
         leaves = call.flatten()[0]
-        graph = self._specializations.for_call(call).traced.graph
+        choice = self._choose_graph(call, self._specializations.for_call(call))
+        graph = choice.graph
         places = [x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed]
         device, _ = self._choose_device(places, graph)
         if has_reports(graph):
-            return compile_graph(with_reports_as_outputs(graph)[0], device.target)
-        return compile_graph(graph, device.target, call.leaves_in(self._donated))
+            program = compile_graph(with_reports_as_outputs(graph)[0], device.target)
+        else:
+            program = compile_graph(graph, device.target, choice.overwritten(call.leaves_in(self._donated)))
+        if choice.refusal is None:
+            return program
+        remark = f"It is compiled for this exact shape, because {choice.refusal}."
+        return replace(program, remarks=(remark, *program.remarks))
 
     def prepare(self, *args: Any, **kwargs: Any) -> tuple[Device, Executable, list[Any]]:
         """What a call would run, where, and on which data."""
@@ -296,6 +339,8 @@ class Jitted:
         """Forget every trace and executable of this function."""
         with caching:
             self._plans.clear()
+            self._padded_plans.clear()
+            self._buckets.clear()
             self._latest.clear()
             self._specializations.clear()
 
@@ -345,6 +390,7 @@ def jit(  # type: ignore[misc]
     donate_argnames: Names = None,
     device: Device | None = None,
     tune: bool = False,
+    varying_axes: Any = None,
     inline: bool = False,
     keep_unused: bool = False,
 ) -> Any:
@@ -353,6 +399,8 @@ def jit(  # type: ignore[misc]
     Static arguments are ordinary Python values that the function may branch on; a new value traces it
     again. Donated arguments give up their memory, so that the function can update them in place.
     With `tune`, the first call times several kernels for each matrix product and keeps the best on disk.
+    `varying_axes` names the axes whose lengths change between calls, as `vmap`'s `in_axes` would, with a set
+    for several axes of one array. Each new length is traced, but a bucket of lengths shares one program.
     JAX's hints `inline` and `keep_unused` change nothing: a nested call is always inlined.
 
     >>> @vktrace.jit
@@ -365,7 +413,7 @@ def jit(  # type: ignore[misc]
         donated = arguments.select(function, donate_argnums, donate_argnames, "donate")
         if static.positions & donated.positions or static.names & donated.names:
             raise ArgumentError("An argument cannot be both static and donated.")
-        return Jitted(function, static, donated, device, tune)
+        return Jitted(function, static, donated, device, tune, varying_axes)
 
     if device is not None and not isinstance(device, Device):
         raise ArgumentError(f"jit needs a device, not {device!r}.", "pick one of `vktrace.devices()`.")

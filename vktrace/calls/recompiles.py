@@ -29,7 +29,7 @@ class _History:
 
 
 # By code and not by function, so that a lambda that is made anew for each call counts as one.
-_histories: weakref.WeakKeyDictionary[CodeType, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -52,11 +52,15 @@ def _described(function: Callable[..., Any], call: Call) -> dict[str, str]:
     return {**found, "the structure of the arguments": f"{structure!r:.300}"}
 
 
-def note_compile(function: Callable[..., Any], call: Call) -> None:
-    if (code := code_of(function)) is None:
+def note_compile(function: Callable[..., Any], call: Call, refusal: str | None = None) -> None:
+    """`refusal` says why `varying_axes` did not spare this compilation. That counts for our functions too."""
+    code = code_of(function)
+    if code is None and refusal is None:
         return
+    # A model's function is a method of its definition, and each model counts for itself.
+    owner = code or getattr(function, "__self__", function)
     with _lock:
-        history = _histories.setdefault(code, _History())
+        history = _histories.setdefault(owner, _History())
         count = history.count = history.count + 1
     if count == MAX_QUIET_COMPILES:
         history.arguments = _described(function, call)
@@ -70,10 +74,16 @@ def note_compile(function: Callable[..., Any], call: Call) -> None:
         if before.get(what, now[what]) != now[what]
     ]
     cause = changes[0] if changes else "no argument changed. Create the function once, outside any loop"
-    line = user_line()
+    cause = (
+        f"Its lengths cannot share a program, because {refusal}"
+        if refusal
+        else f"Since the last time, {cause}"
+    )
+    name, line = f"`{code.co_name}`" if code else "The model", user_line()
+    file, number = (code.co_filename, code.co_firstlineno) if code else (__file__, 0)
     warnings.warn_explicit(
-        f"`{code.co_name}` has been compiled {count} times. Since the last time, {cause}.",
+        f"{name} has been compiled {count} times. {cause}.",
         RecompileWarning,
-        line.file if line else code.co_filename,
-        line.line if line else code.co_firstlineno,
+        line.file if line else file,
+        line.line if line else number,
     )

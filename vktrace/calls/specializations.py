@@ -39,10 +39,10 @@ T = TypeVar("T", bound=_Entry)
 caching = threading.RLock()
 
 
-def remember(cache: dict[Any, T], key: Any, value: T) -> T:
+def remember(cache: dict[Any, T], key: Any, value: T, limit: int | None = None) -> T:
     """Add to a cache of signatures. If another thread was first, its value is kept and returned."""
     with caching:
-        if len(cache) >= MAX_SIGNATURES and key not in cache:
+        if len(cache) >= (limit or MAX_SIGNATURES) and key not in cache:
             del cache[min(list(cache.items()), key=lambda item: item[1].last_use)[0]]
         return cache.setdefault(key, value)
 

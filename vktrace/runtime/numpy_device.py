@@ -1,5 +1,6 @@
 """The NumPy device: the reference in tests, and the fallback where there is no Vulkan."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +25,9 @@ class NumpyBuffer(Buffer):
         # Arrays with the same bytes may share a buffer.
         if self.data.dtype == dtype and self.data.shape == shape:
             return self.data.view()
-        return self.data.reshape(-1).view(dtype).reshape(shape)
+        # A padded program's arrays are longer than the caller's.
+        flat, count = self.data.reshape(-1).view(dtype), math.prod(shape)
+        return (flat[:count] if count <= flat.size else np.resize(flat, count)).reshape(shape)
 
     def wait(self) -> None:
         """NumPy has finished by the time that a buffer exists."""

@@ -38,7 +38,9 @@ class VulkanBuffer(Buffer):
         raise TypeError("A device buffer cannot be copied or pickled, because it owns its address.")
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        assert math.prod(shape) * dtype.itemsize == self.size
+        # A padded program leaves room after the array.
+        size = math.prod(shape) * dtype.itemsize
+        assert size <= self.size
         memory, mirror, serial = self._memory, self.mirror, self.serial
         stream = memory.stream
         with stream.context.lock:
@@ -51,7 +53,7 @@ class VulkanBuffer(Buffer):
                         outboxes.invalidate(offset, self.size)
                     return np.ndarray(shape, dtype, outboxes.view, offset).copy()
                 mirror.switch_on(stream.context.submitted + 1)
-            data = np.empty(self.size, np.uint8)
+            data = np.empty(size, np.uint8)
             memory.staging.read(memory.place(self), data)
         return data.view(dtype).reshape(shape)
 
