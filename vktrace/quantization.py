@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import numpy as np
 
@@ -129,17 +130,44 @@ class QuantizedArray:
         return f"QuantizedArray(shape={shape}, dtype={self.dtype}, {packing})"
 
 
-def quantize(weights: Any, bits: int = 8, *, group_size: int = 64, axis: int = -1) -> QuantizedArray:
+@runtime_checkable
+class _Model(Protocol):
+    """An imported model that knows which of its weights it can use in packed form."""
+
+    @property
+    def weights(self) -> dict[str, Any]: ...
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Self: ...
+
+    def _matrix_axes(self) -> Mapping[str, int]:
+        """For each of those weights, the axis that its groups should run along."""
+
+
+M = TypeVar("M", bound=_Model)
+
+
+@overload
+def quantize(weights: M, bits: int = 8, *, group_size: int = 64) -> M: ...
+@overload
+def quantize(weights: Any, bits: int = 8, *, group_size: int = 64, axis: int = -1) -> QuantizedArray: ...
+def quantize(weights: Any, bits: int = 8, *, group_size: int = 64, axis: int = -1) -> Any:
     """Round a matrix, or a stack of them, to `2**bits` evenly spaced levels in each group of neighbours.
 
     `bits` is 8 or 4, and each group adds 32 bits. Groups run along `axis`, which is one of the last two.
     Products are fastest when they sum over that axis: -1 for `w @ x` and `x @ w.T`, and -2 for `x @ w`.
     A group that holds NaN or an infinity becomes NaN throughout.
 
+    Given an ONNX model, it returns the model with each matrix of its products and embeddings quantised,
+    along the axis that suits it.
+
     >>> w = vktrace.quantization.quantize(np.ones((256, 128), np.float32), bits=4)
     >>> (np.ones((3, 128), np.float32) @ w.T).shape, w.nbytes
     ((3, 256), 18432)
     """
+    if isinstance(weights, _Model):
+        if axis != -1:
+            raise ArgumentError("A model's matrices each get the axis that suits them.", "leave out `axis`.")
+        return _quantized_model(weights, bits, group_size)
     given = type_of(weights)
     _floating(given.dtype)
     if given.ndim < 2:
@@ -150,6 +178,18 @@ def quantize(weights: Any, bits: int = 8, *, group_size: int = 64, axis: int = -
         )
     _check_format(bits, group_size)
     return _quantize(weights, int(bits), int(group_size), int(axis) % given.ndim - given.ndim)
+
+
+def _quantized_model(model: M, bits: int, group_size: int) -> M:
+    _check_format(bits, group_size)
+    weights, axes = model.weights, model._matrix_axes()
+    if not axes:
+        raise ArgumentError("The model has no floating-point matrix that only products or lookups read.")
+    if done := [name for name in axes if isinstance(weights[name], QuantizedArray)]:
+        raise ArgumentError(f"The model's weight {done[0]!r} is quantised already.")
+    return model.with_weights(
+        {name: quantize(weights[name], bits, group_size=group_size, axis=axis) for name, axis in axes.items()}
+    )
 
 
 def _floating(dtype: np.dtype) -> np.dtype:
@@ -257,15 +297,14 @@ def _rows(x: QuantizedArray, rows: Any) -> Tensor:
     return _oriented(x, _lines(picked, dtypes.FLOAT32).astype(x.dtype))
 
 
+def unpacked(x: QuantizedArray, dtype: np.dtype) -> Tensor:
+    """The formula for `x` that a product in `dtype` should read."""
+    check_layout(x)
+    # Unpacking straight to the product's dtype spares the kernel a cast, which would have to round.
+    return _oriented(x, _lines(x, dtype if dtype in dtypes.COMPUTED_IN_FLOAT32 else dtypes.FLOAT32))
+
+
 @fused("a", "b")
 def _matmul(a: Any, b: Any) -> Tensor:
     dtype = jnp.result_type(*(x.dtype if isinstance(x, QuantizedArray) else as_tensor(x) for x in (a, b)))
-
-    def operand(x: Any) -> Any:
-        if not isinstance(x, QuantizedArray):
-            return x
-        check_layout(x)
-        # Unpacking straight to the product's dtype spares the kernel a cast, which would have to round.
-        return _oriented(x, _lines(x, dtype if dtype in dtypes.COMPUTED_IN_FLOAT32 else dtypes.FLOAT32))
-
-    return jnp.matmul(operand(a), operand(b))
+    return jnp.matmul(*(unpacked(x, dtype) if isinstance(x, QuantizedArray) else x for x in (a, b)))

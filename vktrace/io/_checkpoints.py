@@ -24,7 +24,7 @@ from vktrace.core.errors import (
 from vktrace.core.key_dtype import KEY, records_of
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
-from vktrace.io import _descriptions, _npz_format, _safetensors_format, _shards
+from vktrace.io import _descriptions, _layouts, _npz_format, _safetensors_format, _shards
 from vktrace.io._descriptions import SCALARS, Exact, Keys, Saved, is_compound
 from vktrace.io._files import FilePath, has_ending, replacing
 from vktrace.io._signatures import SIGNATURE_BYTES, recognized_format
@@ -108,10 +108,24 @@ def load_checkpoint(
     with contextlib.ExitStack() as files:
         saved = _descriptions.interpret(_open(path, files), path)
         if like is None:
-            return tree.map(lambda name: loader.leaf(name, saved.leaves[name]), saved.names)
+            loaded = tree.map(lambda name: loader.leaf(name, saved.leaves[name]), saved.names)
+            if not saved.has_declared_axes and _was_an_instance(saved):
+                _layouts.note_old_leaves(loaded)
+            return loaded
         wanted, structure = _descriptions.named_leaves(like)
+        if saved.has_declared_axes:
+            axes = _layouts.declared_axes(like)
+            saved.leaves.update(
+                {name: _layouts.as_leaf(x, axes.get(name)) for name, x in saved.leaves.items()}
+            )
         _check_fit(saved, wanted, path)
         return structure.unflatten([loader.leaf(name, saved.leaves[name], x) for name, x in wanted.items()])
+
+
+def _was_an_instance(saved: Saved) -> bool:
+    """For a checkpoint with a description, which a plain dict of plain tensors does not get."""
+    is_flat = isinstance(saved.names, dict) and all(key == name for key, name in saved.names.items())
+    return is_flat and all(isinstance(x, Stored) for x in saved.leaves.values())
 
 
 def _choose_file(path: Path) -> Path:

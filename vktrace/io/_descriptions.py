@@ -1,8 +1,9 @@
 """Turns a tree into named tensors and a description in JSON, and reads such a description back.
 
-The description is `{"version": 1, "tree": node, "leaves": {name: notes}}`. A node is a leaf's name, null,
-`{"list": [node, ...]}`, `{"tuple": [node, ...]}` or `{"dict": [[key, node], ...]}`. Only leaves that are more
-than a plain tensor have notes, whose `kind` says what they are.
+The description is `{"version": 1, "tree": node, "leaves": {name: notes}, "axes": "declared"}`. A node is a
+leaf's name, null, `{"list": [node, ...]}`, `{"tuple": [node, ...]}` or `{"dict": [[key, node], ...]}`. Only
+leaves that are more than a plain tensor have notes, whose `kind` says what they are.
+`_layouts` explains `axes`.
 """
 
 import json
@@ -19,7 +20,7 @@ from vktrace.core.errors import ArgumentError, DTypeError, FileFormatError, Usag
 from vktrace.core.key_dtype import KEY, WORDS_PER_KEY
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
-from vktrace.io import _safetensors_format, _stored
+from vktrace.io import _layouts, _safetensors_format, _stored
 from vktrace.io._stored import Contents, Stored
 from vktrace.ops.keys import keys_to_words
 from vktrace.quantization import QuantizedArray, check_layout
@@ -58,6 +59,8 @@ class Saved(NamedTuple):
     names: Any
     # By name: a Stored, an Exact, Keys, one of SCALARS, or a QuantizedArray that holds Storeds.
     leaves: dict[str, Any]
+    # False for an old checkpoint, which holds each leaf as it was in memory.
+    has_declared_axes: bool = True
 
 
 def is_compound(x: Any) -> bool:
@@ -147,6 +150,7 @@ def _key(step: Any) -> Any:
 
 def describe(nest: Any, holds_complex128: bool = False) -> Contents:
     leaves, _ = named_leaves(nest)
+    axes = _layouts.declared_axes(nest)
     tensors: dict[str, Stored] = {}
     notes: dict[str, dict[str, Any]] = {}
     for name, leaf in leaves.items():
@@ -166,13 +170,17 @@ def describe(nest: Any, holds_complex128: bool = False) -> Contents:
             notes[name] = {"kind": "exact", "weak_type": leaf.weak_type}
         for part_name, part in parts.items():
             tensor = _outgoing(part_name, part)
+            if part_name in axes:
+                tensor = _layouts.transposed(tensor, axes[part_name])
             if tensor.dtype == dtypes.COMPLEX128 and not holds_complex128:
                 tensor, notes[name] = _as_pairs(tensor), {"kind": "pairs", "whole": notes.get(name)}
             _claim(tensors, part_name, tensor)
     if type(nest) is dict and not notes and nest.keys() == tensors.keys():
         return Contents(tensors, None)
     node = _node(nest, iter(leaves).__next__)
-    return Contents(tensors, json.dumps({"version": VERSION, "tree": node, "leaves": notes}))
+    return Contents(
+        tensors, json.dumps({"version": VERSION, "tree": node, "leaves": notes, "axes": "declared"})
+    )
 
 
 def interpret(contents: Contents, path: Path) -> Saved:
@@ -192,7 +200,7 @@ def interpret(contents: Contents, path: Path) -> Saved:
     except (KeyError, ValueError, UsageError) as error:
         fault = f"{error.args[0]!r:.120} is missing" if isinstance(error, KeyError) else error.args[0]
         raise FileFormatError(f"The description of the tree in {path} is damaged: {fault}") from None
-    return Saved(names, reader.leaves)
+    return Saved(names, reader.leaves, description.get("axes") == "declared")
 
 
 def _holds_words(tensor: Stored) -> bool:

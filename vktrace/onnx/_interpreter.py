@@ -21,6 +21,7 @@ from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
 from vktrace.core.tracing import trace
 from vktrace.onnx._parser import Body, Step
+from vktrace.onnx._precision import Unrounded
 from vktrace.onnx._registry import Operator, Raw, Static, Typed, Undecided
 from vktrace.onnx._values import Carried, Value, bare, is_known, traced
 from vktrace.ops.promotion import widened_if_half
@@ -46,6 +47,7 @@ class Interpreter:
     def __init__(self, answers: Sequence[np.ndarray], recast: np.dtype | None, key: Tensor | None) -> None:
         self._answers, self._recast, self._key = iter(answers), recast, key
         self._answered: dict[Any, np.ndarray] = {}
+        self._unrounded = Unrounded()
         self._draws = 0
         self._device_depth = 0
         self._steps: list[Step] = []
@@ -122,8 +124,11 @@ class Interpreter:
     def _apply(self, step: Step, inputs: list[Value], scope: Mapping[str, Value]) -> list[Value]:
         if step.function is not None:
             return self.run(step.function, {}, *inputs)
-        inputs = self._harmonised(step, inputs)
+        given, inputs = inputs, self._harmonised(step, inputs)
         if step.operator is not None:
+            if self._unrounded.concerns(step, given):
+                (wide,) = self._call(step, step.operator, self._unrounded.widened(given), scope)
+                return [self._unrounded.rounded(step, given, wide, inputs[0].dtype)]
             results = self._call(step, step.operator, inputs, scope)
             if results is not NotImplemented:
                 return results

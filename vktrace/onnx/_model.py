@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from vktrace import numpy as jnp
 from vktrace import tree_util
 from vktrace.calls.array import from_host
 from vktrace.calls.jit import Jitted, jit
 from vktrace.core import dtypes, options
-from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError
+from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError, suggestion
 from vktrace.core.source import warn_user
 from vktrace.core.tensor import Tensor, type_of
+from vktrace.core.tracer import Tracer
 from vktrace.core.types import ArrayType
-from vktrace.onnx import _roles
+from vktrace.io._layouts import is_old_leaf
+from vktrace.onnx import _roles, _saving, _validation
 from vktrace.onnx._files import Source, read_model
 from vktrace.onnx._interpreter import MAX_FOLDED_SIZE, Interpreter, Question
-from vktrace.onnx._parser import Body, Parser, initializers
-from vktrace.onnx._ports import Port, accept, by_name, conform
-from vktrace.onnx._values import Value, bare, traced
+from vktrace.onnx._operators.contributed.block_quantized import packed_at_load
+from vktrace.onnx._parser import Body, Parser, element_type, initializers, pruned
+from vktrace.onnx._ports import Port, accept, by_name, conform, read_port
+from vktrace.onnx._values import Value, bare, is_known, traced
+from vktrace.quantization import QuantizedArray, unpacked
 
 
 class _Data(NamedTuple):
@@ -64,11 +72,17 @@ tree_util.register_dataclass(_Pending, data_fields=["value"], meta_fields=["step
 class _Definition:
     """All of a model but its weights. Its copies share this, and with it their compiled programs."""
 
+    # The file without the data of the initializers that are `omitted`. An old pickle has none.
+    outline = b""
+    omitted: frozenset[str] = frozenset()
+
     def __init__(
         self, body: Body, inputs: tuple[Port, ...], outputs: tuple[Port, ...], static: set[str]
     ) -> None:
         self.body, self.inputs, self.outputs = body, inputs, outputs
         self.static_inputs = tuple(port for port in inputs if port.name in static)
+        # `body` has only the steps that chosen outputs need.
+        self.whole_body = body
         self.constants: dict[str, Value] = {}
         # As the file has them.
         self.weight_types: dict[str, ArrayType] = {}
@@ -78,6 +92,13 @@ class _Definition:
 
     def __deepcopy__(self, memo: object) -> _Definition:
         return self
+
+    def with_outputs(self, outputs: tuple[Port, ...]) -> _Definition:
+        body = pruned(self.whole_body, tuple(port.name for port in outputs))
+        other = _Definition(body, self.inputs, outputs, {port.name for port in self.static_inputs})
+        other.constants, other.weight_types, other.filters = self.constants, self.weight_types, self.filters
+        other.outline, other.omitted, other.whole_body = self.outline, self.omitted, self.whole_body
+        return other
 
     def stored(self, name: str, weight: Any) -> Any:
         return weight.transpose((*range(2, weight.ndim), 1, 0)) if name in self.filters else weight
@@ -91,7 +112,7 @@ class _Definition:
     def recast(self, weights: tuple[Any, ...]) -> np.dtype | None:
         """The dtype that weights have been cast to."""
         pairs = zip(weights, self.weight_types.values(), strict=True)
-        return next((found for x, type in pairs if (found := type_of(x).dtype) != type.dtype), None)
+        return next((found for x, type in pairs if (found := _dtype_of(x)) != type.dtype), None)
 
     # The file fixes every dtype, so none may widen with the option.
     @options.overridden("jax_enable_x64", False)
@@ -111,8 +132,9 @@ class _Definition:
         for port in self.inputs:
             if recast is None or getattr(values[port.name], "dtype", None) != recast or not _is_float(port):
                 values[port.name] = conform(values[port.name], port.dtype)
+        arrays = (unpacked(x, x.dtype) if isinstance(x, QuantizedArray) else x for x in weights)
         values.update(
-            (name, self.as_in_file(name, x)) for name, x in zip(self.weight_types, weights, strict=True)
+            (name, self.as_in_file(name, x)) for name, x in zip(self.weight_types, arrays, strict=True)
         )
         interpreter = Interpreter([answer.array() for answer in answers], recast, key)
         try:
@@ -126,6 +148,10 @@ class _Definition:
             pairs = zip(outputs, self.outputs, strict=True)
             outputs = [conform(x, recast) if _is_float(port) else x for x, port in pairs]
         return traced(tuple(outputs))
+
+
+def _dtype_of(weight: Any) -> np.dtype:
+    return weight.dtype if isinstance(weight, QuantizedArray) else type_of(weight).dtype
 
 
 def _is_float(port: Port) -> bool:
@@ -168,16 +194,85 @@ class Model:
         return {name: self._definition.as_in_file(name, weight) for name, weight in pairs}
 
     def with_weights(self, weights: Mapping[str, Any]) -> Model:
-        """The same model with some or all of its weights replaced."""
+        """The same model with some or all of its weights replaced, by arrays or by `QuantizedArray`s."""
         definition = self._definition
         merged = dict(zip(definition.weight_types, self._weights, strict=True))
         for name, weight in weights.items():
             if name not in merged:
                 raise ArgumentError(f"The model has no weight named {name!r}.", "see `model.weights`.")
-            if (shape := type_of(weight).shape) != (wanted := definition.weight_types[name].shape):
+            is_packed = isinstance(weight, QuantizedArray)
+            if is_packed and name in definition.filters:
+                raise ArgumentError(
+                    f"The weight {name!r} is a convolution's filter, which cannot be quantised."
+                )
+            weight = definition.as_in_file(name, weight) if is_old_leaf(weight) else weight
+            shape = weight.shape if is_packed else type_of(weight).shape
+            if shape != (wanted := definition.weight_types[name].shape):
                 raise ShapeError(f"The weight {name!r} has the shape {wanted}, not {shape}.")
-            merged[name] = jnp.asarray(definition.stored(name, weight))
+            merged[name] = weight if is_packed else jnp.asarray(definition.stored(name, weight))
         return Model(definition, tuple(merged.values()))
+
+    def with_outputs(self, *names: str) -> Model:
+        """The same model and weights with these values as its outputs. Any node's output can be one.
+
+        >>> features = model.with_outputs("pooled")(images)  # doctest: +SKIP
+        """
+        definition, outline = self._definition, self._outline()
+        known = [
+            *(port.name for port in self.inputs),
+            *(x for step in definition.whole_body.steps for x in step.outputs if x),
+        ]
+        if not names or len(set(names)) < len(names):
+            raise ArgumentError(f"with_outputs needs one name or more, each of them once, but got {names}.")
+        if unknown := [name for name in names if name not in known]:
+            raise ArgumentError(
+                f"The model has no value named {unknown[0]!r}.", suggestion(str(unknown[0]), known)
+            )
+        graph = _validation.inferred(outline, definition.omitted, definition.whole_body)
+        declared = onnx.ModelProto.FromString(outline).graph
+        infos = {
+            x.name: x for x in (*declared.value_info, *graph.value_info, *declared.input, *declared.output)
+        }
+        ports = tuple(read_port(infos[name]) if name in infos else Port(name, None, None) for name in names)
+        return Model(definition.with_outputs(ports), self._weights)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as an ONNX file, with its present weights and outputs.
+
+        Weights get the dtypes that the loaded file had, even if they have been cast or quantised since.
+        Beyond 2 GiB they go into a second file, whose name has `.data` added.
+        """
+        values = {**self._definition.constants, **self.weights}
+        fetches = {
+            name: functools.partial(_fetched, name, values[name], name in self._definition.constants)
+            for name in self._definition.omitted
+        }
+        _saving.write(Path(path), self._outline(), self.outputs, fetches)
+
+    def _outline(self) -> bytes:
+        if not self._definition.outline:
+            raise ArgumentError(
+                "The model is from an old pickle, which lacks its file.", "load the ONNX file again."
+            )
+        return self._definition.outline
+
+    def _matrix_axes(self) -> dict[str, int]:
+        """See `quantization.quantize`."""
+        axes, types = _roles.matrix_axes(self._definition.body), self._definition.weight_types
+        return {name: axes[name] for name, type in types.items() if name in axes and type.ndim >= 2}
+
+    def _declared_axes(self) -> dict[str, tuple[int, ...]]:
+        """See `io._layouts`."""
+        definition = self._definition
+        ranks = {
+            name: getattr(x, "ndim", 0)
+            for name, x in zip(definition.weight_types, self._weights, strict=True)
+        }
+        return {
+            name: (rank - 1, rank - 2, *range(rank - 2))
+            for name in definition.filters
+            if (rank := ranks[name]) == definition.weight_types[name].ndim
+        }
 
     def astype(self, dtype: Any) -> Model:
         """The same model with its weights, its products and its outputs in another floating dtype."""
@@ -204,7 +299,7 @@ class Model:
     def _evaluate(self, given: dict[str, Any], key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         definition, ports = self._definition, self.inputs
         # The first weight suffices here, and keeps a call's cost apart from the model's size.
-        recast = type_of(self._weights[0]).dtype if self._weights else None
+        recast = _dtype_of(self._weights[0]) if self._weights else None
         inputs = {port.name: accept(given[port.name], port, ports, recast) for port in ports}
         static = tuple(
             _Data.of(inputs.pop(port.name), f"The input {port.name!r} decides a shape or an axis")
@@ -240,6 +335,18 @@ def _uploaded(data: np.ndarray) -> Tensor:
     return from_host(np.ascontiguousarray(data), ArrayType(data.shape, data.dtype))
 
 
+def _fetched(name: str, value: Any, is_constant: bool) -> np.ndarray:
+    if isinstance(value, QuantizedArray):
+        if is_constant:  # The weights of a MatMulNBits.
+            return np.asarray(value.words).view(np.uint8)
+        value = value.dequantize()
+    if isinstance(value, Tracer):
+        raise ArgumentError(
+            f"{name!r} is traced, and has no data to save.", "save outside `jit`, `grad` and `vmap`."
+        )
+    return np.asarray(bare(value))
+
+
 def load(source: Source) -> Model:
     """Import an ONNX model from a path, from bytes or from an `onnx.ModelProto`.
 
@@ -253,16 +360,24 @@ def load(source: Source) -> Model:
     inputs = parser.ports(x for x in proto.graph.input if x.name not in stored)
     outputs, body = parser.ports(proto.graph.output), parser.main_graph(proto)
     parser.check()
+    _validation.check_steps(body)
     if parser.uses_float64:
         warn_user("The model uses float64, which vktrace computes as float32.")
 
     static = _roles.static_names(body, inputs, stored)
     fixed, filters = static | _roles.frozen_names(body), _roles.filter_names(body)
     definition, weights = _Definition(body, inputs, outputs, static), []
-    for name, initializer in stored.items():
-        data = parser.tensor(initializer, name)
+    products = _roles.packed_products(body)
+
+    def read(name: str) -> Value:
+        return parser.tensor(stored[name], name)
+
+    for name in stored:
+        data = read(name)
+        if name in products and (matrix := packed_at_load(products[name], stored, read)) is not None:
+            definition.constants[name] = tree_util.tree_map(_uploaded, matrix)
         # Exporters store their epsilons and exponents as scalar initializers.
-        if data.dtype in dtypes.FLOATS and data.shape and data.size and name not in fixed:
+        elif data.dtype in dtypes.FLOATS and data.shape and data.size and name not in fixed:
             definition.weight_types[name] = ArrayType(data.shape, data.dtype)
             if name in filters and data.ndim > 2:
                 definition.filters.add(name)
@@ -271,4 +386,10 @@ def load(source: Source) -> Model:
             definition.constants[name] = tree_util.tree_map(_uploaded, data)
         else:
             definition.constants[name] = data
+    # What the device holds exactly is not kept on the host as well.
+    uploaded = [name for name, x in definition.constants.items() if not is_known(x)]
+    exact = [name for name in uploaded if element_type(stored[name]) != onnx.TensorProto.DOUBLE]
+    definition.omitted = frozenset([*definition.weight_types, *exact])
+    definition.outline = _saving.outline(proto, path, definition.omitted)
+    _validation.inferred(definition.outline, definition.omitted, body)
     return Model(definition, tuple(weights))

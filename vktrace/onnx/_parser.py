@@ -6,7 +6,7 @@ import contextlib
 import functools
 import graphlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ import onnx
 from onnx.defs import OpSchema
 
 from vktrace.core.errors import FileFormatError, UnsupportedError
-from vktrace.onnx import _operators  # noqa: F401  Importing it registers the operators.
+from vktrace.onnx import (
+    _contributed,
+    _operators,  # noqa: F401  Importing it registers the operators.
+)
 from vktrace.onnx._files import read_tensor
 from vktrace.onnx._ports import Port, printable, read_port
 from vktrace.onnx._registry import Operator, find_operator
@@ -110,6 +113,16 @@ def _body(
             raise FileFormatError(f"The model's {steps[error.args[1][0]]} depends on itself.") from None
     captures = frozenset(outputs).union(*reads).difference(inputs, constants, makers, [""])
     return Body(inputs, outputs, tuple(steps), constants, captures)
+
+
+def pruned(body: Body, outputs: tuple[str, ...]) -> Body:
+    """`body` with other outputs, and only the steps that those need."""
+    needed, kept = set(outputs), []
+    for step in reversed(body.steps):
+        if not needed.isdisjoint(step.outputs):
+            needed |= step.reads
+            kept.append(step)
+    return replace(body, outputs=outputs, steps=tuple(reversed(kept)))
 
 
 class Parser:
@@ -217,12 +230,22 @@ class Parser:
         self, node: onnx.NodeProto, opsets: Opsets, given: Attributes, bound: Attributes
     ) -> Step:
         domain = _domain(node.domain)
-        opset = opsets.get(domain, 0)
-        label = f"the operator {domain}{'.' if domain else ''}{node.op_type}"
+        if domain not in opsets:
+            raise UnsupportedError(
+                f"the operator {_full_name(node)}, whose domain the model imports no operator set of"
+            )
+        opset = opsets[domain]
+        label = f"the operator {_full_name(node)}"
+        if (added := _contributed.find(_full_name(node), opset)) is not None:
+            values = {name: self._attribute(name, x, opsets, bound) for name, x in given.items()}
+            _contributed.check(node, added, values, label)
+            shared = _contributed.dtype_groups(node, added)
+            ends = tuple(node.input), tuple(node.output)
+            return Step(node.op_type, node.name, *ends, values, added, None, None, *shared)
         try:
             schema: Schema = onnx.defs.get_schema(node.op_type, opset, domain)
         except (onnx.defs.SchemaError, TypeError):
-            raise UnsupportedError(label) from None
+            raise UnsupportedError(label + _why_unknown(node, opset)) from None
         operator = None if domain else find_operator(node.op_type, opset)
         has_body = schema.has_function or schema.has_context_dependent_function
         if not has_body and (operator is None or schema.since_version > NEWEST_OPSET):
@@ -251,6 +274,20 @@ class Parser:
         )
         names = tuple(node.input), tuple(node.output)
         return Step(node.op_type, node.name, *names, attributes, operator, None, expand, *groups)
+
+
+def _full_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+
+
+def _why_unknown(node: onnx.NodeProto, opset: int) -> str:
+    """The rest of a refusal, where the operator set is its cause."""
+    versions = [
+        schema.since_version
+        for schema in onnx.defs.get_all_schemas_with_history()
+        if (schema.domain, schema.name) == (_domain(node.domain), node.op_type)
+    ]
+    return f" in operator set {opset}, as it exists only from {min(versions)} on" if versions else ""
 
 
 def _check_node(node: onnx.NodeProto, schema: Schema, given: Attributes) -> None:

@@ -24,6 +24,10 @@ Raw = Annotated[Any, "raw"]
 Frozen = Annotated[Any, "frozen"]
 # A tensor, or a `Carried` one whose own dtype matters to the operator.
 Typed = Annotated[Any, "typed"]
+# An input of a contributed operator whose dtype is its own. Those annotated as `Tensor` share one.
+Own = Annotated[Any, "own"]
+# An input of a contributed operator that is not supported. A node that has it is refused at load.
+Refused = Annotated[Any, "refused"]
 # A graph attribute, as a function from its inputs to the list of its outputs.
 Subgraph = Callable[..., list[Value]]
 
@@ -59,6 +63,8 @@ class Operator:
     kind: Kind
     signature: inspect.Signature
     annotations: tuple[Any, ...]
+    # How many outputs a contributed operator can give. The standard's have a schema that says so.
+    outputs: int = 1
 
     def role(self, position: int) -> Any:
         """The annotation of an input. A variadic parameter comes last, and serves all further inputs."""
@@ -78,8 +84,8 @@ class Operator:
 _OPERATORS: dict[str, dict[int, Operator]] = {}
 
 
-def operator(*names: str, since: int = 1, kind: Kind = "plain") -> Callable[[F], F]:
-    """Register a function for operators of the default domain.
+def operator(*names: str, since: int = 1, kind: Kind = "plain", outputs: int = 1) -> Callable[[F], F]:
+    """Register a function for operators. Outside the default domain, a name starts with its domain.
 
     It may also take `context` and `output_count`. By returning `NotImplemented` it leaves a node to the
     function body that the standard gives.
@@ -89,11 +95,20 @@ def operator(*names: str, since: int = 1, kind: Kind = "plain") -> Callable[[F],
         signature = inspect.signature(function)
         inputs = [p for p in signature.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         for name in names:
-            entry = Operator(function, kind, signature, tuple(p.annotation for p in inputs))
+            entry = Operator(function, kind, signature, tuple(p.annotation for p in inputs), outputs)
             _OPERATORS.setdefault(name, {})[since] = entry
         return function
 
     return register
+
+
+def contributed(*names: str, kind: Kind = "plain", outputs: int = 1) -> Callable[[F], F]:
+    """Register a function for operators that onnxruntime adds to the standard.
+
+    Its signature is their schema: parameters have onnxruntime's defaults, and a `Literal` lists the values of
+    an attribute that are supported.
+    """
+    return operator(*(f"com.microsoft.{name}" for name in names), kind=kind, outputs=outputs)
 
 
 def find_operator(name: str, opset: int) -> Operator | None:

@@ -1,7 +1,7 @@
 """Finds out, at load, what a model uses its inputs and initializers for."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -79,3 +79,57 @@ def filter_names(body: Body) -> set[str]:
         for name in step.reads:
             uses[name].add(step.op_type == "Conv" and step.operator is not None and name == step.inputs[1])
     return {name for name, kinds in uses.items() if kinds == {True}}
+
+
+def _summed_axis(step: Step, position: int) -> int | None:
+    """The axis of an input that a product sums over. A table's rows count as such, as they are read whole."""
+    match step.op_type, position:
+        case "MatMul", 0 | 1:
+            return -1 - position
+        case "Gemm" | "FusedGemm" | "FusedMatMul", 0 | 1:
+            is_transposed = bool(step.attributes.get(("transA", "transB")[position]))
+            return -1 - (position ^ is_transposed)
+        case "Attention", 1 if "num_heads" in step.attributes:
+            return -2
+        case "Gather", 0 if step.attributes.get("axis") == 0:
+            return -1
+        case "EmbedLayerNormalization", 2:
+            return -1
+    return None
+
+
+def _summed_axes(body: Body) -> defaultdict[str, list[int | None]]:
+    """For each value, `_summed_axis` of each of its uses."""
+    uses: defaultdict[str, list[int | None]] = defaultdict(list, {name: [None] for name in body.outputs})
+    for step in reversed(body.steps):
+        for inner in step.subgraphs:
+            inside = _summed_axes(inner)
+            for name in inner.captures:
+                uses[name] += inside[name]
+        if step.function is not None:
+            inside = _summed_axes(step.function)
+            for formal, name in zip(step.function.inputs, step.inputs, strict=False):
+                uses[name] += inside[formal]
+        elif step.op_type == "Identity":
+            uses[step.inputs[0]] += uses[step.outputs[0]]
+        elif step.op_type == "Transpose" and step.attributes.get("perm", [1, 0]) == [1, 0]:
+            uses[step.inputs[0]] += [axis and -3 - axis for axis in uses[step.outputs[0]]]
+        elif step.op_type not in _READS_ONLY_SHAPES:
+            for position, name in enumerate(step.inputs):
+                uses[name].append(_summed_axis(step, position))
+    return uses
+
+
+def matrix_axes(body: Body) -> dict[str, int]:
+    """Values that only products and lookups read, each with the axis that its last use sums over."""
+    return {name: axes[0] for name, axes in _summed_axes(body).items() if axes and axes[0] and all(axes)}
+
+
+def packed_products(body: Body) -> dict[str, Step]:
+    """The MatMulNBits nodes that have weights to themselves, under the names of those."""
+    readers = Counter([*body.outputs, *(name for step in body.steps for name in step.reads)])
+    return {
+        step.inputs[1]: step
+        for step in body.steps
+        if step.op_type == "MatMulNBits" and step.operator is not None and readers[step.inputs[1]] == 1
+    }

@@ -7,6 +7,7 @@ from vktrace.onnx._operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    contributed,
     control,
     convolution,
     creation,

@@ -15,6 +15,8 @@ Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
 # (direction's number, its activations, the input's share of the gates, the recurrent bias, state) -> state
 Cell = Callable[[int, list[Activation], Tensor, Tensor, State], State]
+# (direction's number, rows) -> their product with that direction's weights
+Product = Callable[[int, Tensor], Tensor]
 
 # Each function, and the defaults of the alpha and beta that it takes.
 _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -42,11 +44,15 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return list(found)
 
 
+def _product(weights: Tensor) -> Product:
+    return lambda number, rows: rows @ weights[number].T
+
+
 def _recur(
     cell: Cell,
     usual: list[str],
     x: Tensor,
-    weights: Tensor,
+    project: Product,
     recurrent: Tensor,
     bias: Tensor | None,
     lengths: Tensor | None,
@@ -79,7 +85,7 @@ def _recur(
     x = time_first(x)
     zeros = jnp.zeros((len(passes), x.shape[1], recurrent.shape[2]), x.dtype)
     starts = [zeros if given is None else time_first(given) for given in initial]
-    biases = jnp.zeros((len(passes), 2 * weights.shape[1]), x.dtype) if bias is None else bias
+    biases = jnp.zeros((len(passes), 2 * recurrent.shape[1]), x.dtype) if bias is None else bias
     outputs, finals = [], []
     for number, is_reversed in enumerate(passes):
         input_bias, recurrent_bias = biases[number].reshape(2, -1)
@@ -93,7 +99,7 @@ def _recur(
             kept = tuple(jnp.where(is_live, *pair) for pair in zip(new, state, strict=True))
             return kept, jnp.where(is_live, new[0], 0)
 
-        shares = (backwards(x) if is_reversed else x) @ weights[number].T + input_bias
+        shares = project(number, backwards(x) if is_reversed else x) + input_bias
         final, hidden = lax.scan(step, tuple(start[number] for start in starts), (jnp.arange(len(x)), shares))
         outputs.append(backwards(hidden) if is_reversed else hidden)
         finals.append(final)
@@ -121,7 +127,7 @@ def simple_network(
     def cell(number: int, functions: list[Activation], gates: Tensor, bias: Tensor, state: State) -> State:
         return (functions[0](_clipped(gates + state[0] @ recurrent[number].T + bias, clip)),)
 
-    return _recur(cell, ["Tanh"], x, weights, recurrent, bias, lengths, [hidden], **attributes)
+    return _recur(cell, ["Tanh"], x, _product(weights), recurrent, bias, lengths, [hidden], **attributes)
 
 
 @operator("GRU", since=7, kind="product")
@@ -148,7 +154,9 @@ def gated_unit(
         )
         return ((1 - update) * functions[1](_clipped(gates[:, split:] + memory, clip)) + update * old,)
 
-    return _recur(cell, ["Sigmoid", "Tanh"], x, weights, recurrent, bias, lengths, [hidden], **attributes)
+    return _recur(
+        cell, ["Sigmoid", "Tanh"], x, _product(weights), recurrent, bias, lengths, [hidden], **attributes
+    )
 
 
 @operator("LSTM", since=7, kind="product")
@@ -161,13 +169,32 @@ def long_short_term_memory(
     hidden: Tensor | None = None,
     memory: Tensor | None = None,
     peepholes: Tensor | None = None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    products = _product(weights), _product(recurrent)
+    return long_short_term_memory_by(
+        *products, x, recurrent, bias, lengths, [hidden, memory], peepholes, **attributes
+    )
+
+
+def long_short_term_memory_by(
+    project: Product,
+    recall: Product,
+    x: Tensor,
+    recurrent: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    peepholes: Tensor | None,
     *,
     input_forget: int,
     clip: float | None = None,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
+    """`project` multiplies the input, and `recall` the hidden state. `recurrent` gives only a shape."""
+
     def cell(number: int, functions: list[Activation], gates: Tensor, bias: Tensor, state: State) -> State:
-        shares = jnp.split(gates + state[0] @ recurrent[number].T + bias, 4, -1)
+        shares = jnp.split(gates + recall(number, state[0]) + bias, 4, -1)
 
         def gate(which: int, memory: Tensor) -> Tensor:
             """The order is input, output, forget."""
@@ -182,4 +209,4 @@ def long_short_term_memory(
         return gate(1, memory) * functions[2](memory), memory
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _recur(cell, usual, x, weights, recurrent, bias, lengths, [hidden, memory], **attributes)
+    return _recur(cell, usual, x, project, recurrent, bias, lengths, initial, **attributes)

@@ -14,9 +14,11 @@ from vktrace.onnx._registry import Static, choose, operator
 from vktrace.onnx._values import integers
 from vktrace.ops.promotion import many_axes
 
+# onnxruntime takes a position this close to a half for a tie.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -46,6 +48,26 @@ class _Axis:
         }
         # A whole or half position must not fall on its wrong side through rounding error.
         return np.round(choose("coordinate_transformation_mode", transformation, choices), 9)
+
+    def nearest_sources(self, transformation: str) -> np.ndarray:
+        """`sources` with each step rounded to float32, which decides the pixel at a scale such as 1/3."""
+        single = np.float32
+        index, scale, half = np.arange(self.new, dtype=single), single(self.scale), single(0.5)
+        last, steps, (start, end) = single(self.old - 1), single(max(self.new - 1, 1)), map(single, self.crop)
+        centred = (index + half) / scale - half
+        margin = single(self.old) / single(2) * (single(1) - single(self.new) / (scale * single(self.old)))
+        choices = {
+            "half_pixel": centred,
+            "half_pixel_symmetric": float(margin) + (index.astype(float) + 0.5) / float(scale) - 0.5,
+            "pytorch_half_pixel": centred * (self.new > 1),
+            "align_corners": index * last / steps,
+            "asymmetric": index / scale,
+            "tf_half_pixel_for_nn": (index + half) / scale,
+            "tf_crop_and_resize": start * last + index * (end - start) * last / steps
+            if self.new > 1
+            else half * (start + end) * last + index,
+        }
+        return choose("coordinate_transformation_mode", transformation, choices).astype(single).astype(float)
 
 
 def cubic_weight(distance: np.ndarray | Tensor, a: float) -> np.ndarray | Tensor:
@@ -120,12 +142,19 @@ def resize(
     chosen, is_cropped = many_axes(axes, x.ndim), coordinate_transformation_mode == "tf_crop_and_resize"
     cubic = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
     plan = _plan([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    if (
+        mode == "nearest"
+        and not is_cropped
+        and all(x.shape[axis] == n for axis, (n, _) in zip(chosen, plan, strict=True))
+    ):
+        return x  # As in onnxruntime, a scale too slight to add a pixel moves none.
     crops = roi.astype(float).reshape(2, -1).T if is_cropped else [(0, 1)] * len(chosen)
     result, outside = x, np.array(False)
     for axis, (length, scale), crop in zip(chosen, plan, crops, strict=True):
         if (length, scale, *crop) == (x.shape[axis], 1, 0, 1):
             continue
-        sources = _Axis(x.shape[axis], length, scale, (crop[0], crop[1])).sources(
+        line = _Axis(x.shape[axis], length, scale, (crop[0], crop[1]))
+        sources = (line.nearest_sources if mode == "nearest" else line.sources)(
             coordinate_transformation_mode
         )
         if is_cropped:

@@ -27,7 +27,19 @@ def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
         z = (jnp.fft.ifft if inverse else jnp.fft.fft)(z, length)[
             ..., : length // 2 + 1 if onesided else None
         ]
-    return jnp.stack([real(z), imag(z)], -1).astype(x.dtype)
+    real_part = real(z) if inverse else real(z) + _residue(z, x)
+    return jnp.stack([real_part, imag(z)], -1).astype(x.dtype)
+
+
+def _residue(z: Tensor, x: Tensor) -> Tensor:
+    """A trace, far below the rounding error, for the bins of `z` that have cancelled to exactly zero.
+
+    Such a bin is only too small to resolve, unless all of `x` is zero. ONNX has no atan2, so models take its
+    phase as `Atan(imag / real)`, and 0 / 0 would make their whole output NaN.
+    """
+    peak = jnp.max(abs(widened_if_half(lax.stop_gradient(x))), (-2, -1), initial=0)[..., None]
+    is_lost = (real(z) == 0) & (imag(z) == 0) & jnp.isfinite(peak)
+    return jnp.where(is_lost, peak * float(jnp.finfo(x.dtype).eps) ** 2, 0)
 
 
 @operator("DFT")
