@@ -26,6 +26,8 @@ from vktrace.transforms.padding import Bucket, NoRule, Number, outline_of, pad
 WHATEVER_CHANGES = ...
 # A larger constant is uploaded once, and a smaller one travels with each call.
 _MAX_INLINE_BYTES = 1024
+# A few outlines are usual, as for lengths of 0 and 1. More suggest that each length has its own.
+_MANY_OUTLINES = 8
 
 
 def axes_of_leaves(function: Callable[..., Any], varying_axes: Any, call: Call) -> list[frozenset[int]]:
@@ -127,7 +129,7 @@ class Buckets:
         numbers: list[Number] = []
         outline = outline_of(graph, numbers)
         with caching:
-            has_relatives = any(key[0] == fixed for key in self._families)
+            is_apart = sum(key[0] == fixed for key in self._families) >= _MANY_OUTLINES
             family = self._families.get((fixed, outline)) or remember(
                 self._families, (fixed, outline), _Family()
             )
@@ -139,11 +141,9 @@ class Buckets:
         if not traces and (other := neighbour()) is not None:
             others: list[Number] = []
             traces = [others] if outline_of(other, others) == outline else []
-            has_relatives = not traces
+            is_apart = not traces
         if all(each == numbers for each in traces):
-            refusal = (
-                "its operations are not those of other lengths" if has_relatives and not traces else None
-            )
+            refusal = "its operations are not those of other lengths" if is_apart and not traces else None
             choice = Choice(graph, {}, None, numbers, refusal)
         else:
             try:

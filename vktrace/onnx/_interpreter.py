@@ -20,6 +20,7 @@ from vktrace.core.source import SourceLine, attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
 from vktrace.core.tracing import trace
+from vktrace.onnx._counts import Count, Guess, Guesses, guess_for
 from vktrace.onnx._parser import Body, Step
 from vktrace.onnx._precision import Unrounded
 from vktrace.onnx._registry import Operator, Raw, Static, Typed, Undecided
@@ -44,7 +45,16 @@ class Interpreter:
     dtype that the weights have been cast to, if they have.
     """
 
-    def __init__(self, answers: Sequence[np.ndarray], recast: np.dtype | None, key: Tensor | None) -> None:
+    def __init__(
+        self,
+        answers: Sequence[np.ndarray],
+        recast: np.dtype | None,
+        key: Tensor | None,
+        guesses: Guesses = None,
+    ) -> None:
+        self._guesses = guesses
+        # What the caller must check, if there are guesses.
+        self.counts: list[Count] = []
         self._answers, self._recast, self._key = iter(answers), recast, key
         self._answered: dict[Any, np.ndarray] = {}
         self._unrounded = Unrounded()
@@ -63,6 +73,15 @@ class Interpreter:
                 raise Question(value, str(self._steps[0]))
             self._answered[value.value] = answer
         return self._answered[value.value]
+
+    def count(self, mask: Value) -> int:
+        found = mask.sum()
+        if self._guesses is None or self._device_depth or not isinstance(found, Tracer):
+            return int(self.known(found))
+        guess = guess_for(self._guesses, len(self.counts), mask.size)
+        assumed = int(self.known(found)) if guess is Guess.ASK else mask.size if guess is Guess.ALL else 0
+        self.counts.append(Count(found, assumed, mask.size))
+        return assumed
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:

@@ -17,14 +17,23 @@ from vktrace import numpy as jnp
 from vktrace import tree_util
 from vktrace.calls.array import from_host
 from vktrace.calls.jit import Jitted, jit
+from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import dtypes, options
-from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError, suggestion
+from vktrace.core.errors import (
+    ArgumentError,
+    ConcretizationError,
+    DTypeError,
+    ShapeError,
+    VktraceError,
+    suggestion,
+)
 from vktrace.core.source import warn_user
 from vktrace.core.tensor import Tensor, type_of
-from vktrace.core.tracer import Tracer
+from vktrace.core.tracer import Tracer, is_tracing
 from vktrace.core.types import ArrayType
 from vktrace.io._layouts import is_old_leaf
 from vktrace.onnx import _roles, _saving, _validation
+from vktrace.onnx._counts import Guesses, first_guesses, reviewed
 from vktrace.onnx._files import Source, read_model
 from vktrace.onnx._interpreter import MAX_FOLDED_SIZE, Interpreter, Question
 from vktrace.onnx._operators.contributed.block_quantized import packed_at_load
@@ -69,17 +78,33 @@ class _Pending:
 tree_util.register_dataclass(_Pending, data_fields=["value"], meta_fields=["step"])
 
 
+class _Checked(NamedTuple):
+    """What a trace returns when it has counted masks: its result holds only if it assumed the true counts."""
+
+    result: Any
+    # A row for each `Count`.
+    counts: Tensor
+
+
 class _Definition:
     """All of a model but its weights. Its copies share this, and with it their compiled programs."""
 
     # The file without the data of the initializers that are `omitted`. An old pickle has none.
     outline = b""
     omitted: frozenset[str] = frozenset()
+    guesses: Guesses = None
+    pads = False
 
     def __init__(
-        self, body: Body, inputs: tuple[Port, ...], outputs: tuple[Port, ...], static: set[str]
+        self,
+        body: Body,
+        inputs: tuple[Port, ...],
+        outputs: tuple[Port, ...],
+        static: set[str],
+        pads: bool,
     ) -> None:
         self.body, self.inputs, self.outputs = body, inputs, outputs
+        self.pads = pads
         self.static_inputs = tuple(port for port in inputs if port.name in static)
         # `body` has only the steps that chosen outputs need.
         self.whole_body = body
@@ -88,14 +113,20 @@ class _Definition:
         self.weight_types: dict[str, ArrayType] = {}
         # These are stored as [*window, in, out], which is the order that kernels read them in.
         self.filters: set[str] = set()
-        self.compiled = jit(self._trace, static_argnames=("static", "answers"))
+        self.compiled = jit(
+            self._trace,
+            static_argnames=("static", "answers", "guesses"),
+            varying_axes=WHATEVER_CHANGES if pads else None,
+        )
+        # What the masks held in the last call.
+        self.guesses = first_guesses(body)
 
     def __deepcopy__(self, memo: object) -> _Definition:
         return self
 
     def with_outputs(self, outputs: tuple[Port, ...]) -> _Definition:
         body = pruned(self.whole_body, tuple(port.name for port in outputs))
-        other = _Definition(body, self.inputs, outputs, {port.name for port in self.static_inputs})
+        other = _Definition(body, self.inputs, outputs, {port.name for port in self.static_inputs}, self.pads)
         other.constants, other.weight_types, other.filters = self.constants, self.weight_types, self.filters
         other.outline, other.omitted, other.whole_body = self.outline, self.omitted, self.whole_body
         return other
@@ -123,6 +154,7 @@ class _Definition:
         key: Tensor | None,
         static: tuple[_Data, ...],
         answers: tuple[_Data, ...],
+        guesses: Guesses,
     ) -> Any:
         recast = self.recast(weights)
         if recast is not None:
@@ -136,18 +168,24 @@ class _Definition:
         values.update(
             (name, self.as_in_file(name, x)) for name, x in zip(self.weight_types, arrays, strict=True)
         )
-        interpreter = Interpreter([answer.array() for answer in answers], recast, key)
+        interpreter = Interpreter([answer.array() for answer in answers], recast, key, guesses)
         try:
             results = interpreter.run(self.body, {}, *(values[name] for name in self.body.inputs))
         except Question as question:
-            return _Pending(question.value, question.step)
+            return _with_counts(_Pending(question.value, question.step), interpreter)
         outputs = [
             [bare(x) for x in result] if isinstance(result, list) else bare(result) for result in results
         ]
         if recast is not None:
             pairs = zip(outputs, self.outputs, strict=True)
             outputs = [conform(x, recast) if _is_float(port) else x for x, port in pairs]
-        return traced(tuple(outputs))
+        return _with_counts(traced(tuple(outputs)), interpreter)
+
+
+def _with_counts(result: Any, interpreter: Interpreter) -> Any:
+    if not interpreter.counts:
+        return result
+    return _Checked(result, jnp.stack([jnp.stack(list(count)) for count in interpreter.counts]))
 
 
 def _dtype_of(weight: Any) -> np.dtype:
@@ -166,7 +204,7 @@ def _check_weight_dtype(dtype: np.dtype) -> None:
 class Model:
     """An ONNX model, made by `load`. Call it like a function; as a pytree, its leaves are its weights.
 
-    It compiles itself, once for each combination of input shapes and of values that decide a shape.
+    It compiles itself, once for the first shapes that it meets, and then once for each bucket of lengths.
     """
 
     def __init__(self, definition: _Definition, weights: tuple[Any, ...]) -> None:
@@ -305,11 +343,31 @@ class Model:
             _Data.of(inputs.pop(port.name), f"The input {port.name!r} decides a shape or an axis")
             for port in definition.static_inputs
         )
-        # Where data decides a shape, a program computes that data, and the next is specialised by it.
-        answers: tuple[_Data, ...] = ()
+        arguments = (self._weights, inputs, key, static)
+        if definition.guesses is None or is_tracing():
+            return self._answered(arguments, None)
+        try:
+            return self._answered(arguments, definition.guesses)
+        except VktraceError:
+            # A wrong guess may give shapes that do not fit. If it was not that, this raises again.
+            evaluated = self._answered(arguments, None)
+            definition.guesses = None
+            return evaluated
+
+    def _answered(self, given: tuple[Any, ...], guesses: Guesses) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Where data decides a shape, a program computes that data, and the next is specialised by it."""
+        definition, answers = self._definition, tuple[_Data, ...]()
         while True:
-            arguments = (self._weights, inputs, key, static, answers)
-            if not isinstance(result := definition.compiled(*arguments), _Pending):
+            arguments = (*given, answers, guesses)
+            result = definition.compiled(*arguments)
+            if isinstance(result, _Checked) and guesses is not None:
+                result, counts = result.result, np.asarray(result.counts)
+                definition.guesses, holds = reviewed(guesses, counts)
+                if not holds:
+                    # Only questions that are asked again in the same order can keep their answers.
+                    guesses, answers = definition.guesses, ()
+                    continue
+            if not isinstance(result, _Pending):
                 return result, arguments
             answers += (_Data.of(result.value, f"In the {result.step}, data decides a shape"),)
 
@@ -347,10 +405,11 @@ def _fetched(name: str, value: Any, is_constant: bool) -> np.ndarray:
     return np.asarray(bare(value))
 
 
-def load(source: Source) -> Model:
+def load(source: Source, *, varying_axes: bool = True) -> Model:
     """Import an ONNX model from a path, from bytes or from an `onnx.ModelProto`.
 
-    Anything in it that is unsupported raises here, all in one list.
+    Anything in it that is unsupported raises here, all in one list. Lengths that change between calls are
+    padded, so that they share programs. With `varying_axes=False`, each shape gets a program of its own.
 
     >>> model = vktrace.onnx.load("classifier.onnx")  # doctest: +SKIP
     >>> gradients = vktrace.grad(lambda model: model(images).sum())(model)  # doctest: +SKIP
@@ -366,7 +425,7 @@ def load(source: Source) -> Model:
 
     static = _roles.static_names(body, inputs, stored)
     fixed, filters = static | _roles.frozen_names(body), _roles.filter_names(body)
-    definition, weights = _Definition(body, inputs, outputs, static), []
+    definition, weights = _Definition(body, inputs, outputs, static, varying_axes), []
     products = _roles.packed_products(body)
 
     def read(name: str) -> Value:

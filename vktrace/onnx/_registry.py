@@ -47,6 +47,9 @@ class Context(Protocol):
     def known(self, value: Value) -> np.ndarray:
         """The data of `value`. The rest of the model is specialised by it."""
 
+    def count(self, mask: Value) -> int:
+        """How many elements of `mask` are true. It may be a guess, which the model checks afterwards."""
+
     def on_device(self) -> AbstractContextManager[None]:
         """Inside, `known` and `next_key` raise `Undecided` for what they cannot give."""
 

@@ -1,6 +1,6 @@
 """Operators whose output has a length that depends on the data.
 
-Each computes on the device, and asks only for that length, so calls that find as many share a program.
+Each computes on the device, and asks only for that length, so a bucket of lengths shares a program.
 """
 
 import numpy as np
@@ -16,17 +16,18 @@ from vktrace.ops.promotion import one_axis
 from vktrace.transforms.batching import vmap
 
 
-def _true_positions(mask: Value, context: Context) -> Tensor:
+def _true_positions(mask: Value, context: Context, *, may_guess: bool = False) -> Tensor:
     """[count, axis]"""
     mask = mask.astype(bool)
-    return jnp.argwhere(traced(mask), size=int(context.known(mask.sum())))
+    count = context.count(mask) if may_guess else int(context.known(mask.sum()))
+    return jnp.argwhere(traced(mask), size=count)
 
 
 @operator("NonZero", kind="direct")
 def nonzero(x: Raw, *, context: Context) -> Value:
     if isinstance(x, np.ndarray):
         return np.argwhere(x).T.astype(dtypes.INT64)
-    return _true_positions(x, context).T.astype(dtypes.INT64)
+    return _true_positions(x, context, may_guess=True).T.astype(dtypes.INT64)
 
 
 @operator("Compress", kind="direct")
@@ -34,7 +35,7 @@ def compress(x: Tensor, condition: Raw, *, axis: int | None = None, context: Con
     x, axis = (x.ravel(), 0) if axis is None else (x, one_axis(axis, x.ndim))
     if condition.ndim != 1:
         raise ShapeError(f"Its condition needs one axis, but has the shape {list(condition.shape)}.")
-    return jnp.take(x, _true_positions(condition[: x.shape[axis]], context)[:, 0], axis)
+    return jnp.take(x, _true_positions(condition[: x.shape[axis]], context, may_guess=True)[:, 0], axis)
 
 
 @operator("Unique", kind="direct")

@@ -120,14 +120,14 @@ class _Padder:
     def __init__(self, outline: Outline, terms: Terms, lengths: dict[int, Length]) -> None:
         self._terms, self._lengths = terms, lengths
         self.constants: dict[int, Padded] = {}
-        elements_per_step: dict[Length, int] = {}
+        largest: dict[Length, int] = {}
         shapes = [shape for step in _steps_in(outline) for shape in step.shapes]
         for shape in map(self.resolved, [*shapes, *(sizes for sizes, _, _ in outline.inputs)]):
             count = math.prod(n if isinstance(n, int) else int(n.history[-1]) for n in shape)
             for size in shape:
                 if isinstance(size, Length):
-                    elements_per_step[size] = max(elements_per_step.get(size, 1), count // size.history[-1])
-        self.room = Room(terms, elements_per_step)
+                    largest[size] = max(largest.get(size, 0), count)
+        self.room = Room(terms, largest, len(outline.steps))
 
     def resolved(self, param: Any) -> Any:
         """`param` with a number or a `Length` in each slot."""

@@ -18,12 +18,17 @@ _LAST_DOUBLING = 128
 _SHORT, _FREE_ELEMENTS = 32, 2**17
 # Arguments whose lengths differ by a constant this small, as a cache and its mask do, share a bucket.
 _NEAR = 4
+# A length is minor if its largest array is this many times smaller than another length's.
+_MINOR = 8
+# From this many steps on, a compilation costs more than the buckets in between would save.
+_MANY_STEPS = 8192
 
 
-def bucket(length: int) -> int:
+def bucket(length: int, only_doubles: bool) -> int:
     """The next of 2, 4, ..., 128, 192, 256, 384, 512, 768, ..."""
     power = 1 << (length - 1).bit_length()
-    return power * 3 // 4 if power > _LAST_DOUBLING and length <= power * 3 // 4 else power
+    between = power * 3 // 4
+    return power if only_doubles or power <= _LAST_DOUBLING or length > between else between
 
 
 class NoRule(Exception):
@@ -103,8 +108,9 @@ def compare(traces: Sequence[Sequence[Number]]) -> Terms:
 class Room:
     """Gives lengths their capacities. A poor choice costs time or another program, never a wrong result."""
 
-    def __init__(self, terms: Terms, elements_per_step: dict[Length, int]) -> None:
-        self._terms, self._elements_per_step = terms, elements_per_step
+    def __init__(self, terms: Terms, largest: dict[Length, int], step_count: int) -> None:
+        """`largest` has, for each length, the elements of the largest array with such an axis."""
+        self._terms, self._largest, self._only_doubles = terms, largest, step_count >= _MANY_STEPS
         # Those that chose a bucket. The others follow them.
         self._leaders: list[Length] = []
 
@@ -133,14 +139,20 @@ class Room:
             slope = int(own[widest] // other[widest])
             is_near = slope == 1 and abs(size.history[-1] - leader.history[-1]) <= _NEAR
             if slope > 0 and (own == slope * other).all() and (is_near or not is_argument):
-                found.append(int(size.history[-1] + slope * (leader.capacity - leader.history[-1])))
+                full = int(size.history[-1] + slope * (leader.capacity - leader.history[-1]))
+                # A steep line through two points is more likely chance.
+                if full <= 2 * leader.capacity * max(1, size.history[-1] / leader.history[-1]):
+                    found.append(full)
         return max(found, default=None)
 
     def _lead(self, size: Length) -> int:
+        length, largest = int(size.history[-1]), self._largest.get(size, 0)
         smallest = 2
-        while smallest < _SHORT and 2 * smallest * self._elements_per_step.get(size, 1) <= _FREE_ELEMENTS:
+        while smallest < _SHORT and 2 * smallest * largest <= _FREE_ELEMENTS * length:
             smallest *= 2
-        capacity = max(bucket(int(size.history[-1])), smallest)
+        # The text of a speech model, say, weighs little beside its sound. It should not cause programs.
+        slack = 2 if largest * _MINOR < max(self._largest.values(), default=0) else 1
+        capacity = max(bucket(length, self._only_doubles) * slack, smallest)
         self._leaders.append(size)
-        self._terms.least[size.place] = capacity // 2 + 1 if capacity > smallest else 0
+        self._terms.least[size.place] = capacity // (2 * slack**2) + 1 if capacity > smallest else 0
         return capacity
