@@ -17,7 +17,7 @@ from vktrace.ops.linalg.matrices import matrix_type, product, solution_type, tak
 from vktrace.ops.promotion import choose
 
 
-def _solve_lower_numpy(a: np.ndarray, b: np.ndarray, is_unit: bool) -> np.ndarray:
+def solve_lower_numpy(a: np.ndarray, b: np.ndarray, is_unit: bool) -> np.ndarray:
     x = b.astype(np.result_type(b, np.float64))
     for k in range(a.shape[-1]):
         x[..., k, :] /= 1 if is_unit else a[..., k, k, None]
@@ -45,7 +45,7 @@ solve_lower: Primitive = Primitive(
     infer=lambda a, b, is_unit: solution_type(
         "solve_triangular", matrix_type("solve_triangular", a, True), b
     ),
-    numpy=_solve_lower_numpy,
+    numpy=solve_lower_numpy,
     jvp=(_solve_lower_slope, lambda tangent, x, a, b, is_unit: solve_lower(a, tangent, is_unit=is_unit)),
     joint_vjp=_solve_lower_vjp,
     joint_batch=matrices.for_more_columns("solve_lower"),
@@ -107,7 +107,7 @@ def _lu_types(a: ArrayType) -> list[ArrayType]:
     ]
 
 
-def _lu_numpy(given: np.ndarray) -> list[np.ndarray]:
+def lu_numpy(given: np.ndarray) -> list[np.ndarray]:
     (rows, columns), batch = given.shape[-2:], given.shape[:-2]
     a = given.astype(np.result_type(given, np.float64)).reshape(np.prod(batch, dtype=int), rows, columns)
     each, order = np.arange(len(a)), np.tile(np.arange(rows), (len(a), 1))
@@ -139,7 +139,7 @@ def _lu_jvp(operands: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
 
 # a -> (l and u in one matrix, the row that each step swapped in, the order of rows that l @ u has).
 lu_p: Primitive = Primitive(
-    "lu", infer=_lu_types, numpy=_lu_numpy, joint_jvp=_lu_jvp, joint_batch=matrices.for_each_matrix("lu")
+    "lu", infer=_lu_types, numpy=lu_numpy, joint_jvp=_lu_jvp, joint_batch=matrices.for_each_matrix("lu")
 )
 
 

@@ -48,12 +48,12 @@ def _lu_types(columns: ArrayType) -> list[ArrayType]:
 
 
 def _lu_numpy(columns: np.ndarray) -> list[Any]:
-    packed, pivots, order = triangular.lu_p.numpy(columns.swapaxes(1, 2))
+    packed, pivots, order = triangular.lu_numpy(columns.swapaxes(1, 2))
     return [np.take_along_axis(packed.swapaxes(1, 2), np.argsort(order)[:, None], 2), pivots, order]
 
 
 # `solve_lower`, for a triangle that is one panel.
-substitute = _for_each_matrix("substitute", lambda a, b, is_unit: b, triangular.solve_lower.numpy)
+substitute = _for_each_matrix("substitute", lambda a, b, is_unit: b, triangular.solve_lower_numpy)
 # These take and give [batch, column, row], in which neighbouring invocations have neighbouring rows.
 cholesky = _for_each_matrix("cholesky_panel", lambda columns: columns, _cholesky_numpy)
 # Unlike `lu_p`, it leaves each row of the factors where that row of the matrix was.
