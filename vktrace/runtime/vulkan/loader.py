@@ -23,17 +23,17 @@ def import_vulkan() -> Any:
     try:
         import vulkan
     except OSError as error:
-        for path in installed_files(_NAMES.get(sys.platform, ("libvulkan.so.1",))):
+        declarations = sys.modules.get("vulkan._vulkancache")
+        for path in installed_files(_NAMES.get(sys.platform, ("libvulkan.so.1",))) if declarations else ():
             # It may be for another processor, as after a move from an Intel Mac.
             with contextlib.suppress(OSError):
-                return _import_with(path)
+                return _import_with(declarations, path)
         raise DeviceError(f"The Vulkan loader is not installed. {DRIVER_CURE}") from error
     return vulkan
 
 
-def _import_with(path: str) -> Any:
+def _import_with(declarations: Any, path: str) -> Any:
     """The package opens only bare names, through the `ffi` of a module that its failed import left."""
-    declarations: Any = sys.modules["vulkan._vulkancache"]
     ffi = declarations.ffi
     declarations.ffi = _Opening(ffi, ffi.dlopen(path))
     try:
