@@ -91,6 +91,8 @@ FEW_REGISTERS: dict[str, Any] = {
     "most_row_elements": 16,
     "usual_row_elements": 8,
     "portable_attention": (8, 128),
+    "radix_tile": (16, 8),
+    "depthwise_strip": (4, 16),
     "decoding": (1, 2, 128),
     "attention_on_subgroups": ((8, 16), (4, 16)),
     "largest_workgroup": 512,

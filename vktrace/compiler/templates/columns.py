@@ -41,7 +41,8 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
     bands = ceil_div(columns // width, side)
     lanes = min(workgroup_size(shader.target, 256) // side, length, MAX_LANES)
     lanes = lanes if length % lanes == 0 else 1 << lanes.bit_length() - 1
-    together = min(max(STEPS_OF_A_ROUND // max(steps, 1), 1), MAX_TOGETHER, ceil_div(length, lanes))
+    fitting = min(STEPS_OF_A_ROUND // max(steps, 1), shader.target.model.most_row_elements // width)
+    together = min(max(fitting, 1), MAX_TOGETHER, ceil_div(length, lanes))
     rounds, groups = ceil_div(length, lanes * together), sheets * parts * bands
     sheet, part, band = unravel(variable("group", groups), (sheets, parts, bands))
 
