@@ -31,7 +31,7 @@ _ALL_PASSES = [
     for path in sorted((ROOT / "vktrace" / folder).rglob("*.py"))
     if path.stem not in _NOT_PASSES
     and path != ROOT / "vktrace/compiler/template.py"
-    and "codegen" not in path.parts
+    and not {"codegen", "families"} & set(path.parts)
 ]
 
 
