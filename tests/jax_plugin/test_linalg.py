@@ -7,7 +7,7 @@ import pytest
 from jax.lax import linalg
 
 from tests.jax_plugin.both_ways import from_jax, shaped, translated
-from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, joined, numbers, run_function
+from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, joined, numbers, run_function, run_text
 
 
 def positive(a):
@@ -86,7 +86,10 @@ def test_empty_matrices():
 
 def test_16_bit_floats_round_once(rng):
     a = positive(numbers(rng, "float32", 3, 3)).astype(np.float16)
-    (found,) = run_function("vulkan", lambda a: linalg.cholesky(a, symmetrize_input=False), a)
+    # As text, because JAX 0.11 refuses the dtype before any platform sees it.
+    (found,) = run_text(
+        "vulkan", "%0 = stablehlo.cholesky %a, lower = true : [3x3xf16]\nreturn %0 : [3x3xf16]", a
+    )
     np.testing.assert_array_equal(found, np.linalg.cholesky(a.astype(float)).astype(np.float16), strict=True)
 
 
