@@ -58,5 +58,5 @@ ARC_B = estimated(
         (64, 64, 32, 16, 16): 15424,
         (32, 32, 32, 16, 16): 16387,
     },
-    **(_SIZES | {"decoding": (2, 2, 256)}),
+    **(_SIZES | {"decoding": (2, 2, 256), "depthwise_strip": (2, 16)}),
 )
