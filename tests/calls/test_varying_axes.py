@@ -152,6 +152,7 @@ def test_on_the_device_under_grad(name, device, rng):
         lambda x: x * 2 if len(x) > 3 else x + 1,
         lambda x: x * (5.0 if len(x) == 7 else 1.0),
         lambda x: x[-1] * (0.0 if len(x) % 2 else -0.0) ** 1 + sum(row for row in x) if len(x) else x,
+        lambda x: x * jnp.asarray(len(x) / 2 if len(x) == 8 else len(x)).astype(jnp.bfloat16).astype(x.dtype),
         lambda x: jnp.pad(x, 1, constant_values=len(x)),
         lambda x: x[: min(len(x), 5)].sum(0) + x[len(x) // 3 :].sum(0),
         lambda x: jnp.fft.rfft(x, axis=0).real if len(x) else x,
@@ -159,6 +160,61 @@ def test_on_the_device_under_grad(name, device, rng):
 )
 def test_python_sees_only_true_lengths(function, rng):
     programs_for(function, [(n, 4) for n in (5, 6, 7, 8, 4, 3, 2, 1, 0, 9, 7)], HOST, rng)
+
+
+def along_any(choices, x):
+    """One random operation along one random axis. The choices do not depend on the shape."""
+    axis, other = (int(n) for n in choices.permutation(3)[:2])
+    size, first = x.shape[axis], (slice(None),) * axis
+    merged = jnp.moveaxis(x, (axis, other), (0, 1))
+    flat = merged.reshape(size * x.shape[other], merged.shape[2])
+    operations = [
+        lambda: x - x.mean(axis, keepdims=True),
+        lambda: x * x.max((axis, other), keepdims=True),
+        lambda: nn.softmax(x, axis) * size,
+        lambda: jnp.flip(x, axis) + x,
+        lambda: jnp.cumsum(x, axis) / size,
+        lambda: jnp.concatenate([x, jnp.cos(x[(*first, slice(-2, None))])], axis),
+        lambda: x[(*first, slice(size // 3, None))],
+        lambda: x[(*first, slice(None, None, 2))],
+        lambda: jnp.pad(x, [(1, size % 3) if n == axis else (0, 0) for n in range(3)], constant_values=1),
+        lambda: jnp.repeat(x, 2, axis),
+        lambda: jnp.sort(x, axis),
+        lambda: x.swapaxes(axis, other),
+        lambda: x.reshape(x.shape[::-1]),
+        lambda: flat[None],
+        lambda: (flat + jnp.arange(len(flat))[:, None] / len(flat)).reshape(merged.shape),
+        lambda: nn.softmax(flat, 0).T[:, None] @ flat,
+        lambda: jnp.tanh(merged @ merged.mT),
+        lambda: jnp.take(x, jnp.arange(size + 1) * 3 % size, axis),
+        lambda: x.at[(*first, slice(1, None))].add(x[(*first, slice(None, -1))]),
+        lambda: jnp.concatenate(
+            [x, x[(*first, slice(0))].sum(other, keepdims=True) + x[(*first, slice(0))]], axis
+        ),
+    ]
+    return operations[choices.integers(len(operations))]()
+
+
+def check_random_program(seed, device, rng):
+    def function(x):
+        choices = np.random.default_rng(seed)
+        for _ in range(4):
+            x = along_any(choices, x)
+        return x
+
+    shapes = [(a, b, 3) for a, b in [(5, 5), (6, 6), *rng.integers(1, 12, (5, 2))]]
+    programs_for(with_gradient(function), shapes, device, rng, {0, 1})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_give_exact_results(seed, rng):
+    check_random_program(seed, HOST, rng)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12, 15))
+def test_random_programs_on_the_device(seed, device, rng):
+    check_random_program(seed, device, rng)
 
 
 def test_two_axes_vary_apart(rng):

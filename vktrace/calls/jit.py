@@ -204,7 +204,7 @@ class Jitted:
             plan = None
         if plan is None:
             plan = self._plan(call, leaves, placed)
-            if isinstance(plan.executable, varying.AtLengths):
+            if isinstance(plan.executable, varying.AtLengths) and plan.executable.is_light:
                 plan = remember(self._padded_plans, key, plan, MAX_PADDED_PLANS)
             else:
                 plan = remember(self._plans, key, plan)
@@ -253,6 +253,7 @@ class Jitted:
             recompiles.note_compile(self._function, call, choice.refusal)
         if complete:
             executable = varying.AtLengths(executable, complete)
+            self._specializations.forget(specialization)
             specialization = Specialization(_NO_TRACE, specialization.result_structure)
         if wrap:
             executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)

@@ -104,6 +104,11 @@ class Specializations:
         # Captured tracers belong to one enclosing trace, so such a graph serves only once.
         return made if made.traced.captured else remember(self._known, key, made)
 
+    def forget(self, specialization: Specialization) -> None:
+        with caching:
+            for key in [key for key, known in self._known.items() if known is specialization]:
+                del self._known[key]
+
     def clear(self) -> None:
         with caching:
             self._known.clear()

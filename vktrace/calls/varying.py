@@ -26,6 +26,8 @@ from vktrace.transforms.padding import Bucket, NoRule, Number, outline_of, pad
 WHATEVER_CHANGES = ...
 # A larger constant is uploaded once, and a smaller one travels with each call.
 _MAX_INLINE_BYTES = 1024
+# Thousands of lengths may each keep this much in constants.
+_MAX_LIGHT_BYTES = 2**15
 # A few outlines are usual, as for lengths of 0 and 1. More suggest that each length has its own.
 _MANY_OUTLINES = 8
 
@@ -173,6 +175,7 @@ class AtLengths(Executable):
 
     def __init__(self, inner: Executable, complete: Completion) -> None:
         self._inner, self._complete, self.program = inner, complete, inner.program
+        self.is_light = complete.constant_bytes <= _MAX_LIGHT_BYTES
 
     def __call__(self, arguments: Sequence[Buffer | np.ndarray]) -> list[Buffer]:
         return self._inner(self._complete(arguments))
@@ -196,6 +199,7 @@ class Completion:
         constants = [
             _grown(numbers[at].to_host(), type) for at, type in zip(bucket.constants, own, strict=True)
         ]
+        self.constant_bytes = sum(x.nbytes for x in constants)
         self._extras = [
             *(x if x.nbytes <= _MAX_INLINE_BYTES else device.upload(x) for x in constants),
             np.array([numbers[place] for place in bucket.lengths], np.int32),

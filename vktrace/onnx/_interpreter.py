@@ -29,6 +29,9 @@ from vktrace.ops.promotion import widened_if_half
 
 # Anything larger stays a formula, so that a mask or a range costs no memory.
 MAX_FOLDED_SIZE = 1024
+# Arithmetic on shapes is half of a trace's time, and each layer and each new length repeats most of it.
+_foldings: dict[Any, Any] = {}
+_MAX_FOLDINGS, _MAX_REMEMBERED_SIZE = 4096, 16
 
 
 class Question(Exception):
@@ -177,7 +180,17 @@ class Interpreter:
                 return results
             return _carried_on(step, inputs, results if isinstance(results, tuple) else (results,))
 
-        return _folded(call) if operator.kind != "direct" and is_known(inputs) else call()
+        if operator.kind == "direct" or not is_known(inputs):
+            return call()
+        if (key := _folding_key(operator, inputs, keywords)) is None:
+            return _folded(call)
+        if (results := _foldings.get(key)) is None:
+            results = _folded(call)
+            if len(_foldings) >= _MAX_FOLDINGS:
+                _foldings.clear()
+            if is_known(results):
+                _foldings[key] = results
+        return results
 
     def _harmonised(self, step: Step, inputs: list[Value]) -> list[Value]:
         """Inputs that the standard gives one dtype can differ only because the weights have been cast."""
@@ -217,6 +230,17 @@ def _carried_on(step: Step, inputs: Sequence[Value], results: Sequence[Value]) -
         Carried(bare(x), carried[group]) if group in carried else x
         for x, group in zip(results, step.output_groups, strict=False)
     ]
+
+
+def _folding_key(operator: Operator, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> Any:
+    """All that an operator's results depend on, if that is a few plain numbers. Otherwise None."""
+    arrays = [x for x in inputs if x is not None]
+    if not all(type(x) is np.ndarray and x.size <= _MAX_REMEMBERED_SIZE for x in arrays):
+        return None
+    if not all(isinstance(value, int | float | str | None) for value in keywords.values()):
+        return None
+    data = (None if x is None else (x.dtype, x.shape, x.tobytes()) for x in inputs)
+    return operator.function, repr(keywords), *data
 
 
 def _folded(call: Callable[[], Any]) -> Any:

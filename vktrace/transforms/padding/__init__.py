@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vktrace.core import dtypes
+from vktrace.core.errors import DTypeError
 from vktrace.core.graph import Graph, remove_dead_nodes
 from vktrace.core.options import exact_dtypes
 from vktrace.core.primitive import Literal, constant
@@ -158,6 +159,8 @@ class _Padder:
             except NoRule as refusal:
                 place = f" at {source.place}" if source else ""
                 raise NoRule(f"{step.primitive}{place} {refusal}") from None
+            except DTypeError:  # Random keys take no mask.
+                raise NoRule(f"{step.primitive} cannot pad its dtype") from None
         return [values[number] for number in outline.outputs]
 
     def _apply(self, step: Step, operands: list[Padded]) -> list[Padded]:

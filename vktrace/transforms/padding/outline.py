@@ -26,6 +26,8 @@ class Slot(NamedTuple):
     """Stands for one of the numbers."""
 
     place: int
+    # For a constant: its dtype, and whether that is weak.
+    kind: tuple[np.dtype, bool] | None = None
 
 
 # Sizes of 0 and 1 are written out, because they decide what is empty and what is stretched.
@@ -83,7 +85,7 @@ def outline_of(graph: Graph, numbers: list[Number]) -> Outline:
         if isinstance(param, Graph):
             return outline_of(param, numbers)
         if isinstance(param, Literal):
-            return slot(param)
+            return slot(param)._replace(kind=(param.type.dtype, param.type.weak_type))
         if is_measure and isinstance(param, int | np.integer):
             return slot(int(param))
         return Float(repr(param), param) if isinstance(param, float | complex | np.inexact) else param
