@@ -146,7 +146,10 @@ class Room:
         return max(found, default=None)
 
     def _lead(self, size: Length) -> int:
-        length, largest = int(size.history[-1]), self._largest.get(size, 0)
+        length = int(size.history[-1])
+        # Its multiples count too, as the samples of a sound do for its frames.
+        multiples = (x for x in self._largest if (x.history * length == size.history * x.history[-1]).all())
+        largest = max(map(self._largest.__getitem__, multiples), default=0)
         smallest = 2
         while smallest < _SHORT and 2 * smallest * largest <= _FREE_ELEMENTS * length:
             smallest *= 2
