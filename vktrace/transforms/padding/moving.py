@@ -139,6 +139,8 @@ def _shared_out(sizes: Sequence[Size], shape: Sequence[Size]) -> list[Parts] | N
 
 @rule(views.reshape_p)
 def _reshape(site: Site, x: Padded, shape: Any) -> Padded:
+    if not x.tensor.size:
+        return Padded.plain(views.reshape(x.tensor, list(map(site.room.reserve, site.shape))), site.shape)
     sizes = [size for parts in x.parts for size in parts]
     if (parts := _shared_out(sizes, site.shape)) is None:
         known = math.prod(site.room.estimate(size) or 1 for size in site.shape)
