@@ -19,7 +19,7 @@ class WorkerError(Exception):
         self.after_another = after_another
 
 
-def _serve(connection: Connection, backend: Backend, small: bool, cache: str) -> None:
+def _serve(connection: Connection, backend: Backend, small: bool, cache: str, make: type) -> None:
     # A first call finds nothing on disk but what is in `cache`.
     os.environ.update(VKTRACE_CACHE_DIR=cache, __GL_SHADER_DISK_CACHE="0", MESA_SHADER_CACHE_DISABLE="true")
     bench = None
@@ -27,7 +27,7 @@ def _serve(connection: Connection, backend: Backend, small: bool, cache: str) ->
         while True:
             method, job = connection.recv()
             try:
-                bench = bench or Bench(backend, small)
+                bench = bench or make(backend, small)
                 answer = getattr(bench, method)(job), None
             except Exception as error:
                 traceback.print_exc()
@@ -36,11 +36,14 @@ def _serve(connection: Connection, backend: Backend, small: bool, cache: str) ->
 
 
 class Worker:
-    def __init__(self, backend: Backend, small: bool, cache: str, timeout: float) -> None:
+    def __init__(
+        self, backend: Backend, small: bool, cache: str, timeout: float, bench: type = Bench
+    ) -> None:
         self.timeout, self.has_failed = timeout, False
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, backend, small, cache), daemon=True)
+        arguments = (theirs, backend, small, cache, bench)
+        self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
 

@@ -157,8 +157,8 @@ def quantize(weights: Any, bits: int = 8, *, group_size: int = 64, axis: int = -
     Products are fastest when they sum over that axis: -1 for `w @ x` and `x @ w.T`, and -2 for `x @ w`.
     A group that holds NaN or an infinity becomes NaN throughout.
 
-    Given an ONNX model, it returns the model with each matrix of its products and embeddings quantised,
-    along the axis that suits it.
+    Given an ONNX or a PyTorch model, it returns the model with each matrix of its products and embeddings
+    quantised, along the axis that suits it.
 
     >>> w = vktrace.quantization.quantize(np.ones((256, 128), np.float32), bits=4)
     >>> (np.ones((3, 128), np.float32) @ w.T).shape, w.nbytes

@@ -21,6 +21,7 @@ from vktrace.core.tensor import Tensor
 from vktrace.torch import _residence
 from vktrace.torch._decompositions import without_ours
 from vktrace.torch._interpreter import Interpreter
+from vktrace.torch._masks import is_random
 from vktrace.torch._parser import parse
 from vktrace.torch._tensors import OUR_DTYPES, as_argument, to_torch
 
@@ -53,10 +54,6 @@ def _order_in_memory(example: Any) -> list[int] | None:
     return None if order == sorted(order) else order
 
 
-def _is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
 class _Pass:
     """A graph as a function of CPU tensors.
 
@@ -75,7 +72,7 @@ class _Pass:
         self._orders = [_order_in_memory(example) for example in examples]
         self._is_tensor = [isinstance(example, torch.Tensor) for example in examples]
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-        self._is_random = any(_is_random(node) for graph in graphs for node in graph.nodes)
+        self._is_random = any(is_random(node) for graph in graphs for node in graph.nodes)
         self.compiled = jit(self._trace, static_argnames=("numbers", "answers"))
 
     @options.exact_dtypes()

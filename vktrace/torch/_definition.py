@@ -19,6 +19,7 @@ from vktrace.core.errors import DTypeError, UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops.promotion import cast
+from vktrace.quantization import QuantizedArray, unpacked
 from vktrace.torch._export import Export, export
 from vktrace.torch._interpreter import Interpreter
 from vktrace.torch._tensors import OUR_DTYPES, TORCH_DTYPES, as_argument
@@ -40,11 +41,19 @@ def _dtype_of(x: Any) -> np.dtype:
     return OUR_DTYPES[x.dtype] if isinstance(x, torch.Tensor) else x.dtype
 
 
-class _Form:
-    """Calls whose arguments differ only in their arrays.
+def _in_first_order(tree: Any, orders: dict[frozenset[Any], list[Any]]) -> Any:
+    """Our transforms sort a dict's keys, which a module would notice. So the first call fixes their order."""
 
-    Our transforms sort a dict's keys, which a module would notice. So the first such call fixes the order.
-    """
+    def reordered(x: Any) -> Any:
+        if type(x) is not dict:
+            return x
+        return {key: _in_first_order(x[key], orders) for key in orders.setdefault(frozenset(x), list(x))}
+
+    return _pytree.tree_map(reordered, tree, is_leaf=lambda x: type(x) is dict)
+
+
+class _Form:
+    """Calls whose arguments differ only in their arrays."""
 
     def __init__(self, arguments: Any, float_dtype: np.dtype) -> None:
         leaves, structure = _pytree.tree_flatten(arguments)
@@ -107,6 +116,7 @@ class Definition:
         floats = (type.dtype for type in self.weight_types.values() if type.dtype in dtypes.FLOATS)
         self._float_dtype = next(floats, dtypes.FLOAT32)
         self._forms: dict[Any, _Form] = {}
+        self._key_orders: dict[frozenset[Any], list[Any]] = {}
         self.compiled = jit(self._trace, static_argnames=("chosen", "answers"))
 
     def __deepcopy__(self, memo: object) -> Definition:
@@ -122,7 +132,8 @@ class Definition:
             _dtype_of(x).kind.replace("V", "f") if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves
         )
         if (form := self._forms.get((structure, others))) is None:
-            form = self._forms[structure, others] = _Form((args, kwargs), self._float_dtype)
+            arguments = _in_first_order((args, kwargs), self._key_orders)
+            form = self._forms[structure, others] = _Form(arguments, self._float_dtype)
         arrays = [arrays[position] for position in form.order]
         shapes = tuple(tuple(x.shape) for x in arrays)
         if dynamic_shapes is not None:
@@ -130,6 +141,9 @@ class Definition:
         if (chosen := form.chosen.get((training, shapes))) is None:
             chosen = form.chosen[training, shapes] = self._export_for(form, training, shapes)
         return chosen, tuple(map(as_argument, arrays, form.dtypes))
+
+    def first_export(self) -> Export:
+        return next(iter(next(iter(self._forms.values())).chosen.values()))
 
     def _export_for(self, form: _Form, training: bool | None, shapes: tuple[Shape, ...]) -> Export:
         modes = self.modes if training is None else dict.fromkeys(self.modes, training)
@@ -155,7 +169,8 @@ class Definition:
         answers: tuple[KnownData, ...],
     ) -> Any:
         recast = recast_dtype(weights, self.weight_types.values())
-        held = {**dict(zip(self.weight_types, weights, strict=True)), **state}
+        plain = (unpacked(x, x.dtype) if isinstance(x, QuantizedArray) else x for x in weights)
+        held = {**dict(zip(self.weight_types, plain, strict=True)), **state}
         tables: dict[str, Any] = {"held": held, "argument": arrays}
         inputs = [tables[kind][which] if kind in tables else which for kind, which in chosen.sources]
         try:

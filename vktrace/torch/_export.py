@@ -17,11 +17,20 @@ from vktrace.core.errors import UnsupportedError
 from vktrace.core.types import Shape
 from vktrace.torch._decompositions import without_ours
 from vktrace.torch._gradient_stops import keep_gradient_stops, noting_custom_gradients
-from vktrace.torch._parser import Body, parse
+from vktrace.torch._masks import drop_plain_masks
+from vktrace.torch._parser import Body, Name, parse
 from vktrace.torch._tensors import uploaded
 
 # An export puts fake tensors in the place of the module's own for a while.
 _exporting = threading.RLock()
+# By operator and operand.
+_MATRIX_AXES = {
+    ("aten.linear.default", 1): -1,
+    ("aten.embedding.default", 0): -1,
+    ("aten.addmm.default", 2): -2,
+    ("aten.mm.default", 1): -2,
+    ("aten.matmul.default", 1): -2,
+}
 
 
 class Sizes:
@@ -71,6 +80,18 @@ class Export:
     sizes: Sizes
     # The `torch.autograd.Function`s whose own `backward` the graph has lost.
     custom_gradients: tuple[str, ...]
+
+    def matrix_axes(self) -> dict[str, int]:
+        """For each array that only products and lookups read, the axis that the first product sums over."""
+        axes: dict[str, list[int | None]] = {}
+        pairs = zip(self.body.inputs, self.sources, strict=True)
+        held = {name: which for name, (kind, which) in pairs if kind == "held"}
+        for step in self.body.steps:
+            for position, argument in enumerate(step.args):
+                for name in argument if isinstance(argument, list) else [argument]:
+                    if isinstance(name, Name) and name in held:
+                        axes.setdefault(held[name], []).append(_MATRIX_AXES.get((step.title, position)))
+        return {name: axis for name, found in axes.items() if None not in found and (axis := found[0])}
 
 
 def _as_plain_containers(tree: Any) -> Any:
@@ -123,6 +144,7 @@ def export(
     """`training` has each submodule's mode. `held` maps every name of a parameter or buffer to its first."""
     with _exporting, _in_modes(module, training), noting_custom_gradients() as custom_gradients:
         program = _exported(module, *arguments, dynamic_shapes)
+    drop_plain_masks(program.graph)
     body, signature = parse(program.graph_module), program.graph_signature
     placeholders = program.graph.find_nodes(op="placeholder")
     sources: list[tuple[str, Any]] = []

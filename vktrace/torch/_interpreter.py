@@ -16,7 +16,6 @@ from vktrace.core.errors import ArgumentError, UnsupportedError, VktraceError
 from vktrace.core.source import attributed_to
 from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import cast
-from vktrace.quantization import QuantizedArray
 from vktrace.torch._parser import Body, Name, Step
 from vktrace.torch._registry import Kind
 
@@ -78,7 +77,7 @@ class Interpreter:
         if "context" in step.operator.keywords:
             kwargs["context"] = self
         result = step.function(*self._fetched(list(step.args), scope, kind), **kwargs)
-        return result if kind in ("view", "lookup") else self._conformed(result, results, kind)
+        return result if kind == "view" else self._conformed(result, results, kind)
 
     def _working(self, dtype: np.dtype, kind: Kind) -> np.dtype:
         return self._recast if self._recast and kind == "product" and dtype in dtypes.FLOATS else dtype
@@ -96,12 +95,6 @@ class Interpreter:
         x = scope[argument.name]
         if argument.dtype is None or x is None:
             return x
-        if isinstance(x, QuantizedArray):
-            if kind == "product":
-                return x.astype(self._working(argument.dtype, kind))
-            if kind == "lookup":
-                return x
-            x = x.dequantize()
-        if kind in ("view", "lookup") and self._recast and argument.dtype in dtypes.FLOATS:
+        if kind == "view" and self._recast and argument.dtype in dtypes.FLOATS:
             return x
         return cast(x, self._working(argument.dtype, kind))

@@ -137,6 +137,12 @@ class Model:
         """
         return self._static.definition.compiled, self._evaluate(self.state, None, args, kwargs)[2]
 
+    def _matrix_axes(self) -> dict[str, int]:
+        """See `quantization.quantize`."""
+        definition = self._static.definition
+        axes, types = definition.first_export().matrix_axes(), definition.weight_types
+        return {name: axes[name] for name, type in types.items() if name in axes and type.ndim >= 2}
+
     def _evaluate(self, state: Any, key: Any, args: Any, kwargs: Any) -> tuple[Any, Any, tuple[Any, ...]]:
         definition = self._static.definition
         chosen, arrays = definition.prepare(args, kwargs, self._static.training)

@@ -116,7 +116,9 @@ class _Parser:
             elif node.op != "output" and (step := self._step(node)):
                 steps.append(step)
         outputs = _plain(module.graph.output_node().args[0])
-        return Body(tuple(inputs), constants, tuple(steps), tuple(outputs))
+        return Body(
+            tuple(inputs), constants, tuple(steps), tuple(outputs if isinstance(outputs, list) else [outputs])
+        )
 
     def _step(self, node: fx.Node) -> Step | None:
         target: Any = node.target

@@ -15,8 +15,7 @@ import numpy as np
 from vktrace.core.tensor import Tensor
 
 # Where the weights have been cast, a "product" runs in their dtype, and a "view" keeps its operand's.
-# A "lookup" does too. Products and lookups get quantised weights as they are.
-Kind = Literal["plain", "product", "view", "lookup"]
+Kind = Literal["plain", "product", "view"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -14,11 +14,11 @@ from vktrace.torch._registry import Context, Operator, operator
 
 Subgraph = Callable[..., list[Any]]
 
-operator("sym_size.int", "lookup")(lambda x, dim: x.shape[dim])
-operator("sym_numel", "lookup")(lambda x: x.size)
+operator("sym_size.int", "view")(lambda x, dim: x.shape[dim])
+operator("sym_numel", "view")(lambda x: x.size)
 
 
-@operator("_assert_tensor_metadata _assert_async _assert_async.msg", "lookup")
+@operator("_assert_tensor_metadata _assert_async _assert_async.msg", "view")
 def unchecked(*operands: Any) -> None:
     """A program cannot raise."""
 

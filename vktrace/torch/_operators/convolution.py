@@ -7,7 +7,6 @@ from vktrace import numpy as jnp
 from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import cast, widened_if_half
-from vktrace.quantization import QuantizedArray
 from vktrace.torch._operators.promotion import per_axis
 from vktrace.torch._registry import operator
 from vktrace.transforms.reverse import vjp
@@ -16,7 +15,7 @@ from vktrace.transforms.reverse import vjp
 @operator("convolution", "product")
 def convolution(
     x: Tensor,
-    filters: Any,
+    filters: Tensor,
     bias: Tensor | None,
     stride: list[int],
     padding: list[int],
@@ -25,7 +24,6 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Tensor:
-    filters = filters.dequantize() if isinstance(filters, QuantizedArray) else filters
     rank = x.ndim - 2
     strides, pads, dilations, extra = (per_axis(v, rank) for v in (stride, padding, dilation, output_padding))
     geometry: dict[str, Any] = {"window_strides": strides, "padding": [(pad, pad) for pad in pads]}

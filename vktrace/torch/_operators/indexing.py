@@ -19,8 +19,10 @@ def _positions(index: Tensor) -> Tensor:
     return as_index("Indexing", index)
 
 
-@operator("embedding", "lookup")
-def embedding(table: Any, index: Tensor, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Tensor:
+@operator("embedding", "view")
+def embedding(
+    table: Tensor, index: Tensor, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
+) -> Tensor:
     if scale_grad_by_freq:
         raise UnsupportedError("An embedding's scale_grad_by_freq is not supported.")
     index = _positions(index)

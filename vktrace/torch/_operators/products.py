@@ -8,30 +8,27 @@ from vktrace import numpy as jnp
 from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import widened_if_half
-from vktrace.quantization import QuantizedArray
 from vktrace.torch._operators.reductions import vector_norm
 from vktrace.torch._registry import operator
 
 
-def _wide_product(a: Any, b: Any) -> Tensor:
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     """What is added to a product of 16-bit floats is added before rounding."""
-    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
-        return widened_if_half(a @ b)
     return jnp.matmul(a, b, preferred_element_type=dtypes.widened(a.dtype))
 
 
 @operator("mm bmm matmul mv dot", "product")
-def matmul(a: Any, b: Any) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
 @operator("linear", "product")
-def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x @ weight.T if bias is None else _wide_product(x, weight.T) + widened_if_half(bias)
 
 
 @operator("addmm baddbmm", "product")
-def add_product(bias: Tensor, a: Any, b: Any, *, beta: Any, alpha: Any) -> Tensor:
+def add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Tensor:
     product, bias = _wide_product(a, b), widened_if_half(bias)
     product = product if alpha == 1 else product * alpha
     # With a factor of 0, not even NaN is read.
