@@ -181,9 +181,10 @@ def pages() -> dict[str, str]:
     shared = [module for module in modules if f"{module.__name__}.".split(".")[1] in FROM_JAX]
     own = [module for module in modules if module not in shared]
     described: dict[int, str] = {}
-    first = _page(
-        "API reference", "The modules that follow JAX have [their own page](api-jax.md).", own, described
+    elsewhere = (
+        "The modules that follow JAX have [their own page](api-jax.md), as has [vktrace.torch](pytorch.md)."
     )
+    first = _page("API reference", elsewhere, own, described)
     first += ["## What calls return", ""]
     first += [line for cls in RETURNED for line in _entry([cls.__name__], cls)]
     introduction = (

@@ -24,7 +24,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 
 # A step that matches one of these runs only under that marker.
 MARKERS = {
-    "frameworks": r"import torch",
+    "frameworks": r"import torch|torch\.(load|compile)\(|load_state_dict",
     "mpi": r"^mpiexec ",
     "download": r"examples/(chat|classify|embed)\.py",
 }

@@ -144,10 +144,13 @@ def test_one_export_serves_every_length(numpy_device, exports):
     module, inputs = build("bert")
     axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     model = vktrace.torch.load(module, (), inputs, dynamic_shapes=dict.fromkeys(inputs, axes))
-    for inputs in (text(3, 7), text(2, 50), text(5, 5)):
+    programs = set()
+    for inputs in (text(2, 7), text(2, 50), text(2, 45), text(2, 40), text(5, 5)):
         arrays = {name: np.asarray(x) for name, x in inputs.items()}
         assert_close(model(**arrays)["logits"], module(**inputs).logits)
-    assert len(exports) == 1
+        function, arguments = model.specialize(**arrays)
+        programs.add(str(function.lower(*arguments)))
+    assert len(exports) == 1 and len(programs) <= 3
 
 
 @pytest.mark.download

@@ -1,6 +1,7 @@
 """What `load` promises beyond operators: weights, modes, shapes, gradients that stop, and refusals."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -157,3 +158,12 @@ def test_what_is_no_usable_module_is_named():
         load(nn.Linear(2, 2, device="meta"), torch.ones(2))
     with pytest.raises(ArgumentError, match="no shape yet"):
         load(nn.LazyLinear(2), torch.ones(2))
+
+
+def test_a_model_survives_pickling_and_checkpoints(numpy_device, tmp_path):
+    module, x = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3)).eval(), torch.randn(2, 2, 4)
+    model = load(module, x)
+    assert_close(pickle.loads(pickle.dumps(model))(x), module(x))
+    vktrace.io.save_checkpoint(tmp_path / "model.safetensors", model)
+    blank = vktrace.tree.map(lambda weight: weight * 0, model)
+    assert_close(vktrace.io.load_checkpoint(tmp_path / "model.safetensors", like=blank)(x), module(x))

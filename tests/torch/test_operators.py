@@ -55,6 +55,7 @@ def operands(dtype):
         "m": torch.randn(4, 5),
         "q": torch.randn(2, 4, 6, 8),
         "img": torch.randn(2, 4, 7, 6),
+        "g": torch.randn(2, 3, 4, 2) * 1.5,
         "w": torch.randn(4, 4, 3, 2),
     }
     return {name: x.to(dtype) for name, x in floats.items()} | {

@@ -13,6 +13,7 @@ import onnx
 
 from vktrace import numpy as jnp
 from vktrace import random, tree_util
+from vktrace._front_ends import Question
 from vktrace.core import dtypes, reference
 from vktrace.core.errors import ArgumentError, DTypeError, UnsupportedError, UsageError, VktraceError
 from vktrace.core.graph import remove_dead_nodes
@@ -32,13 +33,6 @@ MAX_FOLDED_SIZE = 1024
 # Arithmetic on shapes is half of a trace's time, and each layer and each new length repeats most of it.
 _foldings: dict[Any, Any] = {}
 _MAX_FOLDINGS, _MAX_REMEMBERED_SIZE = 4096, 16
-
-
-class Question(Exception):
-    """Tracing cannot go on without the data of `value`, which `step` needs."""
-
-    def __init__(self, value: Tensor, step: str) -> None:
-        self.value, self.step = value, step
 
 
 class Interpreter:

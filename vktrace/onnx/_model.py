@@ -6,7 +6,6 @@ import functools
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +14,13 @@ import onnx
 
 from vktrace import numpy as jnp
 from vktrace import tree_util
+from vktrace._front_ends import KnownData, Pending, Question, cast_weights, recast_dtype
 from vktrace.calls.array import from_host
 from vktrace.calls.jit import Jitted, jit
 from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import dtypes, options
 from vktrace.core.errors import (
     ArgumentError,
-    ConcretizationError,
-    DTypeError,
     ShapeError,
     VktraceError,
     suggestion,
@@ -35,47 +33,12 @@ from vktrace.io._layouts import is_old_leaf
 from vktrace.onnx import _roles, _saving, _validation
 from vktrace.onnx._counts import Guesses, first_guesses, reviewed
 from vktrace.onnx._files import Source, read_model
-from vktrace.onnx._interpreter import MAX_FOLDED_SIZE, Interpreter, Question
+from vktrace.onnx._interpreter import MAX_FOLDED_SIZE, Interpreter
 from vktrace.onnx._operators.contributed.block_quantized import packed_at_load
 from vktrace.onnx._parser import Body, Parser, element_type, initializers, pruned
 from vktrace.onnx._ports import Port, accept, by_name, conform, read_port
 from vktrace.onnx._values import Value, bare, is_known, traced
 from vktrace.quantization import QuantizedArray, unpacked
-
-
-class _Data(NamedTuple):
-    """A NumPy array that can be a static argument."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    data: bytes
-
-    @classmethod
-    def of(cls, value: Value, purpose: str) -> _Data:
-        try:
-            data = bare(value)
-            host = data.peek(purpose) if isinstance(data, Tensor) else np.asarray(data)
-        except ConcretizationError:
-            raise ConcretizationError(
-                f"{purpose}, so its value must be known, but it is being traced.",
-                "close over what decides the shape, or call the model outside `jit` and `vmap`; "
-                "it compiles itself.",
-            ) from None
-        return cls(host.dtype, host.shape, host.tobytes())
-
-    def array(self) -> np.ndarray:
-        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
-
-
-@dataclass(frozen=True)
-class _Pending:
-    """What a trace returns in place of the outputs when it has met a `Question`."""
-
-    value: Tensor
-    step: str
-
-
-tree_util.register_dataclass(_Pending, data_fields=["value"], meta_fields=["step"])
 
 
 class _Checked(NamedTuple):
@@ -140,11 +103,6 @@ class _Definition:
             return weight  # A tree of the model's structure may hold anything, such as norms or labels.
         return weight.transpose((rank - 1, rank - 2, *range(rank - 2)))
 
-    def recast(self, weights: tuple[Any, ...]) -> np.dtype | None:
-        """The dtype that weights have been cast to."""
-        pairs = zip(weights, self.weight_types.values(), strict=True)
-        return next((found for x, type in pairs if (found := _dtype_of(x)) != type.dtype), None)
-
     # The file fixes every dtype, so none may widen with the option.
     @options.overridden("jax_enable_x64", False)
     def _trace(
@@ -152,13 +110,11 @@ class _Definition:
         weights: tuple[Tensor, ...],
         inputs: dict[str, Value],
         key: Tensor | None,
-        static: tuple[_Data, ...],
-        answers: tuple[_Data, ...],
+        static: tuple[KnownData, ...],
+        answers: tuple[KnownData, ...],
         guesses: Guesses,
     ) -> Any:
-        recast = self.recast(weights)
-        if recast is not None:
-            _check_weight_dtype(recast)
+        recast = recast_dtype(weights, self.weight_types.values())
         values = {**self.constants, **inputs}
         values.update((port.name, x.array()) for port, x in zip(self.static_inputs, static, strict=True))
         for port in self.inputs:
@@ -172,7 +128,7 @@ class _Definition:
         try:
             results = interpreter.run(self.body, {}, *(values[name] for name in self.body.inputs))
         except Question as question:
-            return _with_counts(_Pending(question.value, question.step), interpreter)
+            return _with_counts(Pending(question.value, question.step), interpreter)
         outputs = [
             [bare(x) for x in result] if isinstance(result, list) else bare(result) for result in results
         ]
@@ -194,11 +150,6 @@ def _dtype_of(weight: Any) -> np.dtype:
 
 def _is_float(port: Port) -> bool:
     return port.dtype is not None and port.dtype in dtypes.FLOATS
-
-
-def _check_weight_dtype(dtype: np.dtype) -> None:
-    if dtype not in dtypes.COMPUTED_IN_FLOAT32:
-        raise DTypeError(f"A model's weights must be floats of at most 32 bits, not {dtype}.")
 
 
 class Model:
@@ -314,8 +265,7 @@ class Model:
 
     def astype(self, dtype: Any) -> Model:
         """The same model with its weights, its products and its outputs in another floating dtype."""
-        _check_weight_dtype(dtype := dtypes.canonical(dtype))
-        return Model(self._definition, _cast(self._weights, dtype))
+        return Model(self._definition, cast_weights(self._weights, dtype))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The output, or a tuple of them if there are several. Inputs go by position or by name."""
@@ -340,7 +290,7 @@ class Model:
         recast = _dtype_of(self._weights[0]) if self._weights else None
         inputs = {port.name: accept(given[port.name], port, ports, recast) for port in ports}
         static = tuple(
-            _Data.of(inputs.pop(port.name), f"The input {port.name!r} decides a shape or an axis")
+            KnownData.of(bare(inputs.pop(port.name)), f"The input {port.name!r} decides a shape or an axis")
             for port in definition.static_inputs
         )
         arguments = (self._weights, inputs, key, static)
@@ -356,7 +306,7 @@ class Model:
 
     def _answered(self, given: tuple[Any, ...], guesses: Guesses) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Where data decides a shape, a program computes that data, and the next is specialised by it."""
-        definition, answers = self._definition, tuple[_Data, ...]()
+        definition, answers = self._definition, tuple[KnownData, ...]()
         while True:
             arguments = (*given, answers, guesses)
             result = definition.compiled(*arguments)
@@ -367,17 +317,15 @@ class Model:
                     # Only questions that are asked again in the same order can keep their answers.
                     guesses, answers = definition.guesses, ()
                     continue
-            if not isinstance(result, _Pending):
+            if not isinstance(result, Pending):
                 return result, arguments
-            answers += (_Data.of(result.value, f"In the {result.step}, data decides a shape"),)
+            answers += (KnownData.of(result.value, f"In the {result.step}, data decides a shape"),)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
         count = sum(type.size for type in self._definition.weight_types.values())
         return f"Model(({inputs}) -> ({outputs}), {count:,} weights)"
 
-
-_cast = jit(lambda weights, dtype: tuple(weight.astype(dtype) for weight in weights), static_argnums=1)
 
 tree_util.register_pytree_with_keys(
     Model,

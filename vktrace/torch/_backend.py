@@ -15,6 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from vktrace import random, tree_util
 from vktrace._front_ends import KnownData, Pending, Question, until_answered
 from vktrace.calls.jit import jit
+from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import options
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
@@ -73,7 +74,9 @@ class _Pass:
         self._is_tensor = [isinstance(example, torch.Tensor) for example in examples]
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
         self._is_random = any(is_random(node) for graph in graphs for node in graph.nodes)
-        self.compiled = jit(self._trace, static_argnames=("numbers", "answers"))
+        is_dynamic = any(isinstance(node.meta.get("val"), torch.SymInt) for node in inputs)
+        varying_axes = WHATEVER_CHANGES if is_dynamic else None
+        self.compiled = jit(self._trace, static_argnames=("numbers", "answers"), varying_axes=varying_axes)
 
     @options.exact_dtypes()
     def _trace(

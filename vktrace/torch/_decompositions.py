@@ -12,7 +12,6 @@ from vktrace.torch._registry import find_operator
 _FURTHER = (
     "addmv",
     "adaptive_max_pool2d",
-    "grid_sampler_2d",
     "upsample_nearest1d",
     "upsample_nearest2d",
     "upsample_nearest3d",

@@ -13,7 +13,8 @@ from torch.utils import _pytree
 
 from vktrace import tree_util
 from vktrace._front_ends import KnownData, Pending, Question, recast_dtype
-from vktrace.calls.jit import jit
+from vktrace.calls.jit import Jitted, jit
+from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import dtypes, options
 from vktrace.core.errors import DTypeError, UnsupportedError
 from vktrace.core.tensor import Tensor
@@ -55,8 +56,10 @@ def _in_first_order(tree: Any, orders: dict[frozenset[Any], list[Any]]) -> Any:
 class _Form:
     """Calls whose arguments differ only in their arrays."""
 
-    def __init__(self, arguments: Any, float_dtype: np.dtype) -> None:
+    def __init__(self, arguments: Any, float_dtype: np.dtype, dynamic_shapes: Any) -> None:
         leaves, structure = _pytree.tree_flatten(arguments)
+        self.first_shapes = tuple(tuple(x.shape) for x in leaves if isinstance(x, _ARRAYS))
+        self.dynamic_shapes = dynamic_shapes
         self.dtypes: list[np.dtype] = []
         for position, x in enumerate(leaves):
             if isinstance(x, _ARRAYS):
@@ -71,7 +74,10 @@ class _Form:
         self.order = [slots.index(number) for number in range(len(slots))]
         self.exports: dict[bool | None, list[Export]] = {}
         self.chosen: dict[tuple[bool | None, tuple[Shape, ...]], Export] = {}
-        self.dynamic: tuple[Any, tuple[Shape, ...]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy exports the module again."""
+        return vars(self) | {"exports": {}, "chosen": {}}
 
     def examples(self, shapes: Sequence[Shape]) -> Any:
         def example(x: Any) -> Any:
@@ -97,8 +103,8 @@ def _refuse_derivatives(x: Tensor, names: Sequence[str]) -> Tensor:
 class Definition:
     """A model's copies share this, and with it their exports and compiled programs."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: torch.nn.Module, pads: bool) -> None:
+        self.module, self._pads = module, pads
         self.modes = {name: part.training for name, part in module.named_modules()}
         first: dict[int, str] = {}
         tensors = [
@@ -117,7 +123,18 @@ class Definition:
         self._float_dtype = next(floats, dtypes.FLOAT32)
         self._forms: dict[Any, _Form] = {}
         self._key_orders: dict[frozenset[Any], list[Any]] = {}
-        self.compiled = jit(self._trace, static_argnames=("chosen", "answers"))
+        self.compiled = self._jitted()
+
+    def _jitted(self) -> Jitted:
+        varying_axes = WHATEVER_CHANGES if self._pads else None
+        return jit(self._trace, static_argnames=("chosen", "answers"), varying_axes=varying_axes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "compiled"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.compiled = self._jitted()
 
     def __deepcopy__(self, memo: object) -> Definition:
         return self
@@ -133,26 +150,23 @@ class Definition:
         )
         if (form := self._forms.get((structure, others))) is None:
             arguments = _in_first_order((args, kwargs), self._key_orders)
-            form = self._forms[structure, others] = _Form(arguments, self._float_dtype)
+            form = self._forms[structure, others] = _Form(arguments, self._float_dtype, dynamic_shapes)
         arrays = [arrays[position] for position in form.order]
         shapes = tuple(tuple(x.shape) for x in arrays)
-        if dynamic_shapes is not None:
-            form.dynamic = dynamic_shapes, shapes
         if (chosen := form.chosen.get((training, shapes))) is None:
             chosen = form.chosen[training, shapes] = self._export_for(form, training, shapes)
         return chosen, tuple(map(as_argument, arrays, form.dtypes))
 
     def first_export(self) -> Export:
-        return next(iter(next(iter(self._forms.values())).chosen.values()))
+        form = next(iter(self._forms.values()))
+        return self._export_for(form, None, form.first_shapes)
 
     def _export_for(self, form: _Form, training: bool | None, shapes: tuple[Shape, ...]) -> Export:
         modes = self.modes if training is None else dict.fromkeys(self.modes, training)
         exports = form.exports.setdefault(None if modes == self.modes else training, [])
-        if not exports and form.dynamic is not None:
-            dynamic_shapes, example_shapes = form.dynamic
-            exports.append(
-                export(self.module, modes, form.examples(example_shapes), dynamic_shapes, self.held)
-            )
+        if not exports and form.dynamic_shapes is not None:
+            examples = form.examples(form.first_shapes)
+            exports.append(export(self.module, modes, examples, form.dynamic_shapes, self.held))
         found = next((each for each in exports if each.sizes.admit(shapes)), None)
         if found is None:
             exports.append(found := export(self.module, modes, form.examples(shapes), None, self.held))

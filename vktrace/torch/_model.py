@@ -177,8 +177,8 @@ def load(
 ) -> Model:
     """Import a module through `torch.export`, in the mode that it is in, with a copy of its weights.
 
-    `dynamic_shapes` is as for `torch.export.export`, and lets one export serve many shapes. Anything that is
-    unsupported raises here, all in one list.
+    `dynamic_shapes` is as for `torch.export.export`, and lets many shapes share one export and a few
+    programs. Anything that is unsupported raises here, all in one list.
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"load needs a `torch.nn.Module`, not {type(module).__name__}.")
@@ -188,7 +188,7 @@ def load(
             raise ArgumentError(f"The module's {name!r} has no shape yet.", "call the module once first.")
         if x.device.type != "cpu":
             raise ArgumentError(f"The module's {name!r} is on {x.device}.", "move the module to the CPU.")
-    definition = Definition(module)
+    definition = Definition(module, pads=dynamic_shapes is not None)
     args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
     definition.prepare(args, dict(example_kwargs or {}), None, dynamic_shapes)
     state = _State({name: uploaded(tensors[name]) for name in definition.state_types})

@@ -13,6 +13,7 @@ from vktrace.torch._operators import (  # noqa: F401
     pooling,
     products,
     reductions,
+    sampling,
     shapes,
     signals,
     transformer,

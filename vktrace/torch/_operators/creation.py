@@ -36,6 +36,9 @@ def empty(shape: list[int], layout: Any = None, *, dtype: np.dtype) -> Tensor:
     return full(shape, 0, dtype=dtype)
 
 
+operator("new_empty_strided")(lambda x, shape, strides, *, dtype: empty(shape, dtype=dtype))
+
+
 @operator("arange.start_step")
 def arange(start: Any, end: Any, step: Any, *, dtype: np.dtype) -> Tensor:
     if dtype == dtypes.INT64:

@@ -13,6 +13,7 @@ from vktrace.ops import views
 from vktrace.ops.promotion import as_index, cast, truth, widened_if_half
 from vktrace.torch._operators.promotion import as_dtype
 from vktrace.torch._registry import Context, operator
+from vktrace.transforms.reverse import vjp
 
 
 def _positions(index: Tensor) -> Tensor:
@@ -110,6 +111,11 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *
     return x.at[subscript].set(values, mode="drop")
 
 
+@operator("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool, *, context: Context) -> Tensor:
+    return index_put(x.ravel(), [index.ravel()], source.ravel(), accumulate, context=context).reshape(x.shape)
+
+
 @operator("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = jnp.broadcast_arrays(x, mask)
@@ -117,6 +123,13 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         return x
     order = jnp.cumsum(mask.ravel(), dtype=dtypes.INT32).reshape(mask.shape) - 1
     return jnp.where(mask, jnp.take(source.ravel(), order), x)
+
+
+@operator("masked_scatter_backward")
+def masked_scatter_backward(cotangent: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    return vjp(lambda source: masked_scatter(cotangent, mask, source), jnp.zeros(shape, cotangent.dtype))[1](
+        cotangent
+    )[0]
 
 
 @operator("scatter_reduce.two")

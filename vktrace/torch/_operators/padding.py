@@ -7,6 +7,7 @@ from vktrace import numpy as jnp
 from vktrace.core.tensor import Tensor
 from vktrace.torch._operators.promotion import as_dtype
 from vktrace.torch._registry import operator
+from vktrace.transforms.reverse import vjp
 
 
 def _widths(x: Tensor, flat: list[int]) -> list[tuple[int, int]]:
@@ -24,6 +25,15 @@ def _extended(x: Tensor, flat: list[int], mode: str) -> Tensor:
     return pad(grown, [min(width, 0) for width in flat], 0)
 
 
+def _replicated(x: Tensor, flat: list[int]) -> Tensor:
+    return _extended(x, flat, "edge")
+
+
+def _replication_backward(cotangent: Tensor, x: Tensor, flat: list[int]) -> Tensor:
+    return vjp(lambda x: _replicated(x, flat), x)[1](cotangent)[0]
+
+
 for _rank in (1, 2, 3):
     operator(f"reflection_pad{_rank}d")(lambda x, flat: _extended(x, flat, "reflect"))
-    operator(f"replication_pad{_rank}d")(lambda x, flat: _extended(x, flat, "edge"))
+    operator(f"replication_pad{_rank}d")(_replicated)
+    operator(f"replication_pad{_rank}d_backward")(_replication_backward)

@@ -107,6 +107,14 @@ def _pulled_back(pool: Callable[[Tensor], Tensor], cotangent: Tensor, x: Tensor)
     return vjp(pool, widened(x))[1](widened(cotangent))[0]
 
 
+@operator("adaptive_max_pool2d_backward")
+def adaptive_max_pool_backward(cotangent: Tensor, x: Tensor, positions: Tensor) -> Tensor:
+    images = math.prod(x.shape[:-2])
+    places = jnp.arange(images)[:, None], positions.reshape(images, -1)
+    totals = jnp.zeros_like(widened(x)).reshape(images, -1)
+    return totals.at[places].add(widened(cotangent).reshape(images, -1)).reshape(x.shape)
+
+
 def _register(rank: int) -> None:
     operator(f"avg_pool{rank}d")(lambda *arguments: average_pool(rank, *arguments))
     if rank == 1:

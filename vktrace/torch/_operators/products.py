@@ -10,6 +10,7 @@ from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import widened_if_half
 from vktrace.torch._operators.reductions import vector_norm
 from vktrace.torch._registry import operator
+from vktrace.transforms.reverse import vjp
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -44,3 +45,15 @@ def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None = None) -
 def distances_within(x: Tensor, p: float) -> Tensor:
     first, second = np.triu_indices(len(x), 1)
     return vector_norm(x[first] - x[second], p, [-1], False, dtype=x.dtype)
+
+
+@operator("_cdist_backward")
+def distances_backward(cotangent: Tensor, x: Tensor, y: Tensor, p: float, result: Tensor) -> Tensor:
+    """Of `x` alone, with the batch axes of both."""
+    x = jnp.broadcast_to(x, (*result.shape[:-1], x.shape[-1]))
+    return vjp(lambda x: distances(x, y, p), widened_if_half(x))[1](widened_if_half(cotangent))[0]
+
+
+@operator("_pdist_backward")
+def distances_within_backward(cotangent: Tensor, x: Tensor, p: float, result: Tensor) -> Tensor:
+    return vjp(lambda x: distances_within(x, p), widened_if_half(x))[1](widened_if_half(cotangent))[0]
