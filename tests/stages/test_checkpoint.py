@@ -31,7 +31,7 @@ def test_a_checkpoint_is_versioned_json_and_safetensors(tmp_path):
     graph.train_step(BATCH)
     graph.save(tmp_path)
     index = json.loads((tmp_path / "graph.json").read_text())
-    assert index["version"] == 1 and {path.name for path in tmp_path.iterdir()} == {
+    assert index["version"] == 2 and {path.name for path in tmp_path.iterdir()} == {
         "graph.json",
         index["arrays"],
     }
@@ -185,7 +185,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(tmp_path, monkeypatch, failing
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit(folder, lambda index: index.update(version=2)), "version 2"),
+        (lambda folder: edit(folder, lambda index: index.update(version=3)), "version 3"),
         (lambda folder: edit(folder, lambda index: index.pop("nodes")), "not a valid model graph"),
         (
             lambda folder: edit(folder, lambda index: index.update(arrays="../other")),

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.stages.graphs import fusion_nodes, table
+from tests.stages.graphs import fusion, fusion_nodes, table
 from vktrace import nn
 from vktrace.stages import FeatureSet, ModelGraph, ModelNode
 
@@ -78,3 +78,10 @@ def test_what_mermaid_reads_after_decoding_is_broken_up_invisibly(label):
 def test_a_label_cannot_set_the_direction():
     diagram = ModelGraph([FeatureSet("direction LR", {"x": [1.0]})]).visualize()
     assert "direction LR" not in diagram and "direction LR" in readable(diagram)
+
+
+def test_a_graph_that_is_loaded_without_its_data_shows_the_saved_figures(tmp_path):
+    graph = fusion(table().with_splits(train=slice(10), test=slice(7, 16)))
+    graph.save(tmp_path)
+    drawn = ModelGraph.load(tmp_path).visualize(splits=True, overlaps=True)
+    assert drawn == graph.visualize(splits=True, overlaps=True) and "16" in drawn and "share 3" in drawn

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.stages.graphs import assert_trees_close, changed, snapshot, table
 from vktrace import layers, optim
-from vktrace.stages import AppliedLoss, ModelGraph, ModelNode, Sampler
+from vktrace.stages import AppliedLoss, ModelGraph, ModelNode, Sampler, cross_validate
 
 pytestmark = pytest.mark.frameworks
 
@@ -110,6 +110,43 @@ def test_resumed_training_continues_exactly(library, tmp_path):
     for found, expected in zip(library.weights(other), library.weights(model), strict=True):
         assert_array_equal(found, expected)
     assert snapshot(loaded) == snapshot(graph)
+
+
+def test_every_fold_starts_from_the_same_weights_and_optimiser_state(library):
+    model, optimizer = library.make(stochastic=True)
+    graph, before = staged(model, optimizer), library.weights(model)
+    first, second = cross_validate(graph, "batches", DATA.folds(2)[:1] * 2, 2, progress=False).histories
+    assert first == second and first[0]["val_own"] != first[1]["val_own"]
+    assert_trees_close(library.weights(model), before, tolerance=0)
+    graph.fit("batches", progress=False)
+    with pytest.warns(UserWarning, match=r"leaves \['m'\] trained"):
+        graph.build(reset=True)
+
+
+def test_a_missing_value_is_refused(library):
+    graph = staged(*library.make())
+    with pytest.raises(ValueError, match=r"'a', at \[0\], has a missing value in row 0"):
+        graph.predict("m", {"a": A * np.nan})
+
+
+def test_a_module_takes_and_gives_dicts():
+    torch = Torch().torch
+
+    class Two(torch.nn.Linear):
+        def forward(self, left, right):
+            return {"sum": super().forward(left + right), "sign": left > 0}
+
+    model = Two(3, 2)
+    node = ModelNode(
+        "m",
+        model,
+        DATA.select({"left": "a", "right": "a"}),
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+    )
+    graph = ModelGraph([DATA, node, AppliedLoss("error", optim.squared_error, node.select("sum"))])
+    history = graph.fit(Sampler("batches", DATA, 8), 2, progress=False)
+    assert history[1]["error"] < history[0]["error"]
+    assert_array_equal(graph.predict("m", {"a": A})["sign"], A > 0)
 
 
 def test_mistakes_are_named(library):

@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
-from sklearn.linear_model import LinearRegression, SGDClassifier
-from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+from sklearn.linear_model import LinearRegression, LogisticRegression, SGDClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer, PolynomialFeatures, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 from tests.stages.graphs import changed, snapshot, table
@@ -72,30 +73,55 @@ def test_estimators_follow_each_other():
     assert set(graph.forward(DATA.batch())["cluster"].value.tolist()) == {0, 1}
 
 
-def test_only_a_frozen_estimator_may_stand_under_a_graph_optimiser_and_gradients_stop_at_it():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_fitted_transformer_stays_as_it_is_under_a_graph_optimiser_and_gradients_stop_at_it(frozen):
     scaler = StandardScaler().fit(A)
     nodes = [
         DATA,
         ModelNode("before", layers.Dense(3), DATA.select("a")),
-        ModelNode("scaler", scaler, "before"),
+        ModelNode("scaler", scaler, "before", frozen=frozen),
         ModelNode("after", layers.Dense(2), "scaler"),
         AppliedLoss("error", optim.squared_error, "after"),
     ]
     graph = ModelGraph(nodes, optimizer=optim.adamw(0.1))
-    with pytest.raises(ValueError, match="mix back ends: ModelNode 'scaler' runs on scikit-learn"):
-        graph.build()
-    graph.freeze("scaler")
     before = snapshot(graph)
     with pytest.warns(UserWarning, match=r"No gradient reaches \['before'\]"):
         graph.train_step(DATA.batch("train"))
+        graph.fit(SAMPLER, progress=False)
     assert changed(before, graph) == {"after"} and scaler.n_samples_seen_ == 24
-    with pytest.raises(ValueError, match="mix back ends"):
-        graph.unfreeze("scaler")
 
 
-def test_an_unknown_or_wrong_output_shape_is_reported():
+def test_under_a_graph_optimiser_a_new_transformer_is_fitted_once_and_a_predictor_must_be_frozen():
+    scaler = StandardScaler()
+    graph = alone(make_pipeline(scaler, Normalizer()))
+    graph.add_node(ModelNode("head", layers.Dense(2), "m"))
+    graph.add_node(AppliedLoss("error", optim.squared_error, "head"))
+    graph.set_optimizer(optim.sgd(0.1))
+    graph.fit(SAMPLER, 2, progress=False)
+    graph.fit(Sampler("all", DATA, 8), progress=False)
+    assert_allclose(scaler.mean_, A[:16].mean(0), atol=1e-6)
+    with pytest.raises(ValueError, match="mix back ends: ModelNode 'line' runs on scikit-learn"):
+        graph.add_node(ModelNode("line", LinearRegression(), "m"))
+
+
+def test_predict_proba_keeps_its_width_when_the_split_lacks_a_class(tmp_path):
+    kinds = np.array([0, 2] * 8 + [1] * 8)
+    data = FeatureSet("data", {"a": A}, {"kind": kinds}).with_splits(train=slice(16))
+    graph = alone(ScikitModel(LogisticRegression(), "predict_proba"), data)
+    graph.fit(SAMPLER, progress=False)
+    graph.freeze("m")
+    graph.save(tmp_path)
+    loaded = ModelGraph.load(tmp_path, {"m": ScikitModel(LogisticRegression(), "predict_proba")})
+    expected = np.insert(LogisticRegression().fit(A[:16], kinds[:16]).predict_proba(A), 1, 0, axis=1)
+    for each in (graph, loaded):
+        assert_allclose(each.predict("m", {"a": A}), expected, atol=1e-6)
+
+
+def test_an_output_shape_is_found_from_real_rows_and_a_wrong_one_is_reported():
+    estimator = PolynomialFeatures()
+    assert alone(estimator).output_type("m").shape == (10,) and not hasattr(estimator, "n_features_in_")
     with pytest.raises(ValueError, match="output_shape"):
-        alone(PolynomialFeatures()).build()
+        alone(estimator, FeatureSet("data", {"a": A[:0]})).build()
     with pytest.raises(ValueError, match=r"gave the shape \(8, 10\)"):
         alone(ScikitModel(PolynomialFeatures(), output_shape=[4])).fit(SAMPLER, progress=False)
 

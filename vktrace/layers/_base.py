@@ -12,6 +12,7 @@ from vktrace import random
 from vktrace.calls.jit import eval_shape
 from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.tensor import type_of
+from vktrace.layers import _imported
 
 Tree = Any
 Key = Any
@@ -48,6 +49,25 @@ class Function(Layer):
         return self.function(x), state
 
 
+@dataclass(frozen=True, eq=False)
+class Imported(Layer):
+    """A model from `vktrace.onnx.load` or `vktrace.torch.load`. Its `params` start as its `weights`.
+
+    Several inputs come as a dict by name, and several outputs leave as one. A PyTorch model's buffers are
+    the `state`. It trains in the mode that it has, and is evaluated in evaluation mode.
+    """
+
+    model: Any
+
+    def init(self, key: Key, x: Any) -> tuple[Tree, Tree]:
+        return dict(self.model.weights), _imported.state_of(self.model)
+
+    def apply(
+        self, params: Tree, state: Tree, x: Any, *, training: bool = False, key: Key = None
+    ) -> tuple[Any, Tree]:
+        return _imported.call(self.model.with_weights(params), state, x, training, key)
+
+
 def as_layer(part: Any) -> Layer:
     if isinstance(part, Layer):
         return part
@@ -55,7 +75,7 @@ def as_layer(part: Any) -> Layer:
         raise ArgumentError(f"{part.__name__} is a class, not a layer.", f"write `{part.__name__}(...)`.")
     if not callable(part):
         raise ArgumentError(f"Expected a layer or a function of one array, but got {part!r:.60}.")
-    return Function(part)
+    return Imported(part) if _imported.is_imported(part) else Function(part)
 
 
 @dataclass(frozen=True, init=False)

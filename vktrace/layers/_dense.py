@@ -21,15 +21,23 @@ def initial_weight(key: Key, shape: tuple[int, ...]) -> Any:
 
 @dataclass(frozen=True)
 class Dense(Layer):
-    """`x @ weight + bias` over the last axis, with a weight of shape `[inputs, features]`."""
+    """`x @ weight + bias` over the last axis, with a weight of shape `[inputs, features]`.
 
-    features: int
+    As the last layer of a model graph's node, it may leave `features` to the shape of its target.
+    """
+
+    features: int | None = None
     use_bias: bool = True
 
     def __post_init__(self) -> None:
-        require_counts(self, "features")
+        if self.features is not None:
+            require_counts(self, "features")
 
     def init(self, key: Key, x: Any) -> tuple[Tree, Tree]:
+        if self.features is None:
+            raise ArgumentError(
+                "Dense needs `features`, unless it is the last layer of a model graph's node."
+            )
         inputs = shape_of(self, x, "[..., features]", 1)[-1]
         bias = {"bias": jnp.zeros(self.features)} if self.use_bias else {}
         return {"weight": initial_weight(key, (inputs, self.features)), **bias}, {}

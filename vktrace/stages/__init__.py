@@ -1,6 +1,7 @@
 """Graphs of whole models: wire them by name, train them together or in stages, rewire them and see them."""
 
 from vktrace.stages._concat import ConcatNode
+from vktrace.stages._cross_validation import CrossValidation, cross_validate
 from vktrace.stages._data import Batch, FeatureSet, Output, Sampler
 from vktrace.stages._diagram import Diagram
 from vktrace.stages._foreign import ForeignModel
@@ -15,6 +16,7 @@ __all__ = [
     "AppliedLoss",
     "Batch",
     "ConcatNode",
+    "CrossValidation",
     "Diagram",
     "FeatureSet",
     "ForeignModel",
@@ -28,4 +30,5 @@ __all__ = [
     "Sampler",
     "ScikitModel",
     "TorchModel",
+    "cross_validate",
 ]

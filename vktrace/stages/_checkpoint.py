@@ -21,18 +21,19 @@ from vktrace import tree
 from vktrace.core.errors import ArgumentError, FileFormatError, GraphError, ShapeError, VktraceError
 from vktrace.io import _descriptions, _safetensors_format, load_checkpoint
 from vktrace.io._files import replacing
+from vktrace.layers._base import Function, Imported, Sequential
 from vktrace.stages import _description as description
 from vktrace.stages._data import FeatureSet
 from vktrace.stages._engine import Engine
 from vktrace.stages._epochs import Progress
 from vktrace.stages._foreign import ForeignModel
 from vktrace.stages._inference import infer
-from vktrace.stages._nodes import ModelNode
+from vktrace.stages._nodes import ModelNode, estimator_of
 from vktrace.stages._routing import blaming
 from vktrace.stages._topology import Topology
 from vktrace.stages._weights import OptimizerState, Weights, by_path, require_fit, restored, stored_name
 
-FORMAT, VERSION = "vktrace.ModelGraph", 1
+FORMAT, VERSION = "vktrace.ModelGraph", 2
 _INDEX = "graph.json"
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{32})\.safetensors")
 
@@ -45,7 +46,7 @@ def _collect(engine: Engine) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for owner, state in engine.optimizer_states.items():
         yield f"optimizer/{owner}/", state.leaves()
     for data in engine.topology.of_type(FeatureSet):
-        yield f"splits/{data.id}/", data._on_file[1] if data._on_file else data.splits
+        yield f"splits/{data.id}/", data._figures()[1]
 
 
 def save(folder: Path, engine: Engine, progress: Progress) -> None:
@@ -66,6 +67,12 @@ def save(folder: Path, engine: Engine, progress: Progress) -> None:
         "seed": engine.seed,
         "steps": engine.steps,
         "streams": {key: weights.stream for key, weights in engine.weights.items()},
+        "trained": sorted(engine.trained),
+        "estimators": {
+            node.id: estimator.describe_output()
+            for node in engine.topology.order
+            if (estimator := estimator_of(node)) is not None
+        },
         "progress": description.encode(progress.to_dict()),
     }
     if index["progress"] == description.OPAQUE:
@@ -95,9 +102,9 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     index = json.loads((folder / _INDEX).read_bytes())
-    if index["format"] != FORMAT or index["version"] != VERSION:
+    if index["format"] != FORMAT or index["version"] not in (1, VERSION):
         raise FileFormatError(
-            f"It is version {index['version']!r} of {index['format']}, not version {VERSION} of {FORMAT}."
+            f"It is version {index['version']!r} of {index['format']}, not 1 or {VERSION} of {FORMAT}."
         )
     if (match := _ARRAYS.fullmatch(index["arrays"])) is None:
         raise FileFormatError(
@@ -133,8 +140,23 @@ def _nodes(index: Mapping[str, Any], arrays: Mapping[str, np.ndarray], supply: M
                 node = node._changed(_on_file=(entry["rows"], splits))
             elif not node.splits and node.rows == entry["rows"]:
                 node = node.with_splits(**splits)
+        elif isinstance(node, ModelNode) and index["version"] == 1:
+            node = _as_in_version_1(node, has_params=bool(_under(arrays, f"weights/{node.id}/[0]")))
         nodes.append(node)
     return Topology(nodes)
+
+
+def _as_in_version_1(node: ModelNode, has_params: bool) -> ModelNode:
+    """An imported model was then a function, and a node without weights could have an optimiser."""
+
+    def as_function(layer: Any) -> Any:
+        if type(layer) is Sequential and any(as_function(each) is not each for each in layer.layers):
+            return Sequential(*map(as_function, layer.layers))
+        return Function(layer.model) if isinstance(layer, Imported) else layer
+
+    if isinstance(node.model, ForeignModel):
+        return node
+    return node._changed(model=as_function(node.model), optimizer=node.optimizer if has_params else None)
 
 
 def load(folder: Path, supply: Mapping[str, Any], optimizer: Any) -> tuple[Engine, Progress]:
@@ -148,8 +170,14 @@ def load(folder: Path, supply: Mapping[str, Any], optimizer: Any) -> tuple[Engin
         progress = Progress.from_dict(description.decode(index["progress"]))
         seed, steps = int(index["seed"]), int(index["steps"])
         streams = {node.id: int(index["streams"][node.id]) for node in topology.of_type(ModelNode)}
+        # Version 1 does not say which models were trained.
+        unfrozen = [node.id for node in topology.of_type(ModelNode) if not node.frozen]
+        trained = set(index.get("trained", unfrozen if steps else ()))
+        for key, described in index.get("estimators", {}).items():
+            if described is not None and (estimator := estimator_of(topology.nodes[key])) is not None:
+                estimator.recall_output(described)
     engine = Engine(topology, infer(topology, optimizer), optimizer, seed)
-    engine.steps = steps
+    engine.steps, engine.trained = steps, trained
     # Foreign models are changed in place, so they come last, once all else is known to fit.
     for node in sorted(topology.of_type(ModelNode), key=lambda each: isinstance(each.model, ForeignModel)):
         with blaming(node):

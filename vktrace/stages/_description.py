@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from vktrace import layers, nn, optim
-from vktrace.core.errors import ArgumentError, FileFormatError
+from vktrace.core.errors import ArgumentError, FileFormatError, GraphError
 from vktrace.layers._base import Function
 from vktrace.optim._base import recipe_of
 from vktrace.stages._concat import ConcatNode
 from vktrace.stages._data import FeatureSet, Sampler
 from vktrace.stages._foreign import ForeignModel
 from vktrace.stages._nodes import AppliedLoss, MergeNode, ModelNode
+from vktrace.stages._tables import Field
 from vktrace.stages._wiring import ROLES, Node, Reference
 
 _KNOWN: dict[str, Any] = {
@@ -92,7 +94,8 @@ def describe(node: Node) -> dict[str, Any]:
     entry: dict[str, Any] = {"id": node.id, "label": node.label, "type": kind.__name__}
     entry["inputs"] = [dataclasses.asdict(each) for each in node.inputs]
     if isinstance(node, FeatureSet):
-        entry["rows"] = node._on_file[0] if node._on_file else node.rows
+        entry["rows"] = node._figures()[0]
+        entry["fields"] = node._fields
         for role in ROLES:
             columns = getattr(node, role).items()
             entry[role] = {name: {"shape": x.shape[1:], "dtype": _dtype_name(x)} for name, x in columns}
@@ -117,7 +120,7 @@ def restore(entry: Mapping[str, Any], supplied: Any) -> Node:
     saved = {name: decode(x) for name, x in entry.get("settings", {}).items() if x != OPAQUE}
     node: Node
     if isinstance(supplied, kind):
-        node = supplied
+        node = _in_saved_order(supplied, entry) if isinstance(supplied, FeatureSet) else supplied
         # These may have changed since the node was constructed.
         changes = {name: saved[name] for name in ("frozen", "strategies") if name in saved}
     elif supplied is not None and (
@@ -127,6 +130,21 @@ def restore(entry: Mapping[str, Any], supplied: Any) -> Node:
     else:
         node, changes = _construct(kind, label, inputs, entry, saved, supplied), {}
     return node._changed(id=entry["id"], label=label, inputs=inputs, **changes)
+
+
+def _fields(entry: Mapping[str, Any]) -> dict[str, tuple[Field, ...]]:
+    return {name: tuple(Field(*x) for x in fields) for name, fields in entry.get("fields", {}).items()}
+
+
+def _in_saved_order(data: FeatureSet, entry: Mapping[str, Any]) -> FeatureSet:
+    """Weights know columns only by their positions, so those must be as they were."""
+    for name, fields in _fields(entry).items():
+        saved = [each.name for each in fields]
+        if (given := data.column_names.get(name, saved)) != saved:
+            raise GraphError(f"The frame {name!r} of {data} had the columns {saved}, but now has {given}.")
+    if data.features.keys() != entry["features"].keys():
+        return data
+    return data._changed(features=MappingProxyType({name: data.features[name] for name in entry["features"]}))
 
 
 def _construct(
@@ -141,7 +159,7 @@ def _construct(
         empty = (
             {n: np.empty((0, *x["shape"]), x["dtype"]) for n, x in entry[role].items()} for role in ROLES
         )
-        return FeatureSet(label, *empty)
+        return FeatureSet(label, *empty)._changed(_fields=_fields(entry))
     if kind is Sampler:
         return Sampler(label, inputs, **saved)
     if kind is ConcatNode:

@@ -36,7 +36,8 @@ def _text(*lines: str) -> str:
 
 
 def _contents(node: FeatureSet, columns: bool, shapes: bool, splits: bool, overlaps: bool) -> Iterator[str]:
-    yield f"rows: {node.rows:,}"
+    count, parts = node._figures()
+    yield f"rows: {count:,}"
     for role in ROLES if columns or shapes else ():
         listed = [
             f"{name} {list(x.shape[1:])}" if shapes and x.ndim > 1 else name
@@ -45,7 +46,7 @@ def _contents(node: FeatureSet, columns: bool, shapes: bool, splits: bool, overl
         if listed:
             yield f"{role}: {', '.join(listed)}"
     if splits:
-        yield from (f"{name}: {len(rows):,}" for name, rows in node.splits.items())
+        yield from (f"{name}: {len(rows):,}" for name, rows in parts.items())
     if overlaps:
         shared = [f"{a} and {b} share {count:,}" for (a, b), count in node.overlaps().items()]
         yield from shared or ["no splits overlap"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +15,18 @@ from vktrace.calls.jit import jit
 from vktrace.core import dtypes, tracer
 from vktrace.core.errors import ArgumentError, GraphError, ShapeError
 from vktrace.core.source import warn_user
-from vktrace.core.tensor import host_data, type_of
+from vktrace.core.tensor import host_data
 from vktrace.optim._base import Groups
 from vktrace.stages._data import Batch, FeatureSet, Output
+from vktrace.stages._estimator_inputs import host_input, reads_on_host
 from vktrace.stages._foreign import ForeignModel
-from vktrace.stages._inference import Shapes, per_sample, with_rows
-from vktrace.stages._nodes import AppliedLoss, ModelNode
+from vktrace.stages._inference import Shapes, infer, per_sample, with_rows
+from vktrace.stages._nodes import AppliedLoss, ModelNode, estimator_of
 from vktrace.stages._programs import GRAPH, Feed, Part
 from vktrace.stages._routing import Routes, blaming, pick, route, sole_target, target_column
+from vktrace.stages._tables import in_order, is_numeric, stacked
 from vktrace.stages._topology import Topology
+from vktrace.stages._values import as_numbers, device_type
 from vktrace.stages._weights import OptimizerState, Weights, by_path, fresh_weights, require_fit
 from vktrace.stages._wiring import Node
 
@@ -53,7 +57,30 @@ class Engine:
         self.weights: dict[str, Weights] = {}
         self.optimizer_states: dict[str, OptimizerState] = {}
         self.steps = 0
+        # The ids of the models that have learned from this graph's data.
+        self.trained: set[str] = set()
         self._parts: dict[tuple[Any, ...], Part] = {}
+
+    def fork(self) -> Engine:
+        """One that trains on by itself, with the same compiled steps. Foreign models stay shared."""
+        made = copy.copy(self)
+        made.weights, made.optimizer_states = dict(self.weights), dict(self.optimizer_states)
+        made.trained = set(self.trained)
+        return made
+
+    def reshaped(self, estimator: Node) -> Engine:
+        """The one for an estimator whose output has turned out to have another width."""
+        made = Engine(self.topology, infer(self.topology, self.optimizer), self.optimizer, self.seed)
+        misfits = [key for key, types in made.shapes.weights.items() if types != self.shapes.weights[key]]
+        if used := [self.topology[key].label for key in misfits if not self.weights[key].untouched]:
+            before, now = (per_sample(each.shapes.outputs[estimator.id]) for each in (self, made))
+            raise ShapeError(
+                f"On these rows {estimator} gives {now}, but {used} have weights for {before}.",
+                "fix its width, as OneHotEncoder's `categories` does, or freeze it once it is fitted.",
+            )
+        made.inherit(self, misfits, restart=False)
+        made.fill()
+        return made
 
     def inherit(self, old: Engine, fresh: Collection[str], restart: bool) -> None:
         """Take over all that belongs to the models which are still here, except those in `fresh`.
@@ -68,10 +95,25 @@ class Engine:
                 with blaming(node, f", which now gets {per_sample(self.shapes.inputs[node.id][0])}"):
                     hint = f"pass `reinitialize=[{node.label!r}]` to give it new ones."
                     require_fit(by_path(self.shapes.weights.get(node.id)), by_path(kept[:2]), hint)
+        self.trained = old.trained & self.weights.keys()
         gone = old.weights.keys() - self.weights.keys()
         for owner, state in old.optimizer_states.items():
             if owner in self.weights or (owner == GRAPH and not restart):
                 self.optimizer_states[owner] = state.without(gone)
+
+    def spare(self, old: Engine) -> None:
+        """Take over what a reset leaves as it is: frozen models, and those of other back ends."""
+        kept = [x for x in self.topology.of_type(ModelNode) if x.frozen or isinstance(x.model, ForeignModel)]
+        for node in kept:
+            with blaming(node):
+                require_fit(by_path(self.shapes.weights.get(node.id)), by_path(old.weights[node.id][:2]))
+            self.weights[node.id] = old.weights[node.id]
+        self.trained = old.trained & self.weights.keys()
+        if left := [node.label for node in kept if node.id in self.trained]:
+            warn_user(
+                f"The reset leaves {left} trained, as they are frozen or of another back end. They remember "
+                "the rows that they have seen. `cross_validate` starts every fold from the same state."
+            )
 
     def fill(self) -> None:
         """Make the parameters that are missing, and then the optimisers' states."""
@@ -81,7 +123,9 @@ class Engine:
                 if node.id not in self.weights:
                     x = self.shapes.inputs[node.id][0]
                     taken = {each.stream for each in self.weights.values()}
-                    self.weights[node.id] = fresh_weights(node, x, self.seed, self.steps, taken)
+                    self.weights[node.id] = fresh_weights(
+                        node, self.shapes.layers.get(node.id), x, self.seed, self.steps, taken
+                    )
             part = self.part(self.topology.of_type(AppliedLoss), training=True)
             if self.optimizer is not None or GRAPH not in part.owners:
                 self.states_for(part)
@@ -90,7 +134,13 @@ class Engine:
         key = (training, frozenset(node.id for node in ends))
         if key not in self._parts:
             self._parts[key] = Part(
-                self.topology, ends, self.weights, optimizer=self.optimizer, seed=self.seed, training=training
+                self.topology,
+                ends,
+                self.weights,
+                self.shapes.layers,
+                optimizer=self.optimizer,
+                seed=self.seed,
+                training=training,
             )
         return self._parts[key]
 
@@ -108,7 +158,7 @@ class Engine:
                 f"{self.topology[part.owners[GRAPH][0]]} has a loss, but no optimiser.",
                 "give the node or the graph an optimiser, or freeze the node.",
             )
-        if not part.learners and all(node.frozen for node in part.foreign):
+        if not part.learners and not part.learning:
             raise GraphError("Nothing would be trained: no loss reaches an unfrozen node that has weights.")
         if complete and (idle := [node.label for node in part.learnable if node not in part.learners]):
             warn_user(
@@ -117,10 +167,12 @@ class Engine:
             )
 
     def forward(self, part: Part, batch: Batches) -> dict[str, Output]:
-        feed, routes = self.feed(part, batch)
-        values = part.values(feed)
+        feed, routes, on_host = self.feed(part, batch)
+        values = {**on_host, **part.values(feed)}
         return {
-            node.label: routes[node.id]._replace(value=values.get(node.id, routes[node.id].value))
+            node.label: routes[node.id]._replace(value=values[node.id])
+            if routes[node.id].value is None
+            else routes[node.id]
             for node in part.nodes
         }
 
@@ -130,7 +182,7 @@ class Engine:
     def train(self, part: Part, batch: Batches, share: float | None = None) -> Groups:
         """`share` is this rank's fraction of the rows, if the step is taken by all ranks together."""
         optimizer_states = self.states_for(part)
-        feed, _ = self.feed(part, batch, rank=0 if share is None else distributed.rank())
+        feed = self.feed(part, batch, rank=0 if share is None else distributed.rank())[0]
         if share is None:
             params, states, optimizer_states, report = part.step(feed, optimizer_states)
         else:
@@ -141,30 +193,70 @@ class Engine:
             self.weights[key] = Weights(params.get(key, kept.params), state, kept.stream)
         for owner, live in optimizer_states.items():
             self.optimizer_states[owner] = replace(self.optimizer_states[owner], live=live)
+        self.trained.update(key for key, state in states.items() if key in params or tree.leaves(state))
         self.steps += 1
         return report
 
     def feed(
         self, part: Part, batch: Batches, rank: int = 0, skipping: Node | None = None
-    ) -> tuple[Feed, Routes]:
-        """Gather a part's arguments. That runs its foreign models, and in training it trains them."""
-        batches = self._by_feature_set(part, batch)
+    ) -> tuple[Feed, Routes, dict[str, Any]]:
+        """Gather a part's arguments. That runs its foreign models, and in training it trains them.
+
+        The last result has the features and the foreign models' outputs as they are on the host.
+        """
+        batches = self.by_feature_set(part, batch)
         routes = route(part.nodes, batches)
-        columns = {loss.id: target_column(loss, routes) for loss in part.losses}
+        on_host = {key: self._features(key, batches[key], names) for key, names in part.features.items()}
         feed = Feed(
             Groups({node.id: self.weights[node.id].params for node in part.native}),
             Groups({node.id: self.weights[node.id].state for node in part.native}),
-            Groups({key: self._features(key, batches[key], names) for key, names in part.features.items()}),
-            Groups({key: column for key, column in columns.items() if column is not None}),
+            Groups(
+                {key: self._uploaded(part, key, x, batches[key].sample_ids) for key, x in on_host.items()}
+            ),
+            self._targets(part, routes),
             np.array([self.steps, rank], np.uint32),
         )
         for node in self._foreign_order(part):
             if node is skipping:
                 continue
-            x = np.asarray(lax.stop_gradient(part.input_of(node.inputs[0], feed)))
+            x, arriving = self.foreign_input(part, node, feed, on_host), routes[node.id]
             with blaming(node):
-                feed.given[node.id] = self._run_foreign(part, node, x, sole_target(routes[node.id]), feed)
-        return feed, routes
+                output = on_host[node.id] = self._run_foreign(part, node, x, sole_target(arriving), feed)
+                if (estimator := estimator_of(node)) is None:
+                    feed.given[node.id] = output
+                elif node.id in part.read_on_device or is_numeric(output):
+                    complete, names = node.id in part.read_strictly, estimator.output_names
+                    feed.given[node.id] = as_numbers(
+                        output, "its output", arriving.sample_ids, complete=complete, inner_names=names
+                    )
+        return feed, routes, on_host
+
+    def foreign_input(self, part: Part, node: Node, feed: Feed, on_host: Mapping[str, Any]) -> Any:
+        if reads_on_host(node, self.topology):
+            return host_input(node, self.topology, on_host)
+        return tree.map(lambda x: np.asarray(lax.stop_gradient(x)), part.input_of(node.inputs[0], feed))
+
+    def _uploaded(self, part: Part, key: str, columns: Mapping[str, Any], sample_ids: Any) -> dict[str, Any]:
+        source, found = self.topology.require(key, FeatureSet), {}
+        with blaming(source):
+            for name in sorted(part.uploaded[key]):
+                found[name] = as_numbers(
+                    columns[name],
+                    f"the feature {name!r}",
+                    sample_ids,
+                    complete=name in part.complete.get(key, ()),
+                    inner_names=functools.partial(_inner_names, source, name),
+                )
+        return found
+
+    def _targets(self, part: Part, routes: Routes) -> Groups:
+        found = Groups()
+        for loss in part.losses:
+            if (named := target_column(loss, routes)) is not None:
+                with blaming(loss):
+                    ids = routes[loss.id].sample_ids
+                    found[loss.id] = as_numbers(named[1], f"the target {named[0]!r}", ids, complete=True)
+        return found
 
     def _foreign_order(self, part: Part) -> list[ModelNode]:
         """A model's losses may compare it with another foreign model, which must then run first."""
@@ -174,7 +266,7 @@ class Engine:
             if node in waiting:
                 raise GraphError(f"The losses of {node} need the output of a model that waits for it.")
             if node.id not in ordered:
-                losses = part.losses_on(node) if part.training and not node.frozen else []
+                losses = part.losses_on(node) if part.training and node in part.learning else []
                 for other in self.topology.with_ancestors([node, *losses]):
                     if other is not node and isinstance(other, ModelNode) and other in part.foreign:
                         visit(other, (*waiting, node))
@@ -184,25 +276,24 @@ class Engine:
             visit(node, ())
         return list(ordered.values())
 
-    def _run_foreign(self, part: Part, node: ModelNode, x: np.ndarray, target: Any, feed: Feed) -> np.ndarray:
+    def _run_foreign(self, part: Part, node: ModelNode, x: Any, target: Any, feed: Feed) -> Any:
         model = node.model
         assert isinstance(model, ForeignModel)
-        if part.training and not node.frozen and not model.needs_all_rows:
+        if part.training and node in part.learning and not model.needs_all_rows:
             gradient = functools.partial(_loss_gradient, part, node, feed) if part.losses_on(node) else None
             output = model.train(x, target, gradient, self.seed_for(node))
+            if gradient is not None or model.optimizer is None:
+                self.trained.add(node.id)
         else:
             output = model.predict(x)
-        declared = with_rows(self.shapes.outputs[node.id], len(x))
-        # Estimators differ on whether one target gives [n] or [n, 1].
-        if np.shape(output) != declared.shape and (*np.shape(output), 1) != declared.shape:
-            raise ShapeError(f"It gave the shape {np.shape(output)}, but was expected to give {declared}.")
-        return host_data(np.reshape(output, declared.shape), declared)
+        declared = with_rows(self.shapes.outputs[node.id], len(tree.leaves(x)[0]))
+        return tree.map(_as_declared, declared, output)
 
     def seed_for(self, node: ModelNode) -> int:
         entropy = [self.seed, self.weights[node.id].stream, self.steps]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def _by_feature_set(self, part: Part, batch: Batches) -> dict[str, Batch]:
+    def by_feature_set(self, part: Part, batch: Batches) -> dict[str, Batch]:
         if isinstance(batch, Batch) and len(part.features) == 1:
             batches = dict.fromkeys(part.features, batch)
         elif isinstance(batch, Mapping) and all(isinstance(each, Batch) for each in batch.values()):
@@ -223,13 +314,41 @@ class Engine:
     def _features(self, key: str, batch: Batch, names: Collection[str]) -> dict[str, Any]:
         source = self.topology.require(key, FeatureSet)
         with blaming(source):
-            columns = pick(batch.features, sorted(names), "batch's features")
+            given = dict(batch.features)
+            for name in source._fields.keys() & names:
+                fields = source._fields[name]
+                if name in given and name in batch._fields:
+                    given[name] = in_order(name, given[name], batch._fields[name], fields)
+                elif name not in given and all(each.name in given for each in fields):
+                    # New rows came as one frame, of which this feature is a part.
+                    given[name] = stacked([given[each.name] for each in fields])
+            columns = pick(given, sorted(names), "batch's features")
             for name, column in columns.items():
                 if column.shape[1:] != source.features[name].shape[1:]:
-                    expected, found = (per_sample(type_of(x)) for x in (source.features[name], column))
+                    expected, found = (per_sample(device_type(x)) for x in (source.features[name], column))
                     raise ShapeError(f"The column {name!r} is {expected}, but the batch has {found}.")
         return columns
 
 
-def _loss_gradient(part: Part, node: Node, feed: Feed, output: np.ndarray) -> np.ndarray:
-    return np.asarray(part.output_gradient(node.id, output, feed))
+def _inner_names(source: FeatureSet, feature: str) -> list[str]:
+    return source.column_names.get(feature, [])
+
+
+def has_shape(output: Any, declared: Any) -> bool:
+    # Estimators differ on whether one target gives [n] or [n, 1].
+    return declared.shape in (np.shape(output), (*np.shape(output), 1))
+
+
+def _as_declared(declared: Any, output: Any) -> np.ndarray:
+    if not has_shape(output, declared):
+        raise ShapeError(f"It gave the shape {np.shape(output)}, but was expected to give {declared}.")
+    output = np.reshape(output, declared.shape)
+    if not is_numeric(output):
+        return output
+    # Rows with gaps or fractions may follow the whole numbers that the type was found from.
+    truncates = output.dtype.kind == "f" and declared.dtype.kind in "biu"
+    return host_data(output, device_type(output) if truncates else declared)
+
+
+def _loss_gradient(part: Part, node: Node, feed: Feed, output: Any) -> Any:
+    return tree.map(np.asarray, part.output_gradient(node.id, output, feed))

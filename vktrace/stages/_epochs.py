@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,10 +13,11 @@ from vktrace import distributed, tree
 from vktrace.core.errors import GraphError, UnsupportedError
 from vktrace.distributed._world import world
 from vktrace.stages._data import Batch, FeatureSet, Sampler
-from vktrace.stages._engine import Engine
+from vktrace.stages._engine import Engine, has_shape
 from vktrace.stages._foreign import ForeignModel
-from vktrace.stages._inference import sampled_sets
-from vktrace.stages._nodes import TOTAL, ModelNode
+from vktrace.stages._inference import sampled_sets, with_rows
+from vktrace.stages._joining import batches_of, require_same_samples, require_same_splits
+from vktrace.stages._nodes import TOTAL, ModelNode, estimator_of
 from vktrace.stages._programs import Part
 from vktrace.stages._routing import blaming, sole_target
 from vktrace.stages._topology import Topology
@@ -86,18 +87,24 @@ class Source:
         self.sampler: Sampler = sampler if is_visitor else topology.require(sampler, Sampler)  # type: ignore[assignment]
         own = sampled_sets(topology, self.sampler)
         views = {topology[x].id: x for x in ([data] if isinstance(data, FeatureSet) else data or ())}
+        given = list(views.values())
         self.sets = {each.label: views.pop(each.id, each) for each in own}
         if views:
             raise GraphError(f"{self.sampler} does not draw from {list(views.values())}.")
-        if len({each.rows for each in self.sets.values()}) != 1:
-            rows = {label: each.rows for label, each in self.sets.items()}
-            raise GraphError(
-                f"{self.sampler} needs feature sets with equally many rows, but they have {rows}."
-            )
-        self.first = next(iter(self.sets.values()))
+        # A fold of one feature set decides for all of them.
+        deciding = given or own
+        with blaming(self.sampler):
+            require_same_samples(list(self.sets.values()))
+            require_same_splits(deciding)
+        self.first = next((each for each in deciding if self.sampler.split in each.splits), None) or next(
+            iter(self.sets.values())
+        )
+
+    def rows(self) -> np.ndarray:
+        return self.first.indices(self.sampler.split)
 
     def batch(self, rows: np.ndarray) -> dict[str, Batch]:
-        return {label: each.batch(rows) for label, each in self.sets.items()}
+        return dict(zip(self.sets, batches_of(list(self.sets.values()), rows), strict=True))
 
     def draw(self, epoch: int, ranks: int = 1) -> list[np.ndarray]:
         return self.sampler.draw(self.first, epoch, ranks)
@@ -162,7 +169,7 @@ def synchronise(engine: Engine, part: Part) -> None:
     """Give every rank the weights and the optimiser states of rank 0."""
     if (job := world()) is None:
         return
-    if learning := [node.label for node in part.foreign if not node.frozen]:
+    if learning := [node.label for node in part.foreign if node in part.learning or _awaits_fit(part, node)]:
         raise UnsupportedError(
             f"Models of other back ends cannot train under MPI: {learning}.", "freeze them."
         )
@@ -177,31 +184,56 @@ def synchronise(engine: Engine, part: Part) -> None:
         engine.optimizer_states[owner] = replace(engine.optimizer_states[owner], live=live)
 
 
-def _unfrozen_foreign(part: Part) -> Iterator[tuple[ModelNode, ForeignModel]]:
+def _awaits_fit(part: Part, node: ModelNode) -> bool:
+    """A transformer under a graph optimiser is fitted once, if it was not when it came."""
+    estimator = estimator_of(node)
+    return (
+        part.optimizer is not None and not node.frozen and estimator is not None and not estimator.is_fitted()
+    )
+
+
+def _needs_all_rows(node: ModelNode) -> bool:
+    return isinstance(node.model, ForeignModel) and node.model.needs_all_rows
+
+
+def fit_whole_split_models(engine: Engine, part: Part, source: Source, again: bool) -> Engine:
+    """Fit the models that cannot learn from batches. `again` spares those whose inputs cannot change.
+
+    The result is another engine if a width has turned out otherwise than `build` foresaw.
+    """
     for node in part.foreign:
-        if isinstance(node.model, ForeignModel) and not node.frozen:
-            yield node, node.model
-
-
-def fit_whole_split_models(engine: Engine, part: Part, source: Source, again: bool) -> None:
-    """Fit the models that cannot learn from batches. `again` spares those whose inputs cannot change."""
-    rows, size = source.first.indices(source.sampler.split), source.sampler.batch_size
-    chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
-    for node, model in _unfrozen_foreign(part):
-        if not model.needs_all_rows:
+        if not (node in part.learning and _needs_all_rows(node)) and not _awaits_fit(part, node):
             continue
         reader = engine.part([node], training=False)
-        learning = [other for other, each in _unfrozen_foreign(reader) if not each.needs_all_rows]
+        learning = [other for other in reader.learning if not _needs_all_rows(other)]
         if again and not learning and not reader.learnable:
             continue
         if learning and not engine.steps:
             # An estimator upstream can give no output until it has seen a batch.
-            engine.feed(engine.part(learning, training=True), source.batch(chunks[0]))
-        inputs, targets = [], []
-        for chunk in chunks:
-            feed, routes = engine.feed(reader, source.batch(chunk), skipping=node)
-            inputs.append(np.asarray(reader.input_of(node.inputs[0], feed)))
-            targets.append(sole_target(routes[node.id]))
-        target = None if targets[0] is None else np.concatenate(targets)
+            first = source.rows()[: source.sampler.batch_size]
+            engine.feed(engine.part(learning, training=True), source.batch(first))
+        x, target = _whole_input(engine, reader, node, source)
+        engine.trained.add(node.id)
         with blaming(node):
-            model.train(np.concatenate(inputs), target, None, engine.seed_for(node))
+            if (estimator := estimator_of(node)) is None:
+                assert isinstance(node.model, ForeignModel)
+                node.model.train(x, target, None, engine.seed_for(node))
+                continue
+            output = estimator.fit(x, target)
+        if estimator.output_shape is None and not has_shape(
+            output, with_rows(engine.shapes.outputs[node.id], len(output))
+        ):
+            engine = engine.reshaped(node)
+    return engine
+
+
+def _whole_input(engine: Engine, reader: Part, node: ModelNode, source: Source) -> tuple[Any, Any]:
+    rows, inputs, targets = source.rows(), [], []
+    is_direct = estimator_of(node) is not None and isinstance(engine.topology[node.inputs[0]], FeatureSet)
+    size = len(rows) if is_direct else source.sampler.batch_size
+    for start in range(0, len(rows), size):
+        feed, routes, on_host = engine.feed(reader, source.batch(rows[start : start + size]), skipping=node)
+        inputs.append(engine.foreign_input(reader, node, feed, on_host))
+        targets.append(sole_target(routes[node.id]))
+    x = inputs[0] if is_direct else tree.map(lambda *xs: np.concatenate(xs), *inputs)
+    return x, None if targets[0] is None else np.concatenate(targets)

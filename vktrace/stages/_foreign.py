@@ -1,9 +1,10 @@
 """The protocol through which a node holds a model of another library."""
 
+import contextlib
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ class ForeignModel(ABC):
     """A model that runs and trains itself. NumPy arrays cross the boundary, and gradients do not.
 
     `target` is the one target column that travels with the input, or None if there is not exactly one.
+    Where the graph passes a dict of arrays, that takes an array's place, as an input or as an output.
     """
 
     # The library's name, for messages and diagrams.
@@ -26,6 +28,8 @@ class ForeignModel(ABC):
     optimizer: Any = None
     # It learns from a whole split at once: `fit` calls `train` with all rows, and steps leave it alone.
     needs_all_rows = False
+    # The graph refuses to give it NaN, and names the column and the row.
+    refuses_missing = False
 
     @abstractmethod
     def output_type(self, x: ArrayType, target: np.ndarray | None) -> ArrayType:
@@ -48,6 +52,15 @@ class ForeignModel(ABC):
     @abstractmethod
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Undo `get_state`, on a model that was constructed in the same way."""
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """A block whose learning is undone at its end. `cross_validate` runs each fold in one."""
+        before = {name: np.array(x) for name, x in self.get_state().items()}
+        try:
+            yield
+        finally:
+            self.set_state(before)
 
 
 def is_instance(x: Any, module: str, name: str) -> bool:

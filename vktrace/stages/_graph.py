@@ -15,17 +15,18 @@ from vktrace.core.types import ArrayType
 from vktrace.io._files import FilePath
 from vktrace.layers import Layer
 from vktrace.optim._base import is_optimizer
-from vktrace.stages import _checkpoint, _diagram, _epochs, _surgery
+from vktrace.stages import _checkpoint, _diagram, _epochs, _prediction, _surgery
 from vktrace.stages._data import FeatureSet, Output, Sampler, require_natural
 from vktrace.stages._engine import Batches, Engine
 from vktrace.stages._epochs import Progress, Source
-from vktrace.stages._inference import infer
+from vktrace.stages._inference import infer, sampled_sets
+from vktrace.stages._joining import require_same_samples, require_same_splits
 from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._programs import Part
 from vktrace.stages._routing import blaming
 from vktrace.stages._topology import Topology
 from vktrace.stages._weights import Weights, by_path, require_fit, strongly_typed
-from vktrace.stages._wiring import Link, Node, as_references, check_label
+from vktrace.stages._wiring import Link, Node, as_reference, as_references, check_label
 
 Links: TypeAlias = "Link | Iterable[Link] | None"
 Views = FeatureSet | Iterable[FeatureSet] | None
@@ -45,6 +46,14 @@ def _check_validation_names(part: Part) -> None:
     names = [*(loss.label for loss in part.losses), TOTAL]
     if clashes := [f"val_{name}" for name in names if f"val_{name}" in names]:
         raise GraphError(f"Validation would overwrite the losses {clashes} in the history.", "rename them.")
+
+
+def _check_samplers(topology: Topology) -> None:
+    for sampler in topology.of_type(Sampler):
+        sets = [each for each in sampled_sets(topology, sampler) if each.rows]
+        with blaming(sampler):
+            require_same_samples(sets)
+            require_same_splits(sets)
 
 
 def _refuse_tracing(action: str) -> None:
@@ -107,23 +116,27 @@ class ModelGraph:
     def build(self, *, reset: bool = False) -> Self:
         """Check the graph and infer all shapes, then make parameters, then optimiser states.
 
-        A second call keeps them, unless `reset` starts over. Models of other back ends are never reset.
+        A second call keeps them, unless `reset` starts over. That spares frozen models and those of other
+        back ends, with a warning if this graph has trained them. An imported model gets its own weights.
         """
         if self._engine is None or reset:
+            _check_samplers(self._topology)
             engine = Engine(
                 self._topology, infer(self._topology, self._optimizer), self._optimizer, self._seed
             )
+            if self._engine is not None:
+                engine.spare(self._engine)
             engine.fill()
             self._engine, self._progress = engine, Progress()
         return self
 
-    def output_type(self, node: Link) -> ArrayType:
+    def output_type(self, node: Link) -> Any:
         """The shape and dtype of a model's or a merge's output for one sample. It makes no weights."""
         found = self[node]
         if not isinstance(found, ModelNode | MergeNode):
             raise GraphError(f"{found} is neither a model nor a merge.")
         output = infer(self._topology, self._optimizer).outputs[found.id]
-        return ArrayType(output.shape[1:], output.dtype)
+        return tree.map(lambda x: ArrayType(x.shape[1:], x.dtype), output)
 
     def weights(self, node: Link) -> tuple[Any, Any]:
         """A model's `(params, state)`, as its layer's `apply` takes them."""
@@ -142,6 +155,7 @@ class ModelGraph:
         leaves = strongly_typed(device_put(tree.leaves(given)))
         params, state = tree.unflatten(tree.structure(old[:2]), leaves)
         engine.weights[found.id] = Weights(params, state, old.stream)
+        engine.trained.discard(found.id)
 
     # Running and training
 
@@ -164,6 +178,17 @@ class ModelGraph:
         if samplers := [node for node in ends if isinstance(node, Sampler)]:
             raise GraphError(f"{samplers[0]} has no output.", "use `graph.batches(sampler)`.")
         return self._built().forward(self._built().part(ends, training=False), batch)
+
+    def predict(self, node: Link, rows: Any = None, *, batch_size: int = 256, data: Views = None) -> Any:
+        """A model's or a merge's outputs in evaluation mode, in the order of the rows, as NumPy arrays.
+
+        `rows` is a split's name, None for all rows, or new rows: a frame, a dict of columns, a `Batch`, or
+        a dict of batches by feature set. `data` stands in for the graph's feature sets, as in `fit`.
+        """
+        require_natural("batch_size", batch_size, 1)
+        if not isinstance(found := self[node], ModelNode | MergeNode):
+            raise GraphError(f"{found} is neither a model nor a merge.")
+        return _prediction.predict(self._built(), as_reference(node).to(found), rows, batch_size, data)
 
     def train_step(self, batch: Batches, losses: Links = None) -> dict[str, Any]:
         """One update, on all losses or on these. Returns each by label, and their weighted "total".
@@ -225,11 +250,12 @@ class ModelGraph:
                     _check_validation_names(part)
                 if engine is not prepared:
                     _epochs.synchronise(engine, part)
-                    _epochs.fit_whole_split_models(engine, part, source, again=False)
-                    prepared = engine
+                    engine = _epochs.fit_whole_split_models(engine, part, source, again=False)
+                    self._engine = prepared = engine
+                    part = engine.part(part.ends, training=True)
                 record = {"epoch": epoch, **_epochs.train_epoch(engine, part, source, self._progress, bar)}
                 self.history.append(record)
-                _epochs.fit_whole_split_models(engine, part, source, again=True)
+                self._engine = _epochs.fit_whole_split_models(engine, part, source, again=True)
                 if validation is not None:
                     scores = self.evaluate(validation, losses, data=data)
                     record.update({f"val_{name}": value for name, value in scores.items()})
@@ -335,6 +361,12 @@ class ModelGraph:
         self.build()
         assert self._engine is not None
         return self._engine
+
+    def _fork(self) -> ModelGraph:
+        """A graph that goes on from this state, with a history of its own. Foreign models stay shared."""
+        made = object.__new__(type(self))
+        vars(made).update(vars(self), _engine=self._built().fork(), _progress=Progress())
+        return made
 
     def _native(self, node: Link) -> ModelNode:
         found = self._topology.require(node, ModelNode)

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from vktrace import tree
 from vktrace.core.errors import GraphError, ShapeError, UnsupportedError
 from vktrace.core.tensor import type_of
-from vktrace.core.types import ArrayType
 from vktrace.stages._foreign import ForeignModel, LossGradient
 
 
-def _to_numpy(x: Any) -> np.ndarray:
-    if isinstance(x, list | tuple | dict):
-        raise ShapeError(f"A Keras stage must give one tensor, not a {type(x).__name__}.")
+def _to_numpy(x: Any) -> Any:
+    if isinstance(x, dict):
+        return {name: _to_numpy(each) for name, each in x.items()}
+    if isinstance(x, list | tuple):
+        raise ShapeError(f"A Keras stage must give one tensor or a dict, not a {type(x).__name__}.")
     return np.array(importlib.import_module("keras").ops.convert_to_numpy(x))
 
 
@@ -22,15 +24,16 @@ class KerasModel(ForeignModel):
     """A `keras.Model`, trained on the node's losses by this optimiser or the one it was compiled with."""
 
     backend = "Keras"
+    refuses_missing = True
 
     def __init__(self, model: Any, optimizer: Any = None) -> None:
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
 
-    def output_type(self, x: ArrayType, target: np.ndarray | None) -> ArrayType:
+    def output_type(self, x: Any, target: np.ndarray | None) -> Any:
         try:
             # This also builds a model that has not seen an input yet.
-            return type_of(self.predict(np.zeros(x.shape, x.dtype)))
+            return tree.map(type_of, self.predict(tree.map(lambda each: np.zeros(each.shape, each.dtype), x)))
         except ValueError as error:
             raise ShapeError(f"Keras says: {error}") from error
 
@@ -52,9 +55,12 @@ class KerasModel(ForeignModel):
             output = self.model(x, training=True)
             with tape.stop_recording():
                 result = _to_numpy(output)
-                cotangent = tensorflow.cast(gradient(result), output.dtype)
+                pairs = zip(tree.leaves(output), tree.leaves(gradient(result)), strict=True)
+                terms = [(y, tensorflow.cast(cotangent, y.dtype)) for y, cotangent in pairs]
             # Its gradient is that of the node's losses, plus that of the model's own regularisers.
-            surrogate = tensorflow.reduce_sum(output * cotangent) + sum(self.model.losses)
+            surrogate = sum(tensorflow.reduce_sum(y * cotangent) for y, cotangent in terms) + sum(
+                self.model.losses
+            )
         self.optimizer.apply(tape.gradient(surrogate, variables), variables)
         return result
 

@@ -36,8 +36,9 @@ def _adapted(model: Any, optimizer: Any) -> Layer | ForeignModel:
 class ModelNode(Node):
     """One stage: a model with exactly one input.
 
-    The model is a `vktrace.layers.Layer`, a plain function, a scikit-learn estimator, a PyTorch module,
-    a Keras model or any `ForeignModel`. The optimiser must be of the model's own back end.
+    The model is a `vktrace.layers.Layer`, a plain function, a model from `vktrace.onnx.load` or
+    `vktrace.torch.load`, a scikit-learn estimator, a PyTorch module, a Keras model or any `ForeignModel`.
+    The optimiser must be of the model's own back end. The input and the output may each be a dict of arrays.
     Leave `input` out of a node that surgery will wire.
     """
 
@@ -56,6 +57,10 @@ class ModelNode(Node):
         self.model = _adapted(model, optimizer)
         self.optimizer = optimizer
         self.frozen = bool(frozen)
+
+
+def estimator_of(node: Node) -> ScikitModel | None:
+    return node.model if isinstance(node, ModelNode) and isinstance(node.model, ScikitModel) else None
 
 
 class MergeNode(Node, ABC):

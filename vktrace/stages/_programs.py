@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import vktrace.numpy as jnp
 from vktrace import lax, random, tree
 from vktrace.calls.jit import jit
+from vktrace.core import dtypes
 from vktrace.layers import Layer
 from vktrace.ops.promotion import wide_float
 from vktrace.optim._base import Groups, apply_updates
+from vktrace.stages._estimator_inputs import reads_on_host
+from vktrace.stages._foreign import ForeignModel
 from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._routing import blaming, used_features, value_along, value_inputs
 from vktrace.stages._topology import Topology
@@ -43,18 +46,29 @@ class Part:
         topology: Topology,
         ends: Sequence[Node],
         weights: Mapping[str, Weights],
+        layers: Mapping[str, Layer],
         *,
         optimizer: Any,
         seed: int,
         training: bool,
     ) -> None:
         self.topology, self.optimizer, self.seed, self.training = topology, optimizer, seed, training
-        self.nodes = topology.with_ancestors(ends)
+        self.ends, self.nodes = ends, topology.with_ancestors(ends)
+        self.layers = layers
         self.features = used_features(topology, self.nodes)
+        # Those that read on the device, and among them those that must get no missing value.
+        readers = [node for node in self.nodes if not reads_on_host(node, topology)]
+        strict = self._refusing_missing()
+        self.uploaded, self.complete = used_features(topology, readers), used_features(topology, strict)
+        self.read_on_device, self.read_strictly = (
+            {each.id for node in nodes for each in value_inputs(node)} for nodes in (readers, strict)
+        )
         self.losses = [node for node in self.nodes if isinstance(node, AppliedLoss)]
         models = [node for node in self.nodes if isinstance(node, ModelNode)]
         self.native = [node for node in models if isinstance(node.model, Layer)]
         self.foreign = [node for node in models if not isinstance(node.model, Layer)]
+        # Under a graph optimiser, the only unfrozen ones are transformers, which stay as first fitted.
+        self.learning = [node for node in self.foreign if not node.frozen and optimizer is None]
         self.streams = {node.id: weights[node.id].stream for node in models}
         self.learnable = [n for n in self.native if not n.frozen and tree.leaves(weights[n.id].params)]
         reached = self._reached_by_losses()
@@ -77,6 +91,20 @@ class Part:
     def losses_on(self, node: Node) -> list[AppliedLoss]:
         return [loss for loss in self.losses if loss.weight and loss.inputs[0].id == node.id]
 
+    def _refusing_missing(self) -> list[Node]:
+        """The networks and the losses, and the merges that lead to them."""
+        found: list[Node] = []
+        for node in reversed(self.nodes):
+            if isinstance(node, MergeNode):
+                refuses = any(each.id == node.id for later in found for each in value_inputs(later))
+            elif isinstance(node, ModelNode):
+                refuses = not isinstance(node.model, ForeignModel) or node.model.refuses_missing
+            else:
+                refuses = isinstance(node, AppliedLoss)
+            if refuses:
+                found.append(node)
+        return found
+
     def _reached_by_losses(self) -> set[str | None]:
         if self.optimizer is None:
             return {node.id for node in self.native if self.losses_on(node)}
@@ -91,13 +119,13 @@ class Part:
         values, states = Groups(feed.given), Groups()
         key = random.fold_in(random.fold_in(random.key(self.seed), feed.counters[0]), feed.counters[1])
         for node in nodes:
-            if node.id in values:
+            if node.id in values or node in self.foreign:
                 continue
             with blaming(node):
                 inputs = [value_along(each, self.topology, values) for each in value_inputs(node)]
                 if self.training and self.optimizer is None:
                     own = 1 if isinstance(node, AppliedLoss) else 0
-                    inputs[own:] = map(lax.stop_gradient, inputs[own:])
+                    inputs[own:] = tree.map(lax.stop_gradient, inputs[own:])
                 if isinstance(node, AppliedLoss):
                     operands = inputs if len(inputs) == 2 else [*inputs, feed.targets[node.id]]
                     losses = jnp.asarray(node.loss(*operands))
@@ -105,9 +133,9 @@ class Part:
                 elif isinstance(node, MergeNode):
                     values[node.id] = node.merge(inputs)
                 else:
-                    assert isinstance(node, ModelNode) and isinstance(node.model, Layer)
+                    assert isinstance(node, ModelNode)
                     training = self.training and not node.frozen
-                    values[node.id], state = node.model.apply(
+                    values[node.id], state = self.layers[node.id].apply(
                         feed.params[node.id],
                         feed.states[node.id],
                         inputs[0],
@@ -143,7 +171,15 @@ class Part:
             values, _ = self._run(self.topology.with_ancestors(losses), feed._replace(given=given))
             return sum(loss.weight * values[loss.id] for loss in losses)
 
-        return grad(total)(output)
+        # A dict may also hold masks or labels, which get zeros.
+        leaves, structure = tree.flatten(output)
+        floating = {n: x for n, x in enumerate(leaves) if x.dtype in dtypes.INEXACT}
+
+        def rebuilt(own: Mapping[int, Any], others: Sequence[Any]) -> Any:
+            return tree.unflatten(structure, [own.get(n, x) for n, x in enumerate(others)])
+
+        gradients = grad(lambda own: total(rebuilt(own, leaves)))(floating)
+        return rebuilt(gradients, [jnp.zeros_like(x) for x in leaves])
 
     def _gradients(self, feed: Feed) -> tuple[Groups, Groups, Groups]:
         def total(learned: Groups) -> tuple[Any, tuple[Groups, Groups]]:

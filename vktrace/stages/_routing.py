@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import vktrace.numpy as jnp
 from vktrace.core.errors import GraphError, ShapeError, UsageError, suggestion
+from vktrace.core.tracer import Tracer
 from vktrace.stages._concat import side_by_side
 from vktrace.stages._data import Batch, Columns, FeatureSet, Output
 from vktrace.stages._nodes import AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._topology import Topology
-from vktrace.stages._wiring import Node, Reference, Selector
+from vktrace.stages._wiring import FeatureSelector, Node, Reference
 
 # Everything here is keyed by the id of a node.
 Routes = dict[str, Output]
@@ -26,8 +29,14 @@ def blaming(node: Node, context: str = "") -> Iterator[None]:
         raise
 
 
-def pick(columns: Columns, selector: Selector, role: str) -> dict[str, Any]:
-    names = list(columns) if selector is None else [selector] if isinstance(selector, str) else selector
+def _names(selector: FeatureSelector) -> list[str]:
+    if isinstance(selector, str):
+        return [selector]
+    return [each if isinstance(each, str) else each[1] for each in selector or ()]
+
+
+def pick(columns: Columns, selector: FeatureSelector, role: str) -> dict[str, Any]:
+    names = list(columns) if selector is None else _names(selector)
     for name in names:
         if name not in columns:
             raise GraphError(
@@ -36,7 +45,7 @@ def pick(columns: Columns, selector: Selector, role: str) -> dict[str, Any]:
     return {name: columns[name] for name in names}
 
 
-def feature_selector(reference: Reference, source: FeatureSet) -> str | Sequence[str]:
+def feature_selector(reference: Reference, source: FeatureSet) -> FeatureSelector:
     """The reference's choice of features, spelled out by the graph's columns and not by a batch's."""
     if reference.features is not None:
         return reference.features
@@ -44,15 +53,21 @@ def feature_selector(reference: Reference, source: FeatureSet) -> str | Sequence
 
 
 def value_along(reference: Reference, topology: Topology, values: Mapping[str, Any]) -> Any:
-    """The array that arrives through a reference."""
+    """The array, or the dict of them, that arrives through a reference."""
     source = topology[reference]
-    if not isinstance(source, FeatureSet):
-        if reference.features is not None:
-            raise GraphError(f"{source} gives one array, and has no features to select.")
-        return values[source.id]
-    selector = feature_selector(reference, source)
-    columns = pick(values[source.id], selector, "features")
-    return columns[selector] if isinstance(selector, str) else side_by_side(list(columns.values()), jnp)
+    value, selector = values[source.id], reference.features
+    if isinstance(source, FeatureSet):
+        selector = feature_selector(reference, source)
+    elif selector is None:
+        return value
+    elif not isinstance(value, dict):
+        raise GraphError(f"{source} gives one array, and has no features to select.")
+    columns = pick(value, selector, "features" if isinstance(source, FeatureSet) else "outputs")
+    if isinstance(selector, str):
+        return columns[selector]
+    if keyed := [each for each in selector or () if not isinstance(each, str)]:
+        return {key: columns[name] for key, name in keyed}
+    return side_by_side(list(columns.values()), jnp)
 
 
 def columns_along(reference: Reference, routes: Routes) -> Output:
@@ -74,8 +89,21 @@ def route(nodes: Sequence[Node], batches: Mapping[str, Batch]) -> Routes:
                 arriving = [columns_along(each, routes) for each in node.inputs]
                 if len(counts := {len(each.sample_ids) for each in arriving}) > 1:
                     raise ShapeError(f"Its inputs have different numbers of rows: {sorted(counts)}.")
+                _require_same_ids(node, arriving)
                 routes[node.id] = _merged(node, arriving) if isinstance(node, MergeNode) else arriving[0]
     return routes
+
+
+def _require_same_ids(node: Node, arriving: Sequence[Output]) -> None:
+    first = arriving[0].sample_ids
+    for reference, ids in zip(node.inputs, (each.sample_ids for each in arriving), strict=True):
+        if ids is first or isinstance(ids, Tracer) or isinstance(first, Tracer):
+            continue
+        if not np.array_equal(np.asarray(first, object), np.asarray(ids, object)):
+            raise GraphError(
+                f"The sample ids from {node.inputs[0].label!r} and {reference.label!r} disagree.",
+                "if these rows do belong together, give both batches the same `sample_ids`.",
+            )
 
 
 def _merged(node: MergeNode, arriving: Sequence[Output]) -> Output:
@@ -91,8 +119,8 @@ def computed_target(loss: AppliedLoss) -> Reference | None:
     return None
 
 
-def target_column(loss: AppliedLoss, routes: Routes) -> Any:
-    """The target column that a loss compares with, or None if its target is computed."""
+def target_column(loss: AppliedLoss, routes: Routes) -> tuple[str, Any] | None:
+    """The name and the values of the column that a loss compares with, or None if its target is computed."""
     if computed_target(loss) is not None:
         return None
     with blaming(loss):
@@ -100,7 +128,7 @@ def target_column(loss: AppliedLoss, routes: Routes) -> Any:
         if len(columns) != 1:
             hint = "name one with `target=`." if columns else None
             raise GraphError(f"It needs one target column, but {list(columns) or 'none'} arrive.", hint)
-    return next(iter(columns.values()))
+    return next(iter(columns.items()))
 
 
 def value_inputs(node: Node) -> Sequence[Reference]:
@@ -113,11 +141,10 @@ def sole_target(output: Output) -> Any:
 
 
 def used_features(topology: Topology, nodes: Sequence[Node]) -> dict[str, set[str]]:
-    """For each feature set among the nodes, the columns that the others read. Only those are uploaded."""
+    """For each feature set that the nodes read or include, the columns that they read."""
     used: dict[str, set[str]] = {node.id: set() for node in nodes if isinstance(node, FeatureSet)}
     for node in nodes:
         for each in value_inputs(node):
             if isinstance(source := topology[each], FeatureSet):
-                selector = feature_selector(each, source)
-                used[source.id].update([selector] if isinstance(selector, str) else selector)
+                used.setdefault(source.id, set()).update(_names(feature_selector(each, source)))
     return used

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vktrace import tree
 from vktrace.core import dtypes
 from vktrace.core.errors import GraphError, ShapeError
 from vktrace.core.tensor import type_of
-from vktrace.core.types import ArrayType
 from vktrace.stages._foreign import ForeignModel, LossGradient, json_as_array, json_from_array
 
 
@@ -18,9 +18,11 @@ def _torch() -> Any:
     return importlib.import_module("torch")
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
+def _to_numpy(tensor: Any) -> Any:
+    if isinstance(tensor, Mapping):
+        return {name: _to_numpy(each) for name, each in tensor.items()}
     if not isinstance(tensor, _torch().Tensor):
-        raise ShapeError(f"A PyTorch stage must give one tensor, not a {type(tensor).__name__}.")
+        raise ShapeError(f"A PyTorch stage must give one tensor or a dict, not a {type(tensor).__name__}.")
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype == _torch().bfloat16 else tensor).numpy().copy()
 
@@ -29,19 +31,22 @@ class TorchModel(ForeignModel):
     """A `torch.nn.Module`, which its `torch.optim` optimiser trains on the node's losses."""
 
     backend = "PyTorch"
+    refuses_missing = True
 
     def __init__(self, module: Any, optimizer: Any = None) -> None:
         self.module, self.optimizer = module, optimizer
 
-    def output_type(self, x: ArrayType, target: np.ndarray | None) -> ArrayType:
+    def output_type(self, x: Any, target: np.ndarray | None) -> Any:
+        if self.optimizer is not None and not any(True for _ in self.module.parameters()):
+            raise GraphError("It has an optimiser, but no weights to train.")
         try:
-            return type_of(self.predict(np.zeros(x.shape, x.dtype)))
+            return tree.map(type_of, self.predict(tree.map(lambda each: np.zeros(each.shape, each.dtype), x)))
         except RuntimeError as error:
             raise ShapeError(f"PyTorch says: {error}") from error
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         with self._mode(training=False), _torch().no_grad():
-            return _to_numpy(self.module(self._to_torch(x)))
+            return _to_numpy(self._call(x))
 
     def train(
         self, x: np.ndarray, target: np.ndarray | None, gradient: LossGradient | None, seed: int
@@ -50,14 +55,19 @@ class TorchModel(ForeignModel):
             return self.predict(x)
         if self.optimizer is None:
             raise GraphError("It has a loss but no optimiser.", "give it a `torch.optim` one, or freeze it.")
-        torch, given = _torch(), self._to_torch(x)
+        torch = _torch()
         # Dropout then depends on the step alone, as resuming needs, and the user's generator is left alone.
         with self._mode(training=True), torch.enable_grad(), torch.random.fork_rng():
             torch.manual_seed(seed)
             self.optimizer.zero_grad()
-            output = self.module(given)
+            output = self._call(x)
             result = _to_numpy(output)
-            output.backward(torch.from_numpy(np.array(gradient(result))).to(output))
+            outputs = tree.leaves(dict(output) if isinstance(output, Mapping) else output)
+            pairs = [
+                x for x in zip(outputs, tree.leaves(gradient(result)), strict=True) if x[0].requires_grad
+            ]
+            cotangents = [torch.from_numpy(np.array(cotangent)).to(y) for y, cotangent in pairs]
+            torch.autograd.backward([y for y, _ in pairs], cotangents)
             self.optimizer.step()
         return result
 
@@ -91,6 +101,11 @@ class TorchModel(ForeignModel):
                 number, name = path.split("/", 1)
                 entries.setdefault(int(number), {})[name] = tensor
             self.optimizer.load_state_dict({"state": entries, "param_groups": settings["groups"]})
+
+    def _call(self, x: Any) -> Any:
+        if isinstance(x, dict):
+            return self.module(**{name: self._to_torch(each) for name, each in x.items()})
+        return self.module(self._to_torch(x))
 
     def _to_torch(self, x: np.ndarray) -> Any:
         torch, weight = _torch(), next(self.module.parameters(), None)

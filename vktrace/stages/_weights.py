@@ -13,7 +13,7 @@ from vktrace.core.errors import ShapeError
 from vktrace.core.key_dtype import KEY
 from vktrace.core.tensor import type_of
 from vktrace.core.types import ArrayType
-from vktrace.layers import Layer
+from vktrace.layers import Imported, Layer
 from vktrace.optim._base import Groups
 from vktrace.stages._nodes import ModelNode
 from vktrace.tree_util import keystr
@@ -29,6 +29,8 @@ class Weights(NamedTuple):
     state: Tree
     # Names the node's random numbers. It comes from the first label, and outlives a renaming.
     stream: int
+    # They are as `init` made them, so nothing is lost if they are made again.
+    untouched: bool = False
 
 
 def stream_of(node: ModelNode, taken: Collection[int]) -> int:
@@ -39,13 +41,18 @@ def stream_of(node: ModelNode, taken: Collection[int]) -> int:
     return stream
 
 
-def fresh_weights(node: ModelNode, x: ArrayType, seed: int, step: int, taken: Collection[int]) -> Weights:
-    model, stream = node.model, stream_of(node, taken)
+def fresh_weights(
+    node: ModelNode, model: Any, x: Any, seed: int, step: int, taken: Collection[int]
+) -> Weights:
+    """`model` is the node's, with every width filled in."""
+    stream = stream_of(node, taken)
     if not isinstance(model, Layer):
         return Weights((), (), stream)
     key = random.fold_in(random.fold_in(random.key(seed), stream), step)
-    params, state = strongly_typed(jit(lambda key: model.init(key, x))(key))
-    return Weights(params, state, stream)
+    # An imported model's weights are on the device already, and a program would only copy them.
+    made = model.init(key, x) if isinstance(model, Imported) else jit(lambda key: model.init(key, x))(key)
+    params, state = strongly_typed(made)
+    return Weights(params, state, stream, untouched=True)
 
 
 def strongly_typed(x: Tree) -> Tree:

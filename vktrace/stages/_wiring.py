@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -12,6 +12,8 @@ from vktrace.core.errors import ArgumentError, GraphError
 
 # One column by name, several, or None for all.
 Selector: TypeAlias = str | Sequence[str] | None
+# Features may also arrive as a dict, with these keys for these columns. A reference holds that as pairs.
+FeatureSelector: TypeAlias = Selector | Mapping[str, str] | Sequence[tuple[str, str]]
 Link: TypeAlias = "Node | Reference | str"
 ROLES = ("features", "targets", "tags")
 
@@ -20,12 +22,13 @@ ROLES = ("features", "targets", "tags")
 class Reference:
     """Points at a node, by id if the graph has that id and otherwise by label, and selects its columns.
 
-    One feature column arrives as it is. A list of them arrives side by side on the last axis.
+    One feature column arrives as it is. A list of them arrives side by side on the last axis, and a dict
+    from keys to columns arrives as a dict. The entries of a node's dict output are selected in the same way.
     """
 
     label: str | None = None
     id: str | None = None
-    features: Selector = None
+    features: FeatureSelector = None
     targets: Selector = None
     tags: Selector = None
 
@@ -35,14 +38,20 @@ class Reference:
             raise ArgumentError("A reference needs a label or an id, as a string.", "or use `node.select()`.")
         for role in ROLES:
             selector = getattr(self, role)
-            if selector is not None and not isinstance(selector, str):
-                names = tuple(selector) if isinstance(selector, Iterable) else (selector,)
-                if not all(isinstance(name, str) for name in names):
-                    raise ArgumentError(f"Columns are selected by name, but {role}={selector!r}.")
-                object.__setattr__(self, role, names)
+            if selector is None or isinstance(selector, str):
+                continue
+            selector = selector.items() if isinstance(selector, Mapping) else selector
+            chosen = tuple(selector) if isinstance(selector, Iterable) else (selector,)
+            names = chosen
+            if role == "features" and all(isinstance(x, list | tuple) and len(x) == 2 for x in chosen):
+                chosen = tuple(map(tuple, chosen))
+                names = sum(chosen, ())
+            if not all(isinstance(name, str) for name in names):
+                raise ArgumentError(f"Columns are selected by name, but {role}={selector!r}.")
+            object.__setattr__(self, role, chosen)
 
     @property
-    def selectors(self) -> tuple[Selector, ...]:
+    def selectors(self) -> tuple[FeatureSelector, ...]:
         return self.features, self.targets, self.tags
 
     def to(self, node: Node) -> Reference:
@@ -92,8 +101,10 @@ class Node:
         vars(self).update(id=uuid.uuid4().hex, label=check_label(label), inputs=as_references(inputs))
         self._check_inputs(complete=False)
 
-    def select(self, features: Selector = None, targets: Selector = None, tags: Selector = None) -> Reference:
-        """A reference to some of this node's columns. Only a `FeatureSet` has features to choose from."""
+    def select(
+        self, features: FeatureSelector = None, targets: Selector = None, tags: Selector = None
+    ) -> Reference:
+        """A reference to some of this node's columns. Features are a `FeatureSet`'s, or a dict's entries."""
         return Reference(self.label, self.id, features, targets, tags)
 
     def _check_inputs(self, complete: bool) -> None:
