@@ -41,5 +41,12 @@ def test_unfreezing_improves_on_a_new_head(accuracies):
     assert original > 90 and unfrozen > frozen + 5 > 45
 
 
+def test_a_table_is_cross_validated_and_its_curves_are_drawn(accuracies, tmp_path):
+    (accuracy,) = accuracies(
+        "cross_validation", "--folds", "2", "--epochs", "8", "--plot", f"{tmp_path}/c.png"
+    )
+    assert accuracy > 80 and (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_convolutional_network_learns(accuracies):
     assert accuracies("mnist_cnn", "--epochs", "1", "--width", "4")[0] > 80

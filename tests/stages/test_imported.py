@@ -66,7 +66,7 @@ def outputs(model):
     return dict(zip(("states", "pooled"), found, strict=True)) if isinstance(found, tuple) else found
 
 
-@pytest.fixture(scope="module", params=[from_onnx, pytest.param(from_pytorch, marks=pytest.mark.frameworks)])
+@pytest.fixture(scope="module", params=[from_onnx, pytest.param(from_pytorch, marks=pytest.mark.download)])
 def backbone(request):
     return request.param()
 
@@ -147,7 +147,7 @@ def test_a_model_with_two_inputs_asks_for_a_dict():
         ModelGraph([DATA, ModelNode("m", from_onnx(), DATA.select("tokens"))]).build()
 
 
-@pytest.mark.frameworks
+@pytest.mark.download
 def test_a_pytorch_model_trains_and_keeps_statistics_as_in_pytorch(tmp_path):
     torch = importlib.import_module("torch")
     module = torch.nn.Sequential(torch.nn.Linear(4, 2, bias=False), torch.nn.BatchNorm1d(2))
@@ -188,7 +188,7 @@ def test_a_checkpoint_of_version_1_has_an_imported_model_as_a_function(tmp_path)
     graph.fit("rows", progress=False)
     graph.save(tmp_path)
     index = json.loads((tmp_path / "graph.json").read_text())
-    del index["trained"], index["estimators"], index["nodes"][0]["fields"]
+    del index["trained"], index["estimators"], index["nodes"][0]["fields"], index["nodes"][0]["splits"]
     index["nodes"][1]["settings"]["optimizer"] = index["optimizer"]
     (tmp_path / "graph.json").write_text(json.dumps({**index, "version": 1}))
     loaded = ModelGraph.load(tmp_path, {"data": data, "m": model})

@@ -136,6 +136,7 @@ def _nodes(index: Mapping[str, Any], arrays: Mapping[str, np.ndarray], supply: M
         node = description.restore(entry, supply.get(label))
         if isinstance(node, FeatureSet):
             splits = _under(arrays, f"splits/{node.id}/")
+            splits = {name: splits[name] for name in entry.get("splits", splits)}
             if supply.get(label) is None:
                 node = node._changed(_on_file=(entry["rows"], splits))
             elif not node.splits and node.rows == entry["rows"]:

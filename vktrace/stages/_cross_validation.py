@@ -57,8 +57,8 @@ def _checked_folds(graph: ModelGraph, folds: Iterable[Views], samplers: Sequence
     if not listed:
         raise ArgumentError("There are no folds to validate on.")
     for number, fold in enumerate(listed, 1):
-        rows = [Source(graph._topology, sampler, fold).rows() for sampler in samplers]
-        if len(shared := np.intersect1d(*rows)):
+        trained, validated = (Source(graph._topology, sampler, fold).rows() for sampler in samplers)
+        if len(shared := np.intersect1d(trained, validated)):
             raise GraphError(f"Fold {number} would be validated on {len(shared)} rows that it trains on.")
     return listed
 

@@ -95,6 +95,7 @@ def describe(node: Node) -> dict[str, Any]:
     entry["inputs"] = [dataclasses.asdict(each) for each in node.inputs]
     if isinstance(node, FeatureSet):
         entry["rows"] = node._figures()[0]
+        entry["splits"] = list(node._figures()[1])
         entry["fields"] = node._fields
         for role in ROLES:
             columns = getattr(node, role).items()

@@ -5,8 +5,9 @@ Only scikit-learn's estimators see real rows, where their settings do not tell t
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,12 +93,22 @@ def infer(topology: Topology, optimizer: Any) -> Shapes:
         origins = (
             f"{per_sample(x)} from {each.label!r}" for x, each in zip(inputs, node.inputs, strict=False)
         )
-        with blaming(node, f", which gets {' and '.join(origins)}"):
+        with blaming(node, f", which gets {' and '.join(origins)}"), _explaining_dicts(inputs):
             if isinstance(node, AppliedLoss):
                 _check_loss(node, inputs if column is None else [*inputs, with_rows(column[1], _ROWS)])
             else:
                 shapes.outputs[node.id] = _output(node, inputs, topology, routes, shapes)
     return shapes
+
+
+@contextlib.contextmanager
+def _explaining_dicts(inputs: Sequence[Any]) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        if error.hint is None and any(isinstance(x, dict) for x in inputs):
+            error.hint = "if it takes one array, pick it from the dict with `node.select('name')`."
+        raise
 
 
 def _arriving(reference: Reference, topology: Topology, shapes: Shapes) -> Any:
@@ -175,10 +186,6 @@ def _layer_output(layer: Layer, weights: Any, x: Any) -> Any:
     except ShapeError as error:
         if isinstance(x, ArrayType) and x.ndim == 1 and error.hint is None:
             error.hint = "select a column in a list, as in `select(['x'])`, to get it as [batch, 1]."
-        raise
-    except ArgumentError as error:
-        if isinstance(x, dict) and error.hint is None:
-            error.hint = "if the model takes one array, pick it from the dict with `node.select('name')`."
         raise
 
 
