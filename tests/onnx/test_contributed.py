@@ -52,9 +52,9 @@ NORMS = [
          stash_type=1),
     case("SkipLayerNormalization", X, f(2, 5, 16), G),
     case("SkipLayerNormalization", X, f(1, 5, 16), G, f(16), f(16), outputs=SUM, epsilon=0.1),
-    case("SkipLayerNormalization", X, f(5, 16), G, None, f(16)),
+    case("SkipLayerNormalization", X, f(5, 16), G, None, f(16), outputs=4),
     case("SkipSimplifiedLayerNormalization", X, f(2, 5, 16), G),
-    case("SkipSimplifiedLayerNormalization", X, f(2, 5, 16), G, f(16), outputs=SUM, epsilon=0.1),
+    case("SkipSimplifiedLayerNormalization", X, f(2, 5, 16), G, f(16), outputs=4, epsilon=0.1),
     case("EmbedLayerNormalization", IDS, None, f(9, 16), f(7, 16), None, G, f(16), outputs=2),
     case("EmbedLayerNormalization", IDS, IDS % 2, f(9, 16), f(7, 16), f(2, 16), G, f(16), PADDED, IDS % 7,
          outputs=3, epsilon=0.1),
@@ -108,6 +108,7 @@ ATTENTION = [
     case("QAttention", u8(2, 5, 16), i8(16, 48), f(48), step() / 4, step(48), None, u8(), i8(48), PAST,
          outputs=2, num_heads=2, unidirectional=1),
     case("MultiHeadAttention", *CROSS, num_heads=2),
+    case("MultiHeadAttention", X, X, X, None, None, None, *PAST[:, :, :, :0], outputs=3, num_heads=2),
     case("MultiHeadAttention", *CROSS, f(44), ints(3, 7), f(2, 1, 5, 7), num_heads=2, scale=0.2),
     case("MultiHeadAttention", X, X, X, None, PADDED, num_heads=2, mask_filter_value=-2.0, unidirectional=1),
     case("MultiHeadAttention", X, X, X, None, RNG.integers(0, 2, (2, 5, 5), np.int32), num_heads=2,
@@ -137,6 +138,9 @@ GROUPED = [
     grouped(5, 0, [5, 5], *TABLES, np.tile(np.arange(5), (2, 1)), do_rotary=1),
     grouped(1, 6, [7, 7], *TABLES, PLACES[:, :1], f(2, 1, 1, 7), do_rotary=1),
     grouped(2, 9, [6], None, None, None, f(1, 4, 2, 6), softcap=2.0),
+    grouped(5, 0, [2, 5], *TABLES, do_rotary=1, local_window_size=4),
+    grouped(3, 9, [7], *TABLES, PLACES[:1, :3], do_rotary=1),
+    grouped(5, 0, [5, 5], *TABLES, PLACES, do_rotary=1),
     grouped(5, None, [5], smooth_softmax=1),
     grouped(1, 6, [7], None, None, None, None, f(4), softcap=2.0),
 ]
@@ -186,6 +190,8 @@ def lstm(passes, *optional, columns=(), **options):
 
 OUT = np.float32(0.0317), np.uint8(100)
 INTEGERS = [
+    case("QEmbedLayerNormalization", IDS, IDS % 2, u8(9, 16), u8(7, 16), u8(2, 16), u8(16), u8(16), PADDED,
+         *step(5), *u8(5), outputs=2, epsilon=0.1),
     case("MatMulIntegerToFloat", u8(2, 3, 8), i8(8, 4), step(), step()),
     case("MatMulIntegerToFloat", u8(2, 3, 8), i8(8, 4), step(1), step(4), u8(1), i8(4), f(4)),
     case("DynamicQuantizeMatMul", X, i8(16, 4), step()),
@@ -210,6 +216,7 @@ INTEGERS = [
     case("QLinearAveragePool", *levels(1, 5, 5, 2), *OUT, kernel_shape=[3, 3], pads=[1] * 4,
          count_include_pad=1, channels_last=1),
     lstm(1),
+    lstm(2, f(2, 32), ints(2, 4), direction="bidirectional"),
     lstm(2, f(2, 32), None, f(2, 2, 4), f(2, 2, 4), f(2, 12), columns=[16], direction="bidirectional"),
     lstm(1, f(1, 32), ints(4, 4), direction="reverse", clip=0.8, input_forget=1),
     lstm(1, activations=["HardSigmoid", "Tanh", "Tanh"], activation_alpha=[0.3], activation_beta=[0.4]),
@@ -233,6 +240,22 @@ def test_packed_queries_keys_and_values_mean_what_separate_ones_do():
     for inputs in ([parts], [separate[0], parts[:, :, :, 1:]]):
         model, feed = one_node("MultiHeadAttention", inputs, num_heads=2)
         np.testing.assert_allclose(vktrace.onnx.load(model)(**feed), expected, atol=1e-5)
+
+
+def test_causal_attention_to_another_length_is_refused():
+    model, feed = one_node("MultiHeadAttention", CROSS, num_heads=2, unidirectional=1)
+    with pytest.raises(UnsupportedError, match="as many new keys as queries"):
+        vktrace.onnx.load(model)(**feed)
+
+
+def test_lookups_unpack_only_their_rows():
+    table = u8(4096, 32)
+    parts = table, u8(7, 32), None, u8(32), u8(32), None, *step(2), None, *step(2), *u8(2), None, *u8(2)
+    for model, feed in (
+        one_node("QEmbedLayerNormalization", [IDS, None, *parts], 2),
+        one_node("GatherBlockQuantized", [table, IDS, step(4096, 4), u8(4096, 2)], block_size=16),
+    ):
+        assert program(vktrace.onnx.load(model), feed).scratch_bytes < table.nbytes / 16
 
 
 LONG = f(1, 40, 16)

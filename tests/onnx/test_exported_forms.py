@@ -60,6 +60,7 @@ def test_the_phase_of_a_bin_that_cancels_is_finite():
     phase, spectrum = map(np.asarray, load(text, 20)(frames, window))
     assert np.isfinite(phase[:2]).all()
     assert not spectrum[2].any()
+    assert spectrum[0, 0, 0, 0] < 0 < spectrum[0, 0, 0, 1]  # The phase is +pi, as atan2 has it.
     np.testing.assert_allclose(
         spectrum[:, 0] @ [1, 1j], np.fft.rfft(frames * window.astype(float)), atol=5e-7
     )

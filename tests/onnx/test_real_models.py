@@ -1,14 +1,16 @@
 """Models from the Hugging Face hub against onnxruntime."""
 
+import collections
 import importlib
 import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import vktrace
-from tests.onnx.building import assert_matches_onnxruntime, second_opinion
+from tests.onnx.building import assert_matches_onnxruntime, program, second_opinion
 
 pytestmark = pytest.mark.download
 
@@ -38,6 +40,35 @@ def test_quantised_minilm(rng):
         (actual * expected).sum(-1) / np.linalg.norm(actual, axis=-1) / np.linalg.norm(expected, axis=-1)
     )
     assert cosines.min() > 0.98
+
+
+@pytest.fixture(scope="module")
+def optimised_minilm(tmp_path_factory):
+    optimizer = importlib.import_module("onnxruntime.transformers.optimizer")
+    model = optimizer.optimize_model(minilm("onnx/model.onnx"), "bert", num_heads=12, hidden_size=384)
+    model.save_model_to_file(path := str(tmp_path_factory.mktemp("minilm") / "optimised.onnx"))
+    return path
+
+
+def operators(path):
+    return collections.Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+def test_minilm_after_the_transformer_optimiser(optimised_minilm, rng):
+    counts, inputs = operators(optimised_minilm), sentences(rng, 2, 40)
+    assert (counts["Attention"], counts["BiasGelu"], counts["SkipLayerNormalization"] >= 12) == (6, 6, True)
+    model = assert_matches_onnxruntime(optimised_minilm, inputs, tolerance=1e-4)
+    kernels = [dispatch.kernel.name for dispatch in program(model, inputs).dispatches]
+    assert sum(name.startswith("attention") for name in kernels) == 6
+
+
+def test_optimised_minilm_in_four_bits(optimised_minilm, tmp_path, rng):
+    tool = importlib.import_module("onnxruntime.quantization.matmul_nbits_quantizer")
+    quantizer = tool.MatMulNBitsQuantizer(onnx.load(optimised_minilm), block_size=32, is_symmetric=False)
+    quantizer.process()
+    quantizer.model.save_model_to_file(path := str(tmp_path / "int4.onnx"))
+    assert operators(path)["MatMulNBits"] == 18
+    assert_matches_onnxruntime(path, sentences(rng, 3, 12), tolerance=1e-4)
 
 
 _EXPORT = """

@@ -64,7 +64,9 @@ def _recur(
     activations: list[str] | None = None,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
+    clears_ended: bool = False,
 ) -> tuple[Tensor, ...]:
+    """`clears_ended` shows the cell zeros for rows that have ended, which matters if its rows interact."""
     passes = choose(
         "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     )
@@ -92,7 +94,10 @@ def _recur(
 
         def step(state: State, item: Any, number: int = number, bias: Tensor = recurrent_bias) -> Any:
             time, gates = item
-            new = cell(number, functions[number * len(usual) :], gates, bias, state)
+            seen = state
+            if clears_ended and lengths is not None:
+                seen = jnp.where((time <= lengths)[:, None], state[0], 0), *state[1:]
+            new = cell(number, functions[number * len(usual) :], gates, bias, seen)
             if lengths is None:
                 return new, new[0]
             is_live = (time < lengths)[:, None]

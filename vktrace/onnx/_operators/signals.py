@@ -27,19 +27,20 @@ def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
         z = (jnp.fft.ifft if inverse else jnp.fft.fft)(z, length)[
             ..., : length // 2 + 1 if onesided else None
         ]
-    real_part = real(z) if inverse else real(z) + _residue(z, x)
-    return jnp.stack([real_part, imag(z)], -1).astype(x.dtype)
+    return jnp.stack([real(z), imag(z)] if inverse else _fit_for_phases(z, x), -1).astype(x.dtype)
 
 
-def _residue(z: Tensor, x: Tensor) -> Tensor:
-    """A trace, far below the rounding error, for the bins of `z` that have cancelled to exactly zero.
+def _fit_for_phases(z: Tensor, x: Tensor) -> list[Tensor]:
+    """The parts of the spectrum `z` of `x`, moved by far less than their rounding error off two exact zeros.
 
-    Such a bin is only too small to resolve, unless all of `x` is zero. ONNX has no atan2, so models take its
-    phase as `Atan(imag / real)`, and 0 / 0 would make their whole output NaN.
+    ONNX has no atan2, so models take `Atan(imag / real)`, and add pi if `imag > 0` or else subtract it. A bin
+    that cancels to 0 would make their whole output NaN. One on the negative real axis would get -pi, where
+    the network has learnt +pi.
     """
     peak = jnp.max(abs(widened_if_half(lax.stop_gradient(x))), (-2, -1), initial=0)[..., None]
-    is_lost = (real(z) == 0) & (imag(z) == 0) & jnp.isfinite(peak)
-    return jnp.where(is_lost, peak * float(jnp.finfo(x.dtype).eps) ** 2, 0)
+    is_real = (imag(z) == 0) & jnp.isfinite(peak)
+    trace = jnp.where(is_real, peak * float(jnp.finfo(x.dtype).eps) ** 2, 0)
+    return [real(z) + jnp.where(real(z) == 0, trace, 0), imag(z) + jnp.where(real(z) < 0, trace, 0)]
 
 
 @operator("DFT")

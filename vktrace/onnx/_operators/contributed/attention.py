@@ -47,6 +47,8 @@ def _attend(
     is_causal: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and the keys and values with their past. Only those and `past` have their heads first."""
+    if is_causal and query.shape[1] not in (1, keys.shape[1]):
+        raise UnsupportedError("unidirectional needs as many new keys as queries.")
     earlier = 0 if past is None else past[0].shape[2]
     if past is not None:
         keys = jnp.concatenate([past[0].swapaxes(1, 2), keys], 1)

@@ -95,6 +95,8 @@ def group_query_attention(
         if cosines is None or sines is None:
             raise ArgumentError("do_rotary needs cos_cache and sin_cache.")
         positions = rows if position_ids is None else position_ids
+        if position_ids is not None and total == length:  # Of a prompt's positions, only the first counts.
+            positions = position_ids.ravel()[0] + rows
         query, key = (rotated(x, positions, cosines, sines, rotary_interleaved) for x in (query, key))
 
     capacity = total if past_key is None else max(total, past_key.shape[2])

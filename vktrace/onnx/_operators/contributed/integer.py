@@ -225,5 +225,6 @@ def dynamic_long_short_term_memory(
     }
     return long_short_term_memory_by(
         project, recall, x, recurrent.mT, bias, lengths, [hidden, memory], peepholes, direction=direction,
-        hidden_size=hidden_size, input_forget=input_forget, clip=clip, activations=activations, **options,
+        hidden_size=hidden_size, input_forget=input_forget, clip=clip, activations=activations,
+        clears_ended=True, **options,
     )  # fmt: skip

@@ -9,8 +9,10 @@ from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._operators.indexing import gather
 from vktrace.onnx._operators.normalization import layer_normalization
-from vktrace.onnx._registry import Own, Raw, contributed, operator
+from vktrace.onnx._operators.quantization import dequantize
+from vktrace.onnx._registry import Frozen, Own, Raw, contributed, operator
 from vktrace.onnx._values import working_dtype
+from vktrace.ops.ordering import unstored
 from vktrace.ops.promotion import one_axis, widened_if_half
 
 
@@ -95,3 +97,28 @@ def embed_layer_norm(
         total = total + gather(segments, segment_ids, axis=0)
     counts = jnp.zeros(batch, dtypes.INT32) if mask is None else (mask == 1).sum(1, dtypes.INT32)
     return layer_norm(total, gamma, beta, epsilon=epsilon)[0], counts, total.astype(words.dtype)
+
+
+@contributed("QEmbedLayerNormalization", outputs=2)
+def integer_embed_layer_norm(
+    input_ids: Raw,
+    segment_ids: Raw = None,
+    words: Own = None,
+    positions: Own = None,
+    segments: Own = None,
+    gamma: Own = None,
+    beta: Own = None,
+    mask: Own = None,
+    *ranges: Frozen,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, Tensor]:
+    """`ranges` has a scale for each of the five tables, and then a zero point for each."""
+    if len(ranges) != 10:
+        raise ArgumentError(f"It needs 10 scales and zero points, not {len(ranges)}.")
+    tables = zip((words, positions, segments, gamma, beta), ranges[:5], ranges[5:], strict=True)
+    words, positions, segments, gamma, beta = (
+        None if x is None else unstored(dequantize(x, *rest)) for x, *rest in tables
+    )
+    return embed_layer_norm(
+        input_ids, segment_ids, words, positions, segments, gamma, beta, mask, epsilon=epsilon
+    )[:2]

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from vktrace import numpy as jnp
-from vktrace.core.errors import ArgumentError, ShapeError
+from vktrace.core.errors import ShapeError, UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._registry import Own, contributed
 from vktrace.ops.promotion import widened_if_half
@@ -37,7 +37,7 @@ def rotary_embedding(
 ) -> Tensor:
     """A single position is that of the first token."""
     if scale != 1:
-        raise ArgumentError(f"scale={scale} has no defined meaning. Only 1 is supported.")
+        raise UnsupportedError(f"scale={scale} has no defined meaning. Only 1 is supported.")
     if x.ndim not in (3, 4) or (rotary_embedding_dim and x.ndim == 3 and not num_heads):
         raise ShapeError(f"It needs 3 or 4 axes, and num_heads with rotary_embedding_dim, but has {x.type}.")
     width = x.shape[2] // num_heads if rotary_embedding_dim and x.ndim == 3 else 2 * cosines.shape[-1]
