@@ -58,9 +58,9 @@ def note_compile(function: Callable[..., Any], call: Call, refusal: str | None =
     if code is None and refusal is None:
         return
     # A model's function is a method of its definition, and each model counts for itself.
-    owner = code or getattr(function, "__self__", function)
+    model: Any = getattr(function, "__self__", function)
     with _lock:
-        history = _histories.setdefault(owner, _History())
+        history = _histories.setdefault(code or model, _History())
         count = history.count = history.count + 1
     if count == MAX_QUIET_COMPILES:
         history.arguments = _described(function, call)

@@ -48,8 +48,9 @@ def axes_of_leaves(function: Callable[..., Any], varying_axes: Any, call: Call) 
         by_name = dict(zip(names, varying_axes, strict=False))
         prefix = tuple(varying_axes[: len(call.args)]), {name: by_name.get(name) for name in call.kwargs}
     entries, structure = optree.tree_flatten(prefix, is_leaf=lambda x: x is None, namespace=tree.NAMESPACE)
+    given: Any = call.args, call.kwargs
     try:
-        subtrees = structure.flatten_up_to((call.args, call.kwargs))
+        subtrees: list[Any] = structure.flatten_up_to(given)
     except ValueError:
         raise ArgumentError(
             f"varying_axes={varying_axes!r} does not have the structure of the arguments.",
@@ -206,7 +207,7 @@ class Completion:
         ]
 
     def __call__(self, arguments: Iterable[Any]) -> list[Any]:
-        completed = [*arguments, *self._extras]
+        completed: list[Any] = [*arguments, *self._extras]
         for number, type in self._flat:
             if not isinstance(completed[number], Buffer):
                 completed[number] = _grown(completed[number], type)
