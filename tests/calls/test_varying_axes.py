@@ -92,6 +92,7 @@ SHARED = {
 }
 FORWARD_ONLY = {
     "while": lambda x: lax.while_loop(lambda y: abs(y).sum() > 1, lambda y: y / 2, x),
+    "whiles": vktrace.vmap(lambda row: lax.while_loop(lambda y: ~(abs(y).sum() < 1), lambda y: y / 2, row)),
     "fori": lambda x: lax.fori_loop(0, len(x), lambda i, total: total / 2 + x[i], jnp.zeros(4)),
     "narrow": lambda x: ((x * 9).astype(jnp.int8).T, (x > 0).T, x.astype(jnp.float16).T),
 }

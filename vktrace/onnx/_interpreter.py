@@ -176,7 +176,7 @@ class Interpreter:
 
         if operator.kind == "direct" or not is_known(inputs):
             return call()
-        if (key := _folding_key(operator, inputs, keywords)) is None:
+        if (key := _folding_key(operator, inputs, keywords | {"outputs": len(step.outputs)})) is None:
             return _folded(call)
         if (results := _foldings.get(key)) is None:
             results = _folded(call)

@@ -54,15 +54,15 @@ class Bucket(NamedTuple):
     lengths: tuple[int, ...]
 
 
-def pad(outline: Outline, traces: Sequence[Sequence[Number]]) -> Bucket:
+def pad(outline: Outline, traces: Sequence[Sequence[Any]]) -> Bucket:
     """The graph for the bucket of the last of `traces`, in which all varies that differs among them."""
     terms = compare(traces)
     places = sorted(set(terms.twins.values()))
     constants = tuple(place for place in places if isinstance(traces[-1][place], Literal))
     integers = tuple(place for place in places if place not in constants)
-    if any(abs(traces[-1][place]) >= 2**30 for place in integers):  # type: ignore[arg-type]
+    if any(abs(traces[-1][place]) >= 2**30 for place in integers):
         raise NoRule("a length is too large to compute with in 32 bits")
-    lengths = {place: Length(np.array([each[place] for each in traces]), None, place) for place in integers}  # type: ignore[arg-type]
+    lengths = {place: Length(np.array([each[place] for each in traces]), place) for place in integers}
     padder = _Padder(outline, terms, lengths)
 
     declared = [(padder.resolved(sizes), dtype, weak) for sizes, dtype, weak in outline.inputs]
@@ -76,7 +76,7 @@ def pad(outline: Outline, traces: Sequence[Sequence[Number]]) -> Bucket:
     for place in constants:
         if place not in steps:
             raise NoRule("an operation holds a constant that varies")
-        type = traces[-1][place].type  # type: ignore[union-attr]
+        type = traces[-1][place].type
         declared.append((padder.resolved(steps[place].shapes[0]), type.dtype, type.weak_type))
     types = [_argument_type(padder.room, *each) for each in declared]
 

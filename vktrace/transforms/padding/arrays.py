@@ -167,8 +167,9 @@ def agreed(*operands: tuple[Padded, Sequence[int]]) -> list[Padded]:
 def _rows(sizes: Sequence[Size]) -> tuple[Sequence[Size], Length, int]:
     """The sizes up to the last that varies, their product, and that of the others."""
     count = max(n for n, size in enumerate(sizes) if isinstance(size, Length)) + 1
-    total = functools.reduce(operator.mul, map(value_of, sizes[:count]))
-    return sizes[:count], Length(np.zeros(0), total, capacity=extent(sizes[:count])), extent(sizes[count:])
+    rows = Length(np.zeros(0), capacity=extent(sizes[:count]))
+    rows.value = functools.reduce(operator.mul, map(value_of, sizes[:count]))
+    return sizes[:count], rows, extent(sizes[count:])
 
 
 def packed(x: Padded) -> Tensor:

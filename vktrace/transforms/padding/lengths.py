@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -41,12 +42,12 @@ class Length:
 
     # What it was in each trace. The last is the one that is being padded.
     history: np.ndarray
-    # An int32 scalar.
-    value: Tensor
     # The slot that it comes from, unless the program computes it.
     place: int = -1
     # The size of the axes that have this length. 0 until there is one.
     capacity: int = 0
+    # An int32 scalar, once the padded graph is being traced.
+    value: Tensor = field(init=False)
 
 
 Size = int | Length
@@ -81,7 +82,7 @@ class Terms:
     # For the lengths that chose a bucket: below this, a smaller program is worth compiling.
     least: dict[int, int] = field(default_factory=dict)
 
-    def admit(self, numbers: Sequence) -> bool:
+    def admit(self, numbers: Sequence[Any]) -> bool:
         return (
             all(numbers[place] <= most for place, most in self.capacities.items())
             and all(numbers[place] >= least for place, least in self.least.items())
