@@ -167,3 +167,12 @@ def test_a_model_survives_pickling_and_checkpoints(numpy_device, tmp_path):
     vktrace.io.save_checkpoint(tmp_path / "model.safetensors", model)
     blank = vktrace.tree.map(lambda weight: weight * 0, model)
     assert_close(vktrace.io.load_checkpoint(tmp_path / "model.safetensors", like=blank)(x), module(x))
+
+
+def test_a_module_that_has_changed_is_not_exported_again(numpy_device):
+    module, x = nn.Linear(2, 2), torch.ones(3, 2)
+    model, expected = load(module, x), module(x)
+    module.half()
+    assert_close(model(x), expected)
+    with pytest.raises(ArgumentError, match="'bias' has been cast, moved or replaced"):
+        model(x[:2])

@@ -11,7 +11,6 @@ from vktrace.torch._registry import find_operator
 # PyTorch has rules for these too, though its table for the core operators leaves them out.
 _FURTHER = (
     "addmv",
-    "adaptive_max_pool2d",
     "upsample_nearest1d",
     "upsample_nearest2d",
     "upsample_nearest3d",
@@ -25,7 +24,6 @@ _FURTHER = (
     "_upsample_nearest_exact3d",
     "bucketize",
     "dist",
-    "hann_window",
     "native_batch_norm_backward",
     "permute_copy",
     "view_copy",

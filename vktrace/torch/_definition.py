@@ -16,7 +16,7 @@ from vktrace._front_ends import KnownData, Pending, Question, recast_dtype
 from vktrace.calls.jit import Jitted, jit
 from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import dtypes, options
-from vktrace.core.errors import DTypeError, UnsupportedError
+from vktrace.core.errors import ArgumentError, DTypeError, UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops.promotion import cast
@@ -100,12 +100,20 @@ def _refuse_derivatives(x: Tensor, names: Sequence[str]) -> Tensor:
     return identity(x)
 
 
+def _outline(module: torch.nn.Module) -> set[tuple[str, str]]:
+    """What must stay the same for a later export to fit the weights that were copied."""
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    parts = {(name, type(part).__qualname__) for name, part in module.named_modules()}
+    return parts | {(name, f"{x.dtype} {tuple(x.shape)} {x.device}") for name, x in tensors}
+
+
 class Definition:
     """A model's copies share this, and with it their exports and compiled programs."""
 
     def __init__(self, module: torch.nn.Module, pads: bool) -> None:
         self.module, self._pads = module, pads
         self.modes = {name: part.training for name, part in module.named_modules()}
+        self._outline = _outline(module)
         first: dict[int, str] = {}
         tensors = [
             *module.named_parameters(remove_duplicate=False),
@@ -166,11 +174,20 @@ class Definition:
         exports = form.exports.setdefault(None if modes == self.modes else training, [])
         if not exports and form.dynamic_shapes is not None:
             examples = form.examples(form.first_shapes)
-            exports.append(export(self.module, modes, examples, form.dynamic_shapes, self.held))
+            exports.append(self._export(modes, examples, form.dynamic_shapes))
         found = next((each for each in exports if each.sizes.admit(shapes)), None)
         if found is None:
-            exports.append(found := export(self.module, modes, form.examples(shapes), None, self.held))
+            exports.append(found := self._export(modes, form.examples(shapes), None))
         return found
+
+    def _export(self, modes: Mapping[str, bool], examples: Any, dynamic_shapes: Any) -> Export:
+        if (outline := _outline(self.module)) != self._outline:
+            raise ArgumentError(
+                f"This call needs the module exported again, but its {min(outline ^ self._outline)[0]!r} "
+                "has been cast, moved or replaced since `load`.",
+                "load it again, or load a `copy.deepcopy` of it.",
+            )
+        return export(self.module, modes, examples, dynamic_shapes, self.held)
 
     @options.exact_dtypes()
     def _trace(

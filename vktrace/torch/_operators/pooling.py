@@ -73,7 +73,8 @@ def max_pool(rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
 
 
 def average_pool(rank: int, x: Tensor, sizes: Any, strides: Any, padding: Any, *settings: Any) -> Tensor:
-    ceil_mode, counts_padding, divisor = (*settings, None)[:3]
+    ceil_mode, counts_padding = settings[:2]
+    divisor = settings[2] if len(settings) > 2 else None
     window = _window(rank, sizes, strides, padding, 1, ceil_mode)
     if divisor is None:
         spans = []
@@ -87,6 +88,24 @@ def average_pool(rank: int, x: Tensor, sizes: Any, strides: Any, padding: Any, *
     return lax.reduce_sum(window.slid(widened(x), 0), range(x.ndim, x.ndim + rank)) / divisor
 
 
+def _adaptive_windows(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Positions as [window, offset], and which are inside. A short window repeats its last one."""
+    starts, ends = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+    places = starts[:, None] + np.arange((ends - starts).max())
+    return np.minimum(places, ends[:, None] - 1), places < ends[:, None]
+
+
+@operator("adaptive_max_pool2d")
+def adaptive_max_pool(x: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    rows, columns = (_adaptive_windows(*each)[0] for each in zip(x.shape[-2:], counts, strict=True))
+    numbers = (rows[:, None, :, None] * x.shape[-1] + columns[None, :, None, :]).reshape(*counts, -1)
+    values = x.reshape(*x.shape[:-2], -1)[..., numbers]
+    first = jnp.argmax(values, -1, keepdims=True)
+    both = values, jnp.broadcast_to(numbers, values.shape)
+    peaks, positions = (jnp.take_along_axis(each, first, -1, mode="clip")[..., 0] for each in both)
+    return peaks, positions
+
+
 @operator("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_average_pool(x: Tensor, counts: list[int]) -> Tensor:
     x = widened(x)
@@ -95,10 +114,9 @@ def adaptive_average_pool(x: Tensor, counts: list[int]) -> Tensor:
         if length % count == 0:
             x = x.reshape(*x.shape[:axis], count, length // count, *rest).mean(axis + 1)
             continue
-        starts, ends = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
-        places = starts[:, None] + np.arange((ends - starts).max())
-        inside = (places < ends[:, None]).reshape(*places.shape, *(1,) * len(rest))
-        taken = jnp.where(inside, jnp.take(x, np.minimum(places, length - 1), axis), 0)
+        places, inside = _adaptive_windows(length, count)
+        inside = inside.reshape(*places.shape, *(1,) * len(rest))
+        taken = jnp.where(inside, jnp.take(x, places, axis), 0)
         x = taken.sum(axis + 1) / cast(inside.sum(1), x.dtype)
     return x
 

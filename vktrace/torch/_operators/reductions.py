@@ -101,7 +101,7 @@ def vector_norm(x: Tensor, order: float, dim: Any, keepdim: bool, *, dtype: np.d
 
 @operator("sort sort.stable")
 def sort(
-    x: Tensor, *settings: Any, stable: Tensor = None, dim: int = -1, descending: bool = False
+    x: Tensor, *settings: Any, stable: Any = None, dim: int = -1, descending: bool = False
 ) -> list[Tensor]:
     """One overload takes its settings by position, and the other by name."""
     dim, descending = settings or (dim, descending)

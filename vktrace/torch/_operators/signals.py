@@ -1,8 +1,11 @@
 """Complex numbers and Fourier transforms."""
 
+import numpy as np
+
 from vktrace import lax
 from vktrace import numpy as jnp
 from vktrace.core.tensor import Tensor
+from vktrace.ops.promotion import cast
 from vktrace.torch._registry import operator
 
 # For each of PyTorch's codes, NumPy's name for the same factor in a forward and in an inverse transform.
@@ -15,6 +18,11 @@ operator("polar")(lambda size, angle: size * lax.complex(jnp.cos(angle), jnp.sin
 operator("_conj _conj_physical")(lambda x: jnp.conj(x))
 operator("_neg_view")(lambda x: -x)
 operator("angle")(lambda x: jnp.angle(x))
+
+
+@operator("hann_window hann_window.periodic")
+def hann_window(length: int, periodic: bool = True, *, dtype: np.dtype) -> Tensor:
+    return cast(np.hanning(length + periodic)[:length] if length > 1 else np.ones(length), dtype)
 
 
 @operator("_fft_r2c")
