@@ -19,8 +19,8 @@ from vktrace import layers, optim
 from vktrace.stages import AppliedLoss, FeatureSet, MergeNode, ModelGraph, ModelNode, Sampler
 
 BATCH = 32
-# Two of them mark the start and the end.
-TOKENS = 4
+# A word of one token, between the marks of the start and the end. That keeps a software driver quick enough.
+TOKENS = 3
 
 
 class MeanOfTokens(MergeNode):
@@ -54,11 +54,12 @@ def load_words(source, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2", help="a name on the hub, or a folder")
-    parser.add_argument("--words", type=int, default=768)
+    parser.add_argument("--words", type=int, help="by default 1024, or 128 without a GPU")
     parser.add_argument("--epochs", type=int, default=2, help="for each of the two phases")
     options = parser.parse_args()
+    count = options.words or (1024 if vktrace.default_backend() == "gpu" else 128)
     try:
-        data = load_words(options.model, options.words)
+        data = load_words(options.model, count)
         model = vktrace.onnx.load(find(options.model, "onnx/model.onnx"))
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot use the model {options.model}: {error}") from None

@@ -72,6 +72,7 @@ def test_mixed_numbers_reach_a_network_in_the_order_of_their_columns(wrap):
         ),
         ({"x": FRAME[["age", "town"]]}, Y, "column 'town' of the feature 'x' has 'x' in row 0, which is not"),
         ({"x": np.array([[1.0, 2]] * 7 + [[3, None]])}, Y, r"'x', at \[1\], has a missing value in row 7"),
+        ({"x": FRAME[["age"]].assign(day=np.arange(8).astype("M8[ns]"))}, Y, "'day' .* not a number"),
         (FRAME[NUMERIC], {"y": FRAME[["income"]]}, "target 'y'.* has a missing value in row 5"),
         (FRAME[NUMERIC], {"y": FRAME[["note"]]}, "target 'y'.* has 'good day' in row 0"),
     ],
@@ -141,6 +142,17 @@ def test_a_graph_of_a_frame_is_loaded_without_its_data_or_with_its_columns_in_an
         assert_array_equal(loaded.predict("head", FRAME), graph.predict("head"))
 
 
+def test_an_encoder_that_came_fitted_needs_no_data_to_be_loaded(tmp_path):
+    fitted = encoder().fit(FRAME)
+    data = FeatureSet("data", FRAME, Y)
+    graph = regression(data, ModelNode("encode", fitted, data))
+    with pytest.warns(UserWarning, match="without pickle"):
+        graph.save(tmp_path)
+    assert_array_equal(
+        ModelGraph.load(tmp_path, {"encode": fitted}).predict("head", FRAME), graph.predict("head")
+    )
+
+
 def test_predictions_follow_the_order_of_the_rows():
     data = FeatureSet("data", FRAME[["age"]]).with_splits(test=[5, 0, 3, 7, 1])
     assert echo(data).predict("m", "test", batch_size=2).tolist() == [5, 0, 3, 7, 1]
@@ -187,6 +199,7 @@ def test_an_id_column_joins_feature_sets():
         (lambda: FeatureSet("a", LEFT).joined_to(FeatureSet("b", RIGHT), "id"), "lacks 1 .* such as 'e'"),
         (lambda: FeatureSet("d", FRAME, ids="note"), "4 rows have the id bad day"),
         (lambda: FeatureSet("d", FRAME, ids="town"), "row 6 is missing from the column 'town'"),
+        (lambda: FeatureSet("d", {"x": FRAME}, ids="age"), "part of a feature"),
         (lambda: FeatureSet("d", FRAME[["age", "age"]]), "different names"),
         (lambda: FeatureSet("d", FRAME, FRAME["age"][::-1]), "indexes of 'age' in the features and"),
         (

@@ -299,6 +299,8 @@ class FeatureSet(Node):
         return column
 
     def _unique(self, chosen: Any) -> np.ndarray:
+        if isinstance(chosen, str) and any(chosen in names for names in self.column_names.values()):
+            raise GraphError(f"In {self}, the id {chosen!r} is part of a feature.", "move it to the tags.")
         ids = self._column(chosen)
         values, counts = np.unique(ids, return_counts=True)
         if len(values) < len(ids):

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from vktrace import lax
 from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import host_data, type_of
+from vktrace.core.tracer import Tracer
 from vktrace.core.types import ArrayType
 from vktrace.stages._concat import side_by_side
 from vktrace.stages._data import FeatureSet
@@ -17,7 +19,7 @@ from vktrace.stages._joining import batches_of
 from vktrace.stages._nodes import ModelNode, estimator_of
 from vktrace.stages._routing import feature_selector, pick, route, sole_target
 from vktrace.stages._scikit import Example
-from vktrace.stages._tables import as_frame, is_numeric
+from vktrace.stages._tables import as_frame, as_objects, is_numeric
 from vktrace.stages._topology import Topology
 from vktrace.stages._wiring import Node
 
@@ -39,13 +41,16 @@ def host_input(node: Node, topology: Topology, values: Mapping[str, Any]) -> Any
         return values[source.id]
     selector = feature_selector(node.inputs[0], source)
     columns = pick(values[source.id], selector, "features")
+    columns = {
+        n: np.asarray(lax.stop_gradient(x)) if isinstance(x, Tracer) else x for n, x in columns.items()
+    }
     if columns.keys() <= source._fields.keys() and importlib.util.find_spec("pandas"):
         return as_frame(columns, source._fields)
-    arrays = [np.asarray(x) for x in columns.values()]
+    arrays = list(columns.values())
     if numeric := all(map(is_numeric, arrays)):
         x = arrays[0] if isinstance(selector, str) else side_by_side(arrays, np)
     else:
-        x = side_by_side([each.astype(object) for each in arrays], np)
+        x = side_by_side(list(map(as_objects, arrays)), np)
     return host_data(x, type_of(x)) if numeric else x
 
 

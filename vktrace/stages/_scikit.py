@@ -81,6 +81,8 @@ class ScikitModel(ForeignModel):
         self._columns: list[Any] | None = None
         # The width of the rows that it was fitted on here, and the type of its output for one of them.
         self._fitted_on: tuple[int, ArrayType] | None = None
+        # The same, for one that came fitted. A checkpoint has it, in case it is loaded without its data.
+        self._probed: tuple[int, ArrayType] | None = None
 
     def output_type(
         self,
@@ -96,6 +98,7 @@ class ScikitModel(ForeignModel):
                 found = self._fitted_on[1]
             else:
                 found = device_type(self.trial(example(2) or Example(np.zeros(x.shape, x.dtype), None)))
+                self._probed = math.prod(x.shape[1:]), found
             found = found.with_shape((x.shape[0], *found.shape[1:]))
             if found.dtype in (dtypes.FLOAT32, dtypes.INT32) and not self._predicts_classes():
                 found = found.with_dtype(dtypes.default(float if found.dtype == dtypes.FLOAT32 else int))
@@ -223,9 +226,9 @@ class ScikitModel(ForeignModel):
 
     def describe_output(self) -> dict[str, Any] | None:
         """What only fitting has shown, and `build` needs before the learned state is back."""
-        if self._fitted_on is None:
+        if (known := self._fitted_on or self._probed) is None:
             return None
-        width, found = self._fitted_on
+        width, found = known
         return {"inputs": width, "shape": found.shape, "dtype": found.dtype.name, "classes": self._columns}
 
     def recall_output(self, described: Mapping[str, Any]) -> None:

@@ -105,9 +105,14 @@ def _read_frame(frame: Any) -> Table:
     return Table({name: x for name, (x, _) in read.items()}, fields, indexes)
 
 
+def as_objects(x: np.ndarray) -> np.ndarray:
+    # NumPy turns nanoseconds into plain integers, which would pass for numbers.
+    return (x.astype(f"{x.dtype.kind}8[us]") if x.dtype.kind in "Mm" else x).astype(object)
+
+
 def stacked(columns: Sequence[np.ndarray]) -> np.ndarray:
     # NumPy would turn numbers into strings.
-    return np.column_stack(columns if all(map(is_numeric, columns)) else [x.astype(object) for x in columns])
+    return np.column_stack(columns if all(map(is_numeric, columns)) else list(map(as_objects, columns)))
 
 
 def read_table(role: str, given: Any, kept: Any = np.ndarray) -> Table:
