@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import vktrace
@@ -17,7 +18,9 @@ def downloaded(repository, name):
 
 
 def both(path):
-    return vktrace.onnx.load(path), importlib.import_module("onnxruntime").InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # Idle threads spin, and take the cores from a software driver.
+    return vktrace.onnx.load(path), onnxruntime.InferenceSession(path, options)
 
 
 def test_minilm_at_every_length(compiled_graphs, rng):
