@@ -13,6 +13,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import vktrace
+import vktrace.numpy as jnp
 from vktrace import layers, nn, optim
 from vktrace.stages import AppliedLoss, Batch, ConcatNode, FeatureSet, ModelGraph, ModelNode, Sampler
 
@@ -91,6 +92,23 @@ def test_a_gap_is_followed_through_transformers_and_merges():
         regression(data, merge).fit("rows", progress=False)
     graph = regression(data, merge, ModelNode("fill", SimpleImputer(), merge))
     assert np.isfinite(graph.fit("rows", progress=False)[0]["error"])
+
+
+def test_a_function_may_fill_gaps_and_a_loss_may_mask_them():
+    def fit(fill, loss):
+        data = FeatureSet("data", FRAME[["age", "income"]], {"y": FRAME[["income"]]})
+        filled = ModelNode("filled", fill, data)
+        head = ModelNode("head", layers.Dense(1), filled)
+        nodes = [data, filled, head, AppliedLoss("error", loss, head), Sampler("rows", data, 4)]
+        return ModelGraph(nodes, optimizer=optim.sgd(0.001)).fit("rows", 2, progress=False)[-1]["error"]
+
+    def masked(x, y):
+        return jnp.where(jnp.isnan(y), 0, x - y) ** 2
+
+    assert np.isfinite(fit(jnp.nan_to_num, masked))
+    for fill, loss in [(nn.identity, masked), (jnp.nan_to_num, lambda x, y: jnp.nansum((x - y) ** 2))]:
+        with pytest.raises(ValueError, match="has a missing value in row 5"):
+            fit(fill, loss)
 
 
 def encoder():

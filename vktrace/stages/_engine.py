@@ -20,6 +20,7 @@ from vktrace.optim._base import Groups
 from vktrace.stages._data import Batch, FeatureSet, Output
 from vktrace.stages._estimator_inputs import host_input, reads_on_host
 from vktrace.stages._foreign import ForeignModel
+from vktrace.stages._gaps import Gaps
 from vktrace.stages._inference import Shapes, infer, per_sample, with_rows
 from vktrace.stages._nodes import AppliedLoss, ModelNode, estimator_of
 from vktrace.stages._programs import GRAPH, Feed, Part
@@ -205,30 +206,40 @@ class Engine:
         The last result has the features and the foreign models' outputs as they are on the host.
         """
         batches = self.by_feature_set(part, batch)
-        routes = route(part.nodes, batches)
+        routes, gaps = route(part.nodes, batches), Gaps()
         on_host = {key: self._features(key, batches[key], names) for key, names in part.features.items()}
         feed = Feed(
             Groups({node.id: self.weights[node.id].params for node in part.native}),
             Groups({node.id: self.weights[node.id].state for node in part.native}),
             Groups(
-                {key: self._uploaded(part, key, x, batches[key].sample_ids) for key, x in on_host.items()}
+                {
+                    key: self._uploaded(part, key, x, batches[key].sample_ids, gaps)
+                    for key, x in on_host.items()
+                }
             ),
-            self._targets(part, routes),
+            self._targets(part, routes, gaps),
             np.array([self.steps, rank], np.uint32),
         )
         for node in self._foreign_order(part):
             if node is skipping:
                 continue
             x, arriving = self.foreign_input(part, node, feed, on_host), routes[node.id]
+            if isinstance(node.model, ForeignModel) and node.model.refuses_missing:
+                gaps.keep_out_of(x)
             with blaming(node):
-                output = on_host[node.id] = self._run_foreign(part, node, x, sole_target(arriving), feed)
+                output = self._run_foreign(part, node, x, sole_target(arriving), feed, gaps)
+                on_host[node.id] = output
                 if (estimator := estimator_of(node)) is None:
                     feed.given[node.id] = output
                 elif node.id in part.read_on_device or is_numeric(output):
-                    complete, names = node.id in part.read_strictly, estimator.output_names
                     feed.given[node.id] = as_numbers(
-                        output, "its output", arriving.sample_ids, complete=complete, inner_names=names
+                        output,
+                        "its output",
+                        arriving.sample_ids,
+                        on_gap=gaps.in_node(node) if node.id in part.read_strictly else None,
+                        inner_names=estimator.output_names,
                     )
+        gaps.raise_if(lambda: skipping is None and part.meets_nan(feed))
         return feed, routes, on_host
 
     def foreign_input(self, part: Part, node: Node, feed: Feed, on_host: Mapping[str, Any]) -> Any:
@@ -236,7 +247,9 @@ class Engine:
             return host_input(node, self.topology, on_host)
         return tree.map(lambda x: np.asarray(lax.stop_gradient(x)), part.input_of(node.inputs[0], feed))
 
-    def _uploaded(self, part: Part, key: str, columns: Mapping[str, Any], sample_ids: Any) -> dict[str, Any]:
+    def _uploaded(
+        self, part: Part, key: str, columns: Mapping[str, Any], sample_ids: Any, gaps: Gaps
+    ) -> dict[str, Any]:
         source, found = self.topology.require(key, FeatureSet), {}
         with blaming(source):
             for name in sorted(part.uploaded[key]):
@@ -244,18 +257,20 @@ class Engine:
                     columns[name],
                     f"the feature {name!r}",
                     sample_ids,
-                    complete=name in part.complete.get(key, ()),
+                    on_gap=gaps.in_node(source) if name in part.complete.get(key, ()) else None,
                     inner_names=functools.partial(_inner_names, source, name),
                 )
         return found
 
-    def _targets(self, part: Part, routes: Routes) -> Groups:
+    def _targets(self, part: Part, routes: Routes, gaps: Gaps) -> Groups:
         found = Groups()
         for loss in part.losses:
             if (named := target_column(loss, routes)) is not None:
                 with blaming(loss):
                     ids = routes[loss.id].sample_ids
-                    found[loss.id] = as_numbers(named[1], f"the target {named[0]!r}", ids, complete=True)
+                    found[loss.id] = as_numbers(
+                        named[1], f"the target {named[0]!r}", ids, on_gap=gaps.in_node(loss)
+                    )
         return found
 
     def _foreign_order(self, part: Part) -> list[ModelNode]:
@@ -276,11 +291,13 @@ class Engine:
             visit(node, ())
         return list(ordered.values())
 
-    def _run_foreign(self, part: Part, node: ModelNode, x: Any, target: Any, feed: Feed) -> Any:
+    def _run_foreign(self, part: Part, node: ModelNode, x: Any, target: Any, feed: Feed, gaps: Gaps) -> Any:
         model = node.model
         assert isinstance(model, ForeignModel)
         if part.training and node in part.learning and not model.needs_all_rows:
-            gradient = functools.partial(_loss_gradient, part, node, feed) if part.losses_on(node) else None
+            gradient = (
+                functools.partial(_loss_gradient, part, node, feed, gaps) if part.losses_on(node) else None
+            )
             output = model.train(x, target, gradient, self.seed_for(node))
             if gradient is not None or model.optimizer is None:
                 self.trained.add(node.id)
@@ -350,5 +367,5 @@ def _as_declared(declared: Any, output: Any) -> np.ndarray:
     return host_data(output, device_type(output) if truncates else declared)
 
 
-def _loss_gradient(part: Part, node: Node, feed: Feed, output: Any) -> Any:
-    return tree.map(np.asarray, part.output_gradient(node.id, output, feed))
+def _loss_gradient(part: Part, node: Node, feed: Feed, gaps: Gaps, output: Any) -> Any:
+    return gaps.keep_out_of(tree.map(np.asarray, part.output_gradient(node.id, output, feed)))

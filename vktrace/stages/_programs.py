@@ -56,7 +56,7 @@ class Part:
         self.ends, self.nodes = ends, topology.with_ancestors(ends)
         self.layers = layers
         self.features = used_features(topology, self.nodes)
-        # Those that read on the device, and among them those that must get no missing value.
+        # Those that read on the device, and among them those that a missing value could harm.
         readers = [node for node in self.nodes if not reads_on_host(node, topology)]
         strict = self._refusing_missing()
         self.uploaded, self.complete = used_features(topology, readers), used_features(topology, strict)
@@ -70,7 +70,8 @@ class Part:
         # Under a graph optimiser, the only unfrozen ones are transformers, which stay as first fitted.
         self.learning = [node for node in self.foreign if not node.frozen and optimizer is None]
         self.streams = {node.id: weights[node.id].stream for node in models}
-        self.learnable = [n for n in self.native if not n.frozen and tree.leaves(weights[n.id].params)]
+        self.networks = [node for node in self.native if tree.leaves(weights[node.id].params)]
+        self.learnable = [node for node in self.networks if not node.frozen]
         reached = self._reached_by_losses()
         self.learners = [node for node in self.learnable if node.id in reached]
         self.owners: dict[str, list[str]] = {}
@@ -82,6 +83,7 @@ class Part:
         self.gradients = jit(self._gradients)
         self.update = jit(self._update)
         self.step = jit(self._step)
+        self.meets_nan = jit(self._meets_nan)
         self.input_of = jit(self._input_of, static_argnums=0)
         self.output_gradient = jit(self._output_gradient, static_argnums=0)
 
@@ -149,6 +151,15 @@ class Part:
     def _values(self, feed: Feed) -> Groups:
         values, _ = self._run(self.nodes, feed)
         return Groups({key: value for key, value in values.items() if key not in self.features})
+
+    def _meets_nan(self, feed: Feed) -> Any:
+        """Whether NaN enters a network, or comes out of a loss or its gradient."""
+        values, _ = self._run(self.nodes, feed)
+        watched = [value_along(node.inputs[0], self.topology, values) for node in self.networks]
+        watched += [values[loss.id] for loss in self.losses]
+        if self.training and self.learners:
+            watched.append(self._gradients(feed)[0])
+        return functools.reduce(jnp.logical_or, (jnp.isnan(x).any() for x in tree.leaves(watched)), False)
 
     def _input_of(self, reference: Reference, feed: Feed) -> Any:
         values, _ = self._run(self.topology.with_ancestors([self.topology[reference]]), feed)

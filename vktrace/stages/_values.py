@@ -19,7 +19,7 @@ def device_type(x: Any) -> ArrayType:
     return type_of(x)
 
 
-def _has_nan(x: np.ndarray) -> bool:
+def has_nan(x: np.ndarray) -> bool:
     if x.dtype.kind in "biu" or not x.size:
         return False
     # A minimum is NaN if any element is, and takes no memory.
@@ -27,9 +27,14 @@ def _has_nan(x: np.ndarray) -> bool:
 
 
 def as_numbers(
-    x: Any, name: str, sample_ids: Any, *, complete: bool, inner_names: Callable[[], Sequence[str]] = tuple
+    x: Any,
+    name: str,
+    sample_ids: Any,
+    *,
+    on_gap: Callable[[GraphError], None] | None,
+    inner_names: Callable[[], Sequence[str]] = tuple,
 ) -> Any:
-    """`x` as a numeric array. `complete` refuses NaN, and `inner_names` gives those of its last axis."""
+    """`x` as a numeric array. `on_gap` hears of NaN, and `inner_names` gives those of its last axis."""
     if not isinstance(x, np.ndarray):
         return x
     x = tidied(x)
@@ -50,9 +55,8 @@ def as_numbers(
             f"{place(wrong, repr(str(x[wrong][0]))[:40])}, which is not a number.",
             "encode it first: features with a OneHotEncoder stage, classes as `series.factorize()[0]`.",
         )
-    if complete and _has_nan(x):
-        raise GraphError(
-            f"{place(missing(x), 'a missing value')}, which would turn a network's results into NaN.",
-            "fill the gaps, for features with a SimpleImputer stage, or leave those rows out.",
-        )
+    if on_gap and has_nan(x):
+        problem = f"{place(missing(x), 'a missing value')}, which would turn a network's results into NaN."
+        remedy = "fill the gaps, for features with a SimpleImputer stage, or leave those rows out."
+        on_gap(GraphError(problem, remedy))
     return x
