@@ -176,7 +176,7 @@ def load(folder: Path, supply: Mapping[str, Any], optimizer: Any) -> tuple[Engin
         trained = set(index.get("trained", unfrozen if steps else ()))
         for key, described in index.get("estimators", {}).items():
             if described is not None and (estimator := estimator_of(topology.nodes[key])) is not None:
-                estimator.recall_output(described)
+                estimator._recall_output(described)
     engine = Engine(topology, infer(topology, optimizer), optimizer, seed)
     engine.steps, engine.trained = steps, trained
     # Foreign models are changed in place, so they come last, once all else is known to fit.

@@ -237,7 +237,7 @@ class Engine:
                         "its output",
                         arriving.sample_ids,
                         on_gap=gaps.in_node(node) if node.id in part.read_strictly else None,
-                        inner_names=estimator.output_names,
+                        inner_names=estimator._output_names,
                     )
         gaps.raise_if(lambda: skipping is None and part.meets_nan(feed))
         return feed, routes, on_host

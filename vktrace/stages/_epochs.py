@@ -188,7 +188,10 @@ def _awaits_fit(part: Part, node: ModelNode) -> bool:
     """A transformer under a graph optimiser is fitted once, if it was not when it came."""
     estimator = estimator_of(node)
     return (
-        part.optimizer is not None and not node.frozen and estimator is not None and not estimator.is_fitted()
+        part.optimizer is not None
+        and not node.frozen
+        and estimator is not None
+        and not estimator._is_fitted()
     )
 
 

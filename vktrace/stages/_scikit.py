@@ -93,7 +93,7 @@ class ScikitModel(ForeignModel):
         if self._is("classifier") and target is not None and len(target):
             self._classes = np.unique(target[~missing(target)])
         remembered = self._fitted_on is not None and self._fitted_on[0] == math.prod(x.shape[1:])
-        if remembered or self.is_fitted():
+        if remembered or self._is_fitted():
             if remembered and self._fitted_on is not None:
                 found = self._fitted_on[1]
             else:
@@ -123,7 +123,7 @@ class ScikitModel(ForeignModel):
     def trial(self, example: Example) -> np.ndarray:
         """The output for these rows. If it is not fitted yet, a copy is fitted on them and thrown away."""
         try:
-            if self.is_fitted():
+            if self._is_fitted():
                 return self.predict(example.x)
             with self.borrowed(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -143,7 +143,7 @@ class ScikitModel(ForeignModel):
             vars(self.estimator).update(learned)
             vars(self).update(own)
 
-    def output_names(self) -> list[str]:
+    def _output_names(self) -> list[str]:
         try:
             return list(self.estimator.get_feature_names_out())
         except (AttributeError, ValueError):
@@ -174,7 +174,7 @@ class ScikitModel(ForeignModel):
         return None
 
     def predict(self, x: Any) -> np.ndarray:
-        if not self.is_fitted():
+        if not self._is_fitted():
             raise GraphError(f"{self.estimator!r:.60} has not been fitted.", "call the graph's `fit` first.")
         result = getattr(self.estimator, self.method)(self._rows(x))
         result = tidied(np.asarray(result.toarray() if hasattr(result, "toarray") else result))
@@ -202,7 +202,7 @@ class ScikitModel(ForeignModel):
     ) -> np.ndarray:
         if self.needs_all_rows:
             return self.fit(x, target)
-        if self._classes is not None and not self.is_fitted():
+        if self._classes is not None and not self._is_fitted():
             self.estimator.partial_fit(self._rows(x), target, classes=self._classes)
         else:
             self.estimator.partial_fit(self._rows(x), target)
@@ -218,7 +218,7 @@ class ScikitModel(ForeignModel):
             return np.asarray(x).reshape(-1)
         if isinstance(x, np.ndarray):
             return x.reshape(len(x), -1)
-        if hasattr(first, "feature_names_in_") or not self.is_fitted():
+        if hasattr(first, "feature_names_in_") or not self._is_fitted():
             return x
         # It was fitted on an array, and would warn of names.
         x = tidied(x.to_numpy())
@@ -231,7 +231,7 @@ class ScikitModel(ForeignModel):
         width, found = known
         return {"inputs": width, "shape": found.shape, "dtype": found.dtype.name, "classes": self._columns}
 
-    def recall_output(self, described: Mapping[str, Any]) -> None:
+    def _recall_output(self, described: Mapping[str, Any]) -> None:
         found = ArrayType(tuple(described["shape"]), np.dtype(described["dtype"]))
         self._fitted_on, self._columns = (int(described["inputs"]), found), described["classes"]
 
@@ -241,7 +241,7 @@ class ScikitModel(ForeignModel):
         holds_objects = not all(_is_plain(x) or _is_numeric(x) or _is_text(x) for x in learned.values())
         # A pipeline learns inside the estimators that are its settings.
         nested = any("__" in name for name in self.estimator.get_params())
-        if self.is_fitted() and (holds_objects or nested):
+        if self._is_fitted() and (holds_objects or nested):
             warn_user(
                 f"What {self.estimator!r:.60} has learned cannot be saved without pickle. "
                 "Keep the estimator yourself, and hand it to `load` already fitted."
@@ -255,7 +255,7 @@ class ScikitModel(ForeignModel):
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         if "unsaved" in state:
-            if not self.is_fitted():
+            if not self._is_fitted():
                 raise GraphError("What it had learned could not be saved.", "hand it in already fitted.")
             return
         learned = json_from_array(state["plain"])
@@ -271,5 +271,5 @@ class ScikitModel(ForeignModel):
     def _is(self, kind: str) -> bool:
         return importlib.import_module("sklearn.utils").get_tags(self.estimator).estimator_type == kind
 
-    def is_fitted(self) -> bool:
+    def _is_fitted(self) -> bool:
         return _is_fitted(self.estimator)
