@@ -132,6 +132,7 @@ def _with(**changes):
 _NEVER_THIN = replace(H100, most_thin_flops=0)
 _NV2 = _with(preferred_matmul="nv2", model=_NEVER_THIN)
 _IN_PHASES = _with(model=replace(H100, least_phased_multiplications=0))
+_IN_PIECES = _with(cores=1, model=replace(H100, submission_flops_per_core=1e6, submission_bytes_per_core=4e5))
 _SKIPPING = _with(model=replace(H100, least_queries_to_skip=0, least_keys_to_skip=0))
 _FEW_REGISTERS = replace(H100, usual_totals=16)
 _COSTLY = _with(model=replace(H100, bytes_per_addition=1e5, most_row_elements=8, invocations_per_core=128))
@@ -166,6 +167,8 @@ PROGRAMS = [
     (lambda x, at, y: x.at[at].set(y), [(30,), (5,), (5,)], [F32, np.int32, F32], _with()),
     (_softmax_without_values, [(32, 8)] * 2, [F32] * 2, _with()),
     (_powers_without_a_total, [(32, 8)] * 2, [F32] * 2, _with()),
+    (lambda a, b: a @ b, [SQUARE] * 2, [F32] * 2, _IN_PIECES),
+    (lambda table, at: table[at], [(1 << 20,), (2048,)], [F32, np.int32], _IN_PIECES),
     *recurrences.PROGRAMS,
     *loop_nests.PROGRAMS,
     *training.PROGRAMS,
