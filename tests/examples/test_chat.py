@@ -191,6 +191,7 @@ QUESTIONS = ["What is the capital of France?", "Explain in a few sentences why t
 
 
 @pytest.mark.download
+@pytest.mark.large_models
 def test_greedy_tokens_equal_those_of_transformers(torch, transformers):
     folder = chat.find_model(chat.MODEL)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

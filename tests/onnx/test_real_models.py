@@ -82,7 +82,11 @@ torch.onnx.export(network, example, "model.onnx", input_names=["images"], dynamo
 
 
 @pytest.mark.parametrize(
-    ("name", "exporter"), [("microsoft/resnet-50", "torchscript"), ("google/vit-base-patch16-224", "dynamo")]
+    ("name", "exporter"),
+    [
+        ("microsoft/resnet-50", "torchscript"),
+        pytest.param("google/vit-base-patch16-224", "dynamo", marks=pytest.mark.large_models),
+    ],
 )
 def test_image_models_exported_from_pytorch(name, exporter, tmp_path, rng):
     # Isolated, because transformers would take this checkout's `kernels` folder for a package of its own.

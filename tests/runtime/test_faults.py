@@ -228,6 +228,7 @@ class Footprint:
         assert resident_after - resident < 8 << 20
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_calls_leave_everything_flat(gpu, monkeypatch):
     footprint = Footprint(gpu, monkeypatch)
     add, one, total = gpu.load(p.adder()), p.words() * 0 + 1, [gpu.upload(p.words())]

@@ -62,7 +62,7 @@ class Pipelines:
 
         `with_statistics` builds again those that have none. It may make the driver pass over its caches.
         """
-        with_statistics = self.watches_spills or (with_statistics and self._reader is not None)
+        with_statistics = (with_statistics or self.watches_spills) and self._reader is not None
         keys = {kernel: (kernel.source, kernel.subgroup_size) for kernel in kernels}
         self._context.require_working()
         with self.lock:
