@@ -12,6 +12,8 @@ from jax import lax
 
 from tests.jax_plugin.both_ways import assert_agrees, both_programs, from_jax, shaped, templates
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 64
 CAUSAL = np.tril(np.ones((LENGTH, LENGTH), bool))
 # The first query sees nothing.

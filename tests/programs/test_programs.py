@@ -11,6 +11,8 @@ import pytest
 
 import vktrace
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 EXAMPLES = ["graph_network", "hmc", "maml", "nbody", "transformer"]
 PROGRAMS = [path for path in sorted(HERE.glob("*.py")) if not path.name.startswith("test_")]
