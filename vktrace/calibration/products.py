@@ -12,7 +12,7 @@ import vktrace.numpy as jnp
 from vktrace.calibration.bench import WRONG, Bench, Case, Trial, unsplit
 from vktrace.calibration.cases import DEEPEST, HALF_TOLERANCE
 from vktrace.calibration.fitting import Curve, fit
-from vktrace.calibration.rates import Rates
+from vktrace.calibration.rates import Rates, net_time
 from vktrace.compiler.device_model import H100, DeviceModel, Speed, Tile
 from vktrace.compiler.families import FAMILIES
 from vktrace.compiler.sizes import power_of_two_above, round_up
@@ -43,10 +43,6 @@ FUSED_SLOWDOWN = {"matmul_nv2": 1.4}
 SLOW_RUNG_SECONDS = 60
 # Matrices round their operands, so they must be clearly faster.
 LEAST_GAIN_OF_MATRICES = 1.1
-
-
-def _part(tile: Tile) -> int:
-    return tile.part_m * tile.part_n
 
 
 def _size(rates: Rates) -> tuple[int, int]:
@@ -84,12 +80,12 @@ def _trials(bench: Bench, model: DeviceModel, rates: Rates) -> dict[Tile, Trial]
 
 def _smallest(candidates: list[Tile], template: str) -> list[Tile]:
     own = [tile for tile in candidates if tile.template == template]
-    return sorted(own, key=lambda tile: (tile.m * tile.n, _part(tile), tile.k))[:1]
+    return sorted(own, key=lambda tile: (tile.m * tile.n, tile.part_size, tile.k))[:1]
 
 
 def _curve(tile: Tile, times: tuple[float, ...], rates: Rates) -> Curve:
     slowdown = FUSED_SLOWDOWN.get(tile.template, 1)
-    own = tuple(slowdown * max(time - rates.empty_time, time / 4) for time in times)
+    own = tuple(slowdown * net_time(time, rates.empty_time) for time in times)
     return Curve(_size(rates)[1], LOADS[: len(times)], own)
 
 
@@ -126,7 +122,7 @@ def measure(
         rung = [
             tile
             for tile in trials
-            if tile.template in climbing and _part(tile) <= _PARTS.get(tile.template, _PARTS[KHR])[number]
+            if tile.template in climbing and tile.part_size <= _PARTS.get(tile.template, _PARTS[KHR])[number]
         ]
         start, found = time.monotonic(), run(rung)
         for template in {tile.template for tile in rung}:

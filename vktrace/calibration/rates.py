@@ -78,13 +78,13 @@ def measure(bench: Bench, family: DeviceModel) -> Rates:
     most_rows = min(target.memory_bytes // 32, target.max_allocation_bytes) >> 12
     sizes = [rows for rows in (1 << 7, 1 << 10, 1 << 13, 1 << 16) if rows <= max(most_rows, 1 << 7)]
     rows, time = _grow(bench, target, _copy, sizes)
-    bandwidth = 2 * (rows << 12) / _less(time, empty)
+    bandwidth = 2 * (rows << 12) / net_time(time, empty)
 
     threads = workgroup_size(target, 1024)
     arithmetic = functools.partial(_arithmetic, threads)
     groups, time = _grow(bench, target, arithmetic, (1, 16, 256, 4096))
-    flops = 2 * MULTIPLY_ADDS * threads * groups / _less(time, empty)
-    counted = _count_cores(bench, target, arithmetic(groups), _less(time, empty), empty)
+    flops = 2 * MULTIPLY_ADDS * threads * groups / net_time(time, empty)
+    counted = _count_cores(bench, target, arithmetic(groups), net_time(time, empty), empty)
     cores = bench.reported_cores or counted
     bench.say(f"cores: {counted} counted, {bench.reported_cores or 'none'} reported")
     cache = _cache_bytes(bench, target, threads, cores) or family.cache_bytes
@@ -92,7 +92,7 @@ def measure(bench: Bench, family: DeviceModel) -> Rates:
     return Rates(empty, dispatch, bandwidth, flops, cores, cache, miss)
 
 
-def _less(time: float, overhead: float) -> float:
+def net_time(time: float, overhead: float) -> float:
     return max(time - overhead, time / 4)
 
 
@@ -151,7 +151,7 @@ def _count_cores(bench: Bench, target: Target, case: Case, time: float, empty: f
     """One workgroup occupies a core, so the time doubles where there are more workgroups than cores."""
     groups = case.batched[0].shape[0]
     ((alone,),) = _times(bench, [Trial(case, target, "alone", (1,))])
-    about = max(round(groups * _less(alone, empty) / time), 1)
+    about = max(round(groups * net_time(alone, empty) / time), 1)
     counts = range(max(about * 3 // 4, 1), min(about * 5 // 4 + 2, groups + 1), about // 200 + 1)
     if not counts:
         return about

@@ -135,7 +135,7 @@ def for_registers(model: DeviceModel, bench: Bench, rates: Rates) -> DeviceModel
     """
     subgroup = bench.target_for(model).subgroup_size or 1
     totals = max(
-        tile.part_m * tile.part_n // (1 if tile.template == REGISTERS else subgroup)
+        tile.part_size // (1 if tile.template == REGISTERS else subgroup)
         for tile in fastest_tiles(model)
         if tile.template == REGISTERS or (tile.template == KHR and model.uses_matrices)
     )

@@ -23,8 +23,12 @@ class Tile(NamedTuple):
     stages: int = 1
 
     @property
+    def part_size(self) -> int:
+        return self.part_m * self.part_n
+
+    @property
     def parts(self) -> int:
-        return self.m * self.n // (self.part_m * self.part_n)
+        return self.m * self.n // self.part_size
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}/{self.part_m}x{self.part_n}"

@@ -231,8 +231,7 @@ class FeatureSet(Node):
             if empty := [name for name, part in zip(fractions, parts, strict=True) if not len(part)]:
                 raise ArgumentError(f"{self} has too few groups or moments to leave any for {empty}.")
         else:
-            ends = [round(share * len(rows)) for share in itertools.accumulate(fractions.values())]
-            parts = np.split(_shuffled(rows, seed), ends[:-1])
+            parts = np.split(_shuffled(rows, seed), _splitting.cuts(fractions.values(), len(rows)))
         return self.with_splits(**{name: np.sort(part) for name, part in zip(fractions, parts, strict=True)})
 
     def folds(

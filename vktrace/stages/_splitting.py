@@ -68,7 +68,7 @@ def folds(how: Any, count: int, keys: Keys, seed: int) -> list[tuple[np.ndarray,
     return _pairs(_splitter(name, how, shuffle=True, random_state=seed), count, keys)
 
 
-def _ends(shares: Iterable[float], count: int) -> list[int]:
+def cuts(shares: Iterable[float], count: int) -> list[int]:
     return [round(share * count) for share in itertools.accumulate(shares)][:-1]
 
 
@@ -81,14 +81,14 @@ def parts(shares: Sequence[float], count: int, keys: Keys, seed: int) -> list[np
         order = np.argsort(keys.times, kind="stable")
         times = keys.times[order]
         # A cut moves back to where its moment begins.
-        return np.split(order, np.searchsorted(times, times[np.minimum(_ends(shares, count), count - 1)]))
+        return np.split(order, np.searchsorted(times, times[np.minimum(cuts(shares, count), count - 1)]))
     if keys.classes is not None and keys.groups is not None:
         denominators = (Fraction(share).limit_denominator(100).denominator for share in shares)
         number = max(min(math.lcm(*denominators), _MOST_PIECES, keys.groups.max() + 1), 2)
         piece = np.zeros(count, int)
         for position, (_, held_out) in enumerate(folds(int(number), count, keys, seed)):
             piece[held_out] = position
-        share_of_row = np.searchsorted(_ends(shares, number), piece, side="right")
+        share_of_row = np.searchsorted(cuts(shares, number), piece, side="right")
         return [np.flatnonzero(share_of_row == position) for position in range(len(shares))]
     name = "GroupShuffleSplit" if keys.classes is None else "StratifiedShuffleSplit"
     found, rest = [], np.arange(count)

@@ -16,7 +16,7 @@ _CPU = replace(
     tiles={
         tile: speed
         for tile, speed in H100.tiles.items()
-        if tile.template != "matmul_registers" or tile.part_m * tile.part_n <= H100.usual_totals
+        if tile.template != "matmul_registers" or tile.part_size <= H100.usual_totals
     },
 )
 

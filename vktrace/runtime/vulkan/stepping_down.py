@@ -171,8 +171,8 @@ def _plain_attention(program: Program) -> int:
 def _smaller_tile(problem: Problem, tile: Tile, spills: int, target: Target) -> Tile | None:
     """The fastest of the same template with a smaller part, or with the same part and a shallower slice."""
     own = [other for other in tiles.rivals(problem, tile, target) if other.template == tile.template]
-    part = tile.part_m * tile.part_n
-    smaller = [other for other in own if other.part_m * other.part_n < part]
-    shallower = [other for other in own if other.part_m * other.part_n == part and other.k < tile.k]
+    part = tile.part_size
+    smaller = [other for other in own if other.part_size < part]
+    shallower = [other for other in own if other.part_size == part and other.k < tile.k]
     allowed = smaller if smaller and spills >= MANY_SPILLS else smaller + shallower
     return next((other for other in own if other in allowed), None)

@@ -24,6 +24,7 @@ from vktrace.ops.complex import (
     magnitude_p,
     real,
     scaled,
+    size_of,
     squared_magnitude,
 )
 from vktrace.ops.promotion import choose
@@ -220,7 +221,7 @@ def _arcsin(z: Tensor) -> Tensor:
     a, b, c, d = _roots_around(z)
     value = from_parts(of.arctan2(real(z), a * c - b * d), _arcsinh_of_dot(a, d, -b, c))
     # The roots halve the imaginary part, which would flush the smallest numbers to zero.
-    value = choose(abs(real(z)) + abs(imag(z)) < 1e-9, z, value)
+    value = choose(size_of(z) < 1e-9, z, value)
     return _unless_far(z, value, lambda x, y: from_parts(of.arctan2(x, abs(y)), _infinite_like(y)))
 
 

@@ -1,4 +1,4 @@
-"""Primitives for the panels of a large real matrix. A general loop would take five times as long for each."""
+"""Primitives for the panels of a large real matrix. A general loop takes several times as long for each."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ def can_run(problem: Problem, tile: Tile, target: Target) -> bool:
     fragment, subgroup = matrix_shape(problem.dtype, target), target.subgroup_size
     if fragment is None or subgroup is None:
         return False
-    threads, totals = tile.parts * subgroup, tile.part_m * tile.part_n
+    threads, totals = tile.parts * subgroup, tile.part_size
     is_whole_fragments = not (tile.part_m % fragment.m or tile.part_n % fragment.n or tile.k % fragment.k)
     loads_whole_runs = threads * 8 % max(tile.m, tile.n, tile.k) == 0
     multiplications = totals * tile.k // (fragment.m * fragment.n * fragment.k)

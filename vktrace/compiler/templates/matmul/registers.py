@@ -14,7 +14,7 @@ from vktrace.core.graph import Node
 
 def _can_run(problem: Problem, tile: Tile, target: Target) -> bool:
     most = target.model.most_totals * 4 // max(problem.dtype.itemsize, 4)
-    return tile.part_m * tile.part_n <= most and tile.parts <= target.max_invocations
+    return tile.part_size <= most and tile.parts <= target.max_invocations
 
 
 def _shared(
