@@ -91,7 +91,7 @@ FAULTS = {
     "[0, 1000000000000000000000]": safetensors_bytes({"w": entry([0, 10**21], [0, 0])}),
     "appears twice": safetensors_bytes(b'{"w": 1, "w": 2}'),
     "cut off or damaged": safetensors_bytes(b'{"w":' + b"[" * 100_000),
-    "version 2": described({"version": 2}),
+    "version 3": described({"version": 3}),
     "leaves out 'w'": described({"version": 1, "tree": None, "leaves": {}}),
     "'v' is missing": described({"version": 1, "tree": "v", "leaves": {}}),
     "does not suit its notes": described({"version": 1, "tree": "w", "leaves": {"w": {"kind": "key"}}}),

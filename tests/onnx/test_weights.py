@@ -1,11 +1,13 @@
 """Quantising a model, choosing its outputs, and saving it as ONNX or as a checkpoint."""
 
+import json
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 
 import vktrace
 from tests.onnx.building import build, load, one_node, program, second_opinion
@@ -125,6 +127,34 @@ def test_checkpoints_hold_filters_in_the_files_order(rng, tmp_path, name, saved)
     np.testing.assert_array_equal(io.load_checkpoint(path)["nets"][0]["w"], filters)
     restored = io.load_checkpoint(path, like={"nets": [blank], "step": 0})["nets"][0]
     np.testing.assert_array_equal(restored.weights["w"], filters)
+
+
+def test_only_a_checkpoint_that_release_0_1_would_misread_has_version_2(weights, tmp_path):
+    def version(tree):
+        io.save_checkpoint(tmp_path / "m.safetensors", tree)
+        with safetensors.safe_open(tmp_path / "m.safetensors", "numpy") as file:
+            return json.loads(file.metadata()["vktrace"])["version"]
+
+    model = convolution(np.ones((3, 3, 3, 3), np.float32))
+    assert [version(tree) for tree in (model, {"nets": [model], "step": 1})] == [2, 2]
+    assert [version(tree) for tree in (load(TEXT, **weights), [model.weights], {"step": 1})] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("header", "order"),
+    [
+        ({"version": 1}, (2, 3, 1, 0)),
+        ({"version": 1, "axes": "declared"}, (0, 1, 2, 3)),
+        ({"version": 2, "axes": "declared"}, (0, 1, 2, 3)),
+    ],
+)
+def test_each_version_of_a_checkpoint_restores_its_filters(rng, tmp_path, header, order):
+    filters, path = rng.standard_normal((3, 3, 3, 3), np.float32), tmp_path / "m.safetensors"
+    description = json.dumps({**header, "tree": {"dict": [["w", "w"]]}, "leaves": {}})
+    safetensors.numpy.save_file({"w": filters.transpose(order).copy()}, path, {"vktrace": description})
+    blank = convolution(0 * filters)
+    for restored in (blank.with_weights(io.load_checkpoint(path)), io.load_checkpoint(path, like=blank)):
+        np.testing.assert_array_equal(restored.weights["w"], filters)
 
 
 def test_a_released_checkpoint_restores_its_filters_either_way():

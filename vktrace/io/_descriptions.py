@@ -1,9 +1,10 @@
 """Turns a tree into named tensors and a description in JSON, and reads such a description back.
 
-The description is `{"version": 1, "tree": node, "leaves": {name: notes}, "axes": "declared"}`. A node is a
+The description is `{"version": 2, "tree": node, "leaves": {name: notes}, "axes": "declared"}`. A node is a
 leaf's name, null, `{"list": [node, ...]}`, `{"tuple": [node, ...]}` or `{"dict": [[key, node], ...]}`. Only
 leaves that are more than a plain tensor have notes, whose `kind` says what they are.
-`_layouts` explains `axes`.
+`_layouts` explains `axes`. A reader of version 1 may ignore that entry, so a file has version 2 if it holds a
+tensor in another order than its leaf had. All others keep version 1, which earlier releases can read.
 """
 
 import json
@@ -25,7 +26,7 @@ from vktrace.io._stored import Contents, Stored
 from vktrace.ops.keys import keys_to_words
 from vktrace.quantization import QuantizedArray, check_layout
 
-VERSION = 1
+FIRST_VERSION, VERSION = 1, 2
 MAX_NESTING = 100
 VALUES = (bool, int, float, str)
 # The leaves that come back as Python's own.
@@ -177,9 +178,9 @@ def describe(nest: Any, holds_complex128: bool = False) -> Contents:
             _claim(tensors, part_name, tensor)
     if type(nest) is dict and not notes and nest.keys() == tensors.keys():
         return Contents(tensors, None)
-    node = _node(nest, iter(leaves).__next__)
+    node, version = _node(nest, iter(leaves).__next__), VERSION if axes else FIRST_VERSION
     return Contents(
-        tensors, json.dumps({"version": VERSION, "tree": node, "leaves": notes, "axes": "declared"})
+        tensors, json.dumps({"version": version, "tree": node, "leaves": notes, "axes": "declared"})
     )
 
 
@@ -187,10 +188,10 @@ def interpret(contents: Contents, path: Path) -> Saved:
     if contents.description is None:
         return Saved({name: name for name in contents.tensors}, dict(contents.tensors))
     description = _stored.parse_json(contents.description, f"The description of the tree in {path}")
-    if description.get("version") != VERSION:
+    if (version := description.get("version")) not in (FIRST_VERSION, VERSION):
         raise FileFormatError(
-            f"{path} is a checkpoint of version {description.get('version')!r:.20}, "
-            f"and this vktrace reads version {VERSION}. A newer vktrace may read it."
+            f"{path} is a checkpoint of version {version!r:.20}, "
+            f"and this vktrace reads versions up to {VERSION}. A newer vktrace may read it."
         )
     try:
         reader = _Reader(contents.tensors, description["leaves"])
@@ -200,7 +201,7 @@ def interpret(contents: Contents, path: Path) -> Saved:
     except (KeyError, ValueError, UsageError) as error:
         fault = f"{error.args[0]!r:.120} is missing" if isinstance(error, KeyError) else error.args[0]
         raise FileFormatError(f"The description of the tree in {path} is damaged: {fault}") from None
-    return Saved(names, reader.leaves, description.get("axes") == "declared")
+    return Saved(names, reader.leaves, version == VERSION or description.get("axes") == "declared")
 
 
 def _holds_words(tensor: Stored) -> bool:
