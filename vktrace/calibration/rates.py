@@ -1,7 +1,6 @@
 """Measures what a dispatch costs, how fast memory and arithmetic are, and how many cores there are."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from vktrace import nn
 from vktrace.calibration.bench import Bench, Case, Trial, unsplit
 from vktrace.compiler.codegen.library import read_kernel_file
 from vktrace.compiler.device_model import H100, DeviceModel
+from vktrace.compiler.families.base import scaled_from_h100
 from vktrace.compiler.sizes import workgroup_size
 from vktrace.compiler.target import Target
 from vktrace.core.dtypes import FLOAT32
@@ -48,18 +48,9 @@ class Rates(NamedTuple):
     def fields(self) -> dict[str, Any]:
         """Those of a model that follow from these figures."""
         flops, moved = self.flops_per_microsecond, self.bytes_per_microsecond
-        operations = flops / 2 / self.cores
-        # One core's rate, and the bytes that arrive for each operation, against the H100's.
-        core = operations / H100.operations_per_microsecond
-        balance = moved / H100.bytes_per_microsecond / (core * self.cores / H100.cores)
+        h100_flops = 2 * H100.operations_per_microsecond * H100.cores
         return {
-            "cores": self.cores,
-            "assumed_cores": self.cores,
-            "bytes_per_microsecond": moved,
-            "operations_per_microsecond": operations,
-            "bytes_per_addition": H100.bytes_per_addition * balance,
-            "bytes_per_pair_addition": H100.bytes_per_pair_addition * balance,
-            "results_per_microsecond": math.ceil(H100.results_per_microsecond * core),
+            **scaled_from_h100(self.cores, moved, flops, h100_flops),
             "dispatch_time": self.dispatch_time,
             "cache_bytes": self.cache_bytes,
             "submission_flops_per_core": max(SUBMISSION_TIME * USUAL_EFFICIENCY * flops / self.cores, 1e8),

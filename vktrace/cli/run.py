@@ -7,8 +7,8 @@ import numpy as np
 
 import vktrace
 from vktrace.cli import exported, inputs
+from vktrace.core.files import replacing
 from vktrace.io._exported import is_exported
-from vktrace.io._files import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

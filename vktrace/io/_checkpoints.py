@@ -21,12 +21,12 @@ from vktrace.core.errors import (
     ShapeError,
     suggestion,
 )
+from vktrace.core.files import FilePath, has_ending, replacing
 from vktrace.core.key_dtype import KEY, records_of
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType
 from vktrace.io import _descriptions, _layouts, _npz_format, _safetensors_format, _shards
 from vktrace.io._descriptions import SCALARS, Exact, Keys, Saved, is_compound
-from vktrace.io._files import FilePath, has_ending, replacing
 from vktrace.io._signatures import SIGNATURE_BYTES, recognized_format
 from vktrace.io._stored import HOST_KINDS, Contents, Stored, is_count, listed
 from vktrace.runtime.device import Device

@@ -16,11 +16,11 @@ import numpy as np
 from vktrace.calls.jit import Jitted
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, FileFormatError, ShapeError, UnsupportedError, VktraceError
+from vktrace.core.files import FilePath, replacing
 from vktrace.core.graph import Graph, remove_dead_nodes, uses
 from vktrace.core.source import user_line
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracing import trace_tree
-from vktrace.io._files import FilePath, replacing
 from vktrace.io._graphs import MAX_NESTING, Decoder, Encoder, KernelRefusedError, require
 from vktrace.io._operation_sets import OPERATION_SET, upgraded
 from vktrace.transforms.host_calls import HOST_CALLS

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from vktrace.core.errors import FileFormatError
-from vktrace.io._files import FilePath
+from vktrace.core.files import FilePath
 
 MAX_RANK = 32
 _DTYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from vktrace.core.dtypes import BFLOAT16
 from vktrace.core.errors import ArgumentError, DTypeError, FileFormatError, ShapeError
-from vktrace.io._files import FilePath, replacing
+from vktrace.core.files import FilePath, replacing
 
 MAGIC = 0x4D4E5354
 VERSION = 1

@@ -11,8 +11,8 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 from vktrace.core.errors import FileFormatError
+from vktrace.core.files import has_ending, link_chain, replacing
 from vktrace.io import _safetensors_format, _stored
-from vktrace.io._files import has_ending, link_chain, replacing
 from vktrace.io._stored import Contents, Stored
 
 INDEX_SUFFIX = ".safetensors.index.json"

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from vktrace.core import dtypes
 from vktrace.core.errors import DTypeError
-from vktrace.io._files import replacing
+from vktrace.core.files import replacing
 from vktrace.onnx._files import read_tensor
 from vktrace.onnx._ports import Port
 from vktrace.onnx._values import declared_dtype

@@ -19,8 +19,8 @@ import numpy as np
 import vktrace.numpy as jnp
 from vktrace import tree
 from vktrace.core.errors import ArgumentError, FileFormatError, GraphError, ShapeError, VktraceError
+from vktrace.core.files import replacing
 from vktrace.io import _descriptions, _safetensors_format, load_checkpoint
-from vktrace.io._files import replacing
 from vktrace.layers._base import Function, Imported, Sequential
 from vktrace.stages import _description as description
 from vktrace.stages._data import FeatureSet

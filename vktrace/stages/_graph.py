@@ -11,8 +11,8 @@ from vktrace import distributed, tree
 from vktrace.calls.array import device_put
 from vktrace.core import tracer
 from vktrace.core.errors import ArgumentError, GraphError
+from vktrace.core.files import FilePath
 from vktrace.core.types import ArrayType
-from vktrace.io._files import FilePath
 from vktrace.layers import Layer
 from vktrace.optim._base import is_optimizer
 from vktrace.stages import _checkpoint, _diagram, _epochs, _prediction, _surgery

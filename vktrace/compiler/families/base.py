@@ -50,29 +50,39 @@ def _speeds(template: str, cycles: Cycles, chip: Specimen, subgroup: int) -> dic
     return speeds
 
 
+def scaled_from_h100(cores: int, bandwidth: float, arithmetic: float, of_h100: float) -> dict[str, Any]:
+    """The fields of a model that follow from a device's rates, whether its maker's or measured.
+
+    `bandwidth` is in bytes per microsecond. `arithmetic` and `of_h100` are whole devices' rates, in one unit.
+    """
+    # One core's rate, and the bytes that arrive for each operation, against the H100's.
+    core = arithmetic / cores / (of_h100 / H100.cores)
+    balance = bandwidth / arithmetic / (H100.bytes_per_microsecond / of_h100)
+    return {
+        "cores": cores,
+        "assumed_cores": cores,
+        "bytes_per_microsecond": bandwidth,
+        "bytes_per_addition": H100.bytes_per_addition * balance,
+        "bytes_per_pair_addition": H100.bytes_per_pair_addition * balance,
+        "results_per_microsecond": max(round(H100.results_per_microsecond * core), 1),
+        "operations_per_microsecond": H100.operations_per_microsecond * core,
+    }
+
+
 def estimated(
     name: str, chip: Specimen, registers: Cycles, matrices: Cycles | None = None, **fields: Any
 ) -> DeviceModel:
     """A family with no tiles for `matrices` does not use them."""
     bandwidth, subgroup = chip.gigabytes_per_second * 1e3, fields.get("subgroup_size", H100.subgroup_size)
-    # One core's rate, and the bytes that arrive for each flop, against the H100's.
-    core = chip.teraflops / chip.cores / (_H100_TERAFLOPS / H100.cores)
-    balance = bandwidth / chip.teraflops / (H100.bytes_per_microsecond / _H100_TERAFLOPS)
     tiles = _speeds("matmul_registers", registers, chip, subgroup)
     scaled: dict[str, Any] = {
-        "cores": chip.cores,
-        "assumed_cores": chip.cores,
+        **scaled_from_h100(chip.cores, bandwidth, chip.teraflops, _H100_TERAFLOPS),
         "registers_per_core": chip.registers_per_core,
         "tiles": tiles | _speeds("matmul_khr", matrices or {}, chip, subgroup),
         "uses_matrices": bool(matrices),
         "slices_per_round": 1,
         "most_unrolled_nodes": 300,
         "share_for_weights": 3 / 8,
-        "bytes_per_microsecond": bandwidth,
-        "bytes_per_addition": H100.bytes_per_addition * balance,
-        "bytes_per_pair_addition": H100.bytes_per_pair_addition * balance,
-        "results_per_microsecond": round(H100.results_per_microsecond * core),
-        "operations_per_microsecond": H100.operations_per_microsecond * core,
         "cache_bytes": 32 << 10,
         # What ggml allows AMD's small RDNA cards, which met the watchdog with more.
         "largest_dispatch_load": 1,

@@ -15,7 +15,8 @@ _SHARDS = 256
 class DiskCache:
     """An entry is one file: a SHA-256 of the entry's name and contents, then the contents.
 
-    Files appear by an atomic rename, so any number of processes may share the folder.
+    Files appear by an atomic rename, so any number of processes may share the folder. Unlike
+    `core.files.replacing`, a write does not wait for the disk: the checksum finds a torn entry.
     """
 
     def __init__(self, folder: Path, limit_bytes: int = 512 << 20) -> None:

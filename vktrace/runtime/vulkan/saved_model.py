@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 import re
 import warnings
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vktrace.compiler.device_model import DeviceModel, Speed, Tile
+from vktrace.core.files import replacing
 
 # It also rises when kernels change so much that earlier measurements mislead.
 FORMAT = 1
@@ -40,12 +40,8 @@ class SavedModel:
     def save(self, model: DeviceModel) -> None:
         contents = {"format": FORMAT, "measured with": self._circumstances, "model": _encode(model)}
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_suffix(f".{os.getpid()}.partial")
-        try:
-            partial.write_text(json.dumps(contents | {"checksum": _digest(contents)}, indent=1), "utf-8")
-            os.replace(partial, self.path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(self.path, follow_links=False) as file:
+            file.write(json.dumps(contents | {"checksum": _digest(contents)}, indent=1).encode())
 
     def forget(self) -> bool:
         """Whether there was one."""

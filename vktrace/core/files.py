@@ -1,4 +1,4 @@
-"""What the readers and writers of every format share."""
+"""Paths, and writing a file so that a failure leaves the old one."""
 
 import contextlib
 import errno
