@@ -91,7 +91,7 @@ def test_the_checker_catches_a_write_to_the_callers_array_and_one_out_of_bounds(
 
 
 def test_every_program_in_the_tests_is_checked(monkeypatch):
-    monkeypatch.setattr("vktrace.compiler.pipeline.place_barriers", lambda steps: tuple(steps[::2]))
+    monkeypatch.setattr("vktrace.compiler.schedule.assembly.place_barriers", lambda steps: tuple(steps[::2]))
     with pytest.raises(HazardError):
         lower(tower, *SQUARES)
 
