@@ -2,31 +2,17 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from vktrace.compiler.program import Program
-from vktrace.core.errors import OutOfMemoryError, UnsupportedError
+from vktrace.core.errors import UnsupportedError
 from vktrace.jax_plugin import _observing
-from vktrace.jax_plugin._pjrt import native
 from vktrace.jax_plugin._pjrt.devices import JaxDevice
 from vktrace.jax_plugin._pjrt.records import Arena, Record
-from vktrace.jax_plugin._pjrt.storage import TOKEN, TYPE_CODES
+from vktrace.jax_plugin._pjrt.storage import TOKEN, TYPE_CODES, making_room
 from vktrace.jax_plugin._translation import translate
 from vktrace.runtime.device import Buffer
 from vktrace.runtime.reporting import compile_with_effects
-
-Result = TypeVar("Result")
-
-
-def making_room(action: Callable[..., Result], *arguments: Any) -> Result:
-    """A device that runs short collects Python's garbage, but JAX's arrays then only reach the trash."""
-    try:
-        return action(*arguments)
-    except OutOfMemoryError:
-        if not native.empty_trash():
-            raise
-    return action(*arguments)
 
 
 class JaxExecutable:

@@ -35,8 +35,6 @@ static void ignore(void *unused) {}
 
 /* ---- Errors */
 
-enum { CANCELLED = 1, INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8, UNIMPLEMENTED = 12, INTERNAL = 13 };
-
 typedef struct { const void *functions; int code; size_t size; char text[]; } Error;
 
 static void read_message(Error *error, const char **text, size_t *size) {

@@ -63,6 +63,8 @@ typedef struct {
 
 typedef struct { size_t size; void *extensions; } Header;
 
+enum Status { CANCELLED = 1, INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8, UNIMPLEMENTED = 12, INTERNAL = 13 };
+
 typedef struct {
     Header header;
     Span name;

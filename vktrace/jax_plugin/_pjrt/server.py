@@ -13,17 +13,17 @@ from vktrace.core import errors
 from vktrace.jax_plugin import _jax_internals
 from vktrace.jax_plugin._pjrt import storage
 from vktrace.jax_plugin._pjrt.devices import JaxDevice
-from vktrace.jax_plugin._pjrt.executables import JaxExecutable, making_room
-from vktrace.jax_plugin._pjrt.records import Arena, Record, address_of, bytes_in, ffi
-from vktrace.jax_plugin._pjrt.storage import HostBytes, Storage
+from vktrace.jax_plugin._pjrt.executables import JaxExecutable
+from vktrace.jax_plugin._pjrt.records import STATUS, Arena, Record, address_of, bytes_in, ffi
+from vktrace.jax_plugin._pjrt.storage import HostBytes, Storage, making_room
 from vktrace.runtime.devices import offered_devices
 
 # PJRT's status for each kind of exception, the first that fits.
 _STATUSES = (
-    (errors.OutOfMemoryError, 8),  # RESOURCE_EXHAUSTED
-    (errors.UnsupportedError, 12),  # UNIMPLEMENTED
-    (errors.UsageError, 3),  # INVALID_ARGUMENT
-    (BaseException, 13),  # INTERNAL
+    (errors.OutOfMemoryError, STATUS["RESOURCE_EXHAUSTED"]),
+    (errors.UnsupportedError, STATUS["UNIMPLEMENTED"]),
+    (errors.UsageError, STATUS["INVALID_ARGUMENT"]),
+    (BaseException, STATUS["INTERNAL"]),
 )
 
 
@@ -137,6 +137,7 @@ class Server:
         executable = JaxExecutable(device, bytes_in(arguments.module.code))
         self._executables[address_of(executable.record)] = executable
         arguments.executable = executable.record
+        # native.c keeps this and calls it directly, so running a program never comes by the server.
         return executable.run
 
     def program_cost(self, address: int) -> None:

@@ -1,11 +1,14 @@
 """The bytes behind JAX's arrays, and how they get to and from the host."""
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
 
-from vktrace.core.errors import UnsupportedError
+from vktrace.core.errors import OutOfMemoryError, UnsupportedError
+from vktrace.jax_plugin._pjrt import native
 from vktrace.jax_plugin._pjrt.records import Record, address_of, ffi, integers_in
 from vktrace.runtime.device import Buffer, Device
 
@@ -46,6 +49,17 @@ class HostBytes(np.ndarray):
 
 
 Storage = Buffer | HostBytes
+Result = TypeVar("Result")
+
+
+def making_room(action: Callable[..., Result], *arguments: Any) -> Result:
+    """A device that runs short collects Python's garbage, but JAX's arrays then only reach the trash."""
+    try:
+        return action(*arguments)
+    except OutOfMemoryError:
+        if not native.empty_trash():
+            raise
+    return action(*arguments)
 
 
 def size_of(buffer: Record) -> int:
