@@ -13,7 +13,7 @@ import pytest
 
 import vktrace
 import vktrace.numpy as jnp
-from vktrace.calls.specializations import MAX_SIGNATURES
+from vktrace.calls.caches import MAX_SIGNATURES
 from vktrace.core.errors import DeviceError, OutOfMemoryError
 from vktrace.runtime.devices import numpy_device
 

@@ -1,4 +1,4 @@
-"""The call path: trace once, compile once, then look the executable up by the arguments' types."""
+"""`jit` and the path of each call: look a plan up by the arguments' types, and run it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,18 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
 
-from vktrace.calls import arguments, recompiles, varying
+from vktrace.calls import arguments, varying
 from vktrace.calls.arguments import NOTHING, Call, Names, Numbers, Selection
 from vktrace.calls.array import DeviceArray, Placed
-from vktrace.calls.captures import demanded_devices, with_captures_on
-from vktrace.calls.matchers import Matcher, matcher_for
+from vktrace.calls.caches import caching, next_use, remember
+from vktrace.calls.matchers import matcher_for
 from vktrace.calls.modes import settings
-from vktrace.calls.specializations import (
-    Specialization,
-    Specializations,
-    caching,
-    forget_all_specializations,
-    next_use,
-    remember,
-)
-from vktrace.compiler.pipeline import compile_graph
+from vktrace.calls.plans import Plan, Planner, data_on
+from vktrace.calls.specializations import forget_all_specializations
 from vktrace.compiler.program import Program
 from vktrace.core import options, tracer, tree
 from vktrace.core.errors import ArgumentError, DeviceError, OutOfMemoryError
@@ -36,38 +28,16 @@ from vktrace.core.tracing import trace_tree
 from vktrace.ops import ordering
 from vktrace.runtime.device import Device, Executable
 from vktrace.runtime.devices import DeviceReference, current_device, release_memory
-from vktrace.runtime.reporting import compile_with_effects
-from vktrace.transforms.effects import has_reports, with_reports_as_outputs
-from vktrace.transforms.host_calls import calls_host
 
 # Writing a shortcut takes as long as some dozens of look-ups do.
 LOOK_UPS_BEFORE_SHORTCUT = 8
 # A padded plan holds no graph and no program of its own, and making it again takes a trace.
 MAX_PADDED_PLANS = 8192
-_NO_TRACE = tracer.Traced(Graph((), (), ()), ())
-
-
-@dataclass(slots=True)
-class _Plan:
-    """Everything that a repeated call needs."""
-
-    specialization: Specialization
-    device: Device
-    executable: Executable
-    results: tuple[Placed, ...]
-    result_structure: tree.Structure
-    donated: tuple[int, ...]
-    # Arguments that are on another device, and get here by way of the host.
-    strays: tuple[int, ...]
-    # It overwrites donated arguments, and meanwhile calls Python, which may look at them or raise.
-    donates_early: bool
-    look_ups: int = 0
-    matcher: Matcher | None = None
-
-    @property
-    def last_use(self) -> int:
-        return self.specialization.last_use
-
+# Those of a `Jitted`, and then those that only its pickles have.
+_OWN_ATTRIBUTES = frozenset(
+    {"_function", "_static", "_planner", "_plans", "_padded_plans", "_latest"}
+    | {"_donated", "_device", "_tune", "_varying_axes", "_specializations"}
+)
 
 _all_jitted: weakref.WeakSet[Jitted] = weakref.WeakSet()
 
@@ -96,14 +66,12 @@ class Jitted:
         if not callable(function):
             raise ArgumentError(f"jit needs a function, not {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._static, self._donated, self._device = function, static, donated, device
-        self._tune, self._varying_axes = tune, varying_axes
-        self._plans: dict[Any, _Plan] = {}
-        self._padded_plans: dict[Any, _Plan] = {}
-        self._buckets = varying.Buckets()
+        self._function, self._static = function, static
+        self._planner = Planner(function, donated, device, tune, varying_axes)
+        self._plans: dict[Any, Plan] = {}
+        self._padded_plans: dict[Any, Plan] = {}
         # By context: the plan whose shortcut to try first.
-        self._latest: dict[Any, _Plan] = {}
-        self._specializations = Specializations(function)
+        self._latest: dict[Any, Plan] = {}
         with caching:
             _all_jitted.add(self)
 
@@ -112,36 +80,21 @@ class Jitted:
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy starts with no plans, because those hold a device's memory."""
-        own = {
-            "_function",
-            "_static",
-            "_donated",
-            "_device",
-            "_tune",
-            "_plans",
-            "_padded_plans",
-            "_buckets",
-            "_latest",
-            "_specializations",
-        }
-        attributes = {name: value for name, value in vars(self).items() if name not in own}
-        return (
-            self._function,
-            self._static,
-            self._donated,
-            DeviceReference(self._device),
-            self._tune,
-            attributes,
-        )
+        planner = self._planner
+        chosen = planner.donated, DeviceReference(planner.device), planner.tune
+        attributes = _added_attributes(vars(self)) | {"_varying_axes": planner.varying_axes}
+        return self._function, self._static, *chosen, attributes
 
     def __setstate__(self, state: tuple[Any, ...] | dict[str, Any]) -> None:
         if isinstance(state, dict):  # vktrace 0.1.0 pickled all attributes.
-            vars(self).update(state)
-            state = self.__getstate__()
+            chosen = state["_donated"], DeviceReference(state["_device"]), state["_tune"]
+            state = state["_function"], state["_static"], *chosen, state
         function, *selections, reference, tune, attributes = state
         static, donated = (NOTHING if each == NOTHING else each for each in selections)
-        Jitted.__init__(self, function, static, donated, reference.device, tune)
-        vars(self).update(attributes)
+        Jitted.__init__(
+            self, function, static, donated, reference.device, tune, attributes.get("_varying_axes")
+        )
+        vars(self).update(_added_attributes(attributes))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if settings.disabled:
@@ -180,7 +133,7 @@ class Jitted:
             _delete(leaves, plan.donated)
         return plan.result_structure.unflatten(map(DeviceArray, plan.results, buffers))
 
-    def _look_up(self, call: Call, context: tuple[Any, ...]) -> tuple[_Plan, tuple[list[Any], list[Any]]]:
+    def _look_up(self, call: Call, context: tuple[Any, ...]) -> tuple[Plan, tuple[list[Any], list[Any]]]:
         """The plan for any call, and the leaves of its arguments with the data of each."""
         leaves, structure = call.flatten()
         placed: list[Placed | None] = []
@@ -203,7 +156,7 @@ class Jitted:
         except (KeyError, TypeError):
             plan = None
         if plan is None:
-            plan = self._plan(call, leaves, placed)
+            plan = self._planner.plan(call, leaves, placed)
             if isinstance(plan.executable, varying.AtLengths) and plan.executable.is_light:
                 plan = remember(self._padded_plans, key, plan, MAX_PADDED_PLANS)
             else:
@@ -223,142 +176,53 @@ class Jitted:
         try:
             return Placed(type_of(leaf))
         except ArgumentError:
-            self._specializations.for_call(call)  # It raises the same error, with the argument's name.
+            # This raises the same error, with the argument's name.
+            self._planner.specializations.for_call(call)
             raise
 
-    def _plan(self, call: Call, leaves: Sequence[Any], placed: Sequence[Placed | None]) -> _Plan:
-        for leaf in leaves:
-            if isinstance(leaf, DeviceArray):
-                leaf.live_storage()
-        places = [place for place in placed if place is not None]
-        specialization = self._specializations.for_call(call)
-        graph, captured = specialization.traced
-        if captured:
-            raise captured[0].leaked()
-        device, committed = self._choose_device(places, graph)
-        donated, wrap = call.leaves_in(self._donated), settings.mode.wrap
-        # A check reads the arguments after the call.
-        choice = self._choose_graph(call, specialization)
-        overwritten = frozenset() if wrap else choice.overwritten(donated)
-        executable = choice.executables.get((device, overwritten, self._tune))
-        complete = choice.bucket and varying.Completion(device, choice.bucket, choice.numbers)
-        if executable is None:
-            local = with_captures_on(device, choice.graph)
-            if self._tune and not graph.has_effects and not calls_host(graph):
-                data = _data_on(device, leaves)
-                executable = device.compile_tuned(local, overwritten, complete(data) if complete else data)
-            else:
-                executable = compile_with_effects(device, local, overwritten)
-            choice.executables[device, overwritten, self._tune] = executable
-            recompiles.note_compile(self._function, call, choice.refusal)
-        if complete:
-            executable = varying.AtLengths(executable, complete)
-            self._specializations.forget(specialization)
-            specialization = Specialization(_NO_TRACE, specialization.result_structure)
-        if wrap:
-            executable = wrap(executable, device, graph, recompiles.code_of(self._function) is None)
-        return _Plan(
-            specialization,
-            device,
-            executable,
-            tuple(Placed(type, device, committed) for type in graph.output_types),
-            specialization.result_structure,
-            tuple(number for number in donated if places[number].device is not None),
-            tuple(number for number, place in enumerate(places) if place.device not in (None, device)),
-            bool(overwritten) and calls_host(graph) and not has_reports(graph),
-        )
-
-    def _choose_graph(self, call: Call, specialization: Specialization) -> varying.Choice:
-        """A padded graph, if other lengths can share it. Debugging would find NaN in its padding."""
-        graph = specialization.traced.graph
-        if self._varying_axes is None or settings.mode.wrap:
-            return varying.Choice(graph, specialization.executables)
-        if self._varying_axes is varying.WHATEVER_CHANGES:
-            choice = self._buckets.choose(None, graph, lambda: None)
-        else:
-            axes = varying.axes_of_leaves(self._function, self._varying_axes, call)
-
-            def neighbour() -> Graph | None:
-                try:
-                    return self._specializations.for_call(varying.lengthened(call, axes)).traced.graph
-                except Exception:  # The function need not take a length that nobody has passed.
-                    return None
-
-            choice = self._buckets.choose(varying.fixed_part(call, axes), graph, neighbour)
-        return choice if choice.numbers else choice._replace(executables=specialization.executables)
-
-    def _choose_device(self, places: Sequence[Placed], graph: Graph) -> tuple[Device, bool]:
-        chosen = {self._device, *demanded_devices(graph), *(p.device for p in places if p.committed)}
-        devices = [device for device in chosen if device is not None]
-        if len(devices) > 1:
-            raise ArgumentError(
-                f"One call cannot mix devices, but this one has {' and '.join(sorted(map(repr, devices)))}.",
-                "move the arrays to one device with `vktrace.device_put(x, device)`, outside any "
-                "traced function: `jit`, `grad` and `vmap` run all of a function on one device.",
-            )
-        return (devices[0], True) if devices else (current_device(), False)
-
     def _inline(self, call: Call) -> Any:
-        specialization = self._specializations.for_call(call)
+        specialization = self._planner.specializations.for_call(call)
         graph, captured = specialization.traced
         operands = map(as_tensor, call.flatten()[0])
         results = self._on_own_device(graph.apply(self._on_own_device([*captured, *operands])))
         return specialization.result_structure.unflatten(results)
 
     def _on_own_device(self, tensors: list[Tensor]) -> list[Tensor]:
-        return tensors if self._device is None else [ordering.placed(x, device=self._device) for x in tensors]
+        device = self._planner.device
+        return tensors if device is None else [ordering.placed(x, device=device) for x in tensors]
 
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Graph, tree.Structure]:
         """The graph for these arguments, which may be bare types, and the structure of its results."""
-        specialization = self._specializations.for_call(arguments.split(args, kwargs, self._static))
+        specialization = self._planner.specializations.for_call(arguments.split(args, kwargs, self._static))
         return specialization.traced.graph, specialization.result_structure
 
     def lower(self, *args: Any, **kwargs: Any) -> Program:
         """The program that these arguments would run. They may be `ShapeDtypeStruct`s."""
-        call = arguments.split(args, kwargs, self._static)
-        leaves = call.flatten()[0]
-        choice = self._choose_graph(call, self._specializations.for_call(call))
-        graph = choice.graph
-        places = [x.placed for x in leaves if isinstance(x, DeviceArray) and x.placed]
-        device, _ = self._choose_device(places, graph)
-        if has_reports(graph):
-            program = compile_graph(with_reports_as_outputs(graph)[0], device.target)
-        else:
-            program = compile_graph(graph, device.target, choice.overwritten(call.leaves_in(self._donated)))
-        if choice.refusal is None:
-            return program
-        remark = f"It is compiled for this exact shape, because {choice.refusal}."
-        return replace(program, remarks=(remark, *program.remarks))
+        return self._planner.lower(arguments.split(args, kwargs, self._static))
 
     def prepare(self, *args: Any, **kwargs: Any) -> tuple[Device, Executable, list[Any]]:
         """What a call would run, where, and on which data."""
         call = arguments.split(args, kwargs, self._static)
         plan, (leaves, _) = self._look_up(call, _context_of(call))
-        return plan.device, plan.executable, _data_on(plan.device, leaves)
+        return plan.device, plan.executable, data_on(plan.device, leaves)
 
     def clear_cache(self) -> None:
         """Forget every trace and executable of this function."""
         with caching:
             self._plans.clear()
             self._padded_plans.clear()
-            self._buckets.clear()
             self._latest.clear()
-            self._specializations.clear()
+            self._planner.clear()
+
+
+def _added_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those that a `Jitted` took from its function or got from the user."""
+    return {name: value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES}
 
 
 def _context_of(call: Call) -> tuple[Any, ...]:
     """All that picks a plan, other than the array arguments."""
     return call.static and call.static_key(), current_device(), settings.mode, options.in_force()
-
-
-def _data_on(device: Device, leaves: Sequence[Any]) -> list[Any]:
-    """The leaves as arguments for an executable, the slow and simple way."""
-    return [
-        leaf.storage
-        if isinstance(leaf, DeviceArray) and leaf.device is device
-        else host_data(leaf, type_of(leaf))
-        for leaf in leaves
-    ]
 
 
 def _delete(leaves: Sequence[Any], donated: Sequence[int]) -> None:

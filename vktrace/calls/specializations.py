@@ -1,15 +1,14 @@
 """The traces of a function, one for each signature, with the executables that were compiled from them."""
 
 import contextlib
-import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from vktrace.calls import arguments
 from vktrace.calls.arguments import Call
+from vktrace.calls.caches import caching, next_use, remember
 from vktrace.calls.closures import Snapshot
 from vktrace.calls.modes import settings
 from vktrace.core import options, tree
@@ -20,31 +19,6 @@ from vktrace.core.tracer import Traced, is_tracing
 from vktrace.core.tracing import trace_tree
 from vktrace.runtime.device import Device, Executable
 from vktrace.transforms import named_axes
-
-# Per function. The least recently used makes way, so that a stream of new shapes cannot exhaust memory.
-MAX_SIGNATURES = 256
-
-# Stamping an entry with the next number costs a hit less than moving it within its cache would.
-next_use = itertools.count().__next__
-
-
-class _Entry(Protocol):
-    @property
-    def last_use(self) -> int: ...
-
-
-T = TypeVar("T", bound=_Entry)
-
-# Held to change any cache of signatures. Reading one needs no lock.
-caching = threading.RLock()
-
-
-def remember(cache: dict[Any, T], key: Any, value: T, limit: int | None = None) -> T:
-    """Add to a cache of signatures. If another thread was first, its value is kept and returned."""
-    with caching:
-        if len(cache) >= (limit or MAX_SIGNATURES) and key not in cache:
-            del cache[min(list(cache.items()), key=lambda item: item[1].last_use)[0]]
-        return cache.setdefault(key, value)
 
 
 @dataclass

@@ -11,7 +11,7 @@ import numpy as np
 import optree
 
 from vktrace.calls.arguments import Call
-from vktrace.calls.specializations import caching, next_use, remember
+from vktrace.calls.caches import caching, next_use, remember
 from vktrace.compiler.program import Dispatch, Kernel
 from vktrace.core import tree
 from vktrace.core.errors import ArgumentError, ShapeError

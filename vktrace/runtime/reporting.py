@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.program import Program
 from vktrace.core.graph import Graph
 from vktrace.runtime.device import Buffer, Device, Executable
 from vktrace.transforms.effects import has_reports, with_reports_as_outputs
@@ -11,6 +13,13 @@ from vktrace.transforms.effects import has_reports, with_reports_as_outputs
 
 def compile_with_effects(device: Device, graph: Graph, donated: frozenset[int]) -> Executable:
     return _Reporting(device, graph) if has_reports(graph) else device.compile(graph, donated)
+
+
+def lower_with_effects(device: Device, graph: Graph, donated: frozenset[int]) -> Program:
+    """The program that `compile_with_effects` starts from."""
+    if has_reports(graph):
+        return compile_graph(with_reports_as_outputs(graph)[0], device.target)
+    return compile_graph(graph, device.target, donated)
 
 
 class _Reporting(Executable):
