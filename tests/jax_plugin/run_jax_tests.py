@@ -10,22 +10,15 @@ The output folder gets `report.txt`, with the counts and every failure, and a li
 import argparse
 import os
 import re
-import sys
 import tempfile
 import time
 import zlib
 from pathlib import Path
 
-from tests.jax_plugin.jax_suite import records, report
+from tests.jax_plugin.jax_suite import files, records, report
 from tests.jax_plugin.jax_suite.pool import Pool
 from tests.jax_plugin.jax_suite.worker import Settings
 
-FILES = [
-    *("lax", "lax_autodiff", "lax_vmap", "lax_control_flow", "lax_numpy", "lax_numpy_operators"),
-    *("lax_numpy_reducers", "lax_numpy_indexing", "lax_numpy_einsum", "batching", "nn", "random"),
-    *("random_lax", "image", "ode", "debugging_primitives", "python_callback"),
-    *("linalg", "fft", "lax_scipy", "lax_scipy_special_functions", "scipy_stats", "scipy_signal"),
-]
 # Of a time limit, the plugin gets this much, and the CPU the rest.
 PLUGINS_SHARE = 0.8
 
@@ -35,7 +28,17 @@ def parse_arguments(arguments):
     add = parser.add_argument
     add("checkout", type=Path, help="a checkout of jax-ml/jax")
     add("--output", type=Path, help="the folder for results (default: a new temporary one)")
-    add("--files", nargs="+", default=FILES, metavar="NAME", help="test files, without `_test.py`")
+    add(
+        "--files",
+        nargs="+",
+        default=["all"],
+        metavar="NAME",
+        help="`all`, `numerical`, or files without `_test.py`",
+    )
+    add("--x64", action="store_true", help="turn JAX's 64-bit types on")
+    add(
+        "--trust-passes", action="store_true", help="the CPU runs only the cases that the plugin did not pass"
+    )
     add("--match", default="", metavar="REGEX", help="run only the cases whose names have a match")
     add("--cases", type=int, default=3, help="how many cases JAX generates for each test (default: 3)")
     add("--workers", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
@@ -46,41 +49,42 @@ def parse_arguments(arguments):
     return parser.parse_args(arguments)
 
 
-def run_on(platform, options, path, deadline, priority):
-    """Run the cases that `path` has no record of, in the order of `priority`. Returns all cases' names."""
-    settings = Settings(platform, options.checkout.resolve() / "tests", options.cases, options.output)
+def run_on(platform, options, path, deadline, chosen_files, is_wanted):
+    """Run the wanted cases that `path` has no record of. Returns the names of all cases, and the records."""
+    edition = records.edition(options.cases, options.x64)
+    settings = Settings(
+        platform, options.checkout.resolve() / "tests", options.cases, options.x64, options.output
+    )
     with Pool(settings, options.workers, options.case_limit, deadline) as pool:
-        names = [name for name in pool.list_cases(options.files) if re.search(options.match, name)]
-        pending = sorted(set(names) - set(records.read(path, options.cases)), key=priority)
+        names = [name for name in pool.list_cases(chosen_files) if re.search(options.match, name)]
+        pending = set(filter(is_wanted, names)) - set(records.read(path, edition))
         print(f"{platform}: {len(pending)} of {len(names)} cases to run", flush=True)
-        for record in pool.run_cases(pending):
-            records.append(path, record, options.cases)
-    return names
+        # Shuffled, so that a file which is cut short is a fair sample.
+        for record in pool.run_cases(sorted(pending, key=lambda name: zlib.crc32(name.encode()))):
+            records.append(path, record, edition)
+    return names, records.read(path, edition)
 
 
 def main(arguments=None):
     options, start = parse_arguments(arguments), time.monotonic()
-    for name in options.files:
-        if not (path := options.checkout / "tests" / f"{name}_test.py").is_file():
-            sys.exit(f"There is no {path}.")
+    chosen = files.named(options.checkout / "tests", options.files)
     options.output = (options.output or Path(tempfile.mkdtemp(prefix="jax-tests-"))).resolve()
     options.output.mkdir(parents=True, exist_ok=True)
     ours, baseline = options.output / "vulkan.jsonl", options.baseline or options.output / "cpu.jsonl"
     if not options.resume:
         ours.unlink(missing_ok=True)
+    deadline = start + PLUGINS_SHARE * options.time_limit
+    names, plugin = run_on("vulkan", options, ours, deadline, chosen, lambda name: True)
+    trusted = {
+        name: plugin[name] for name in plugin if options.trust_passes and plugin[name].outcome == "passed"
+    }
 
-    def shuffled(name):
-        """So that a run which is cut short is a fair sample."""
-        return zlib.crc32(name.encode())
+    def needs_the_cpu(name):
+        return name not in trusted and (name in plugin or name not in listed)
 
-    names = run_on("vulkan", options, ours, start + PLUGINS_SHARE * options.time_limit, shuffled)
-    plugin = records.read(ours, options.cases)
-
-    def failures_first(name):
-        return name not in plugin, name in plugin and plugin[name].outcome == "passed", shuffled(name)
-
-    cpu_names = run_on("cpu", options, baseline, start + options.time_limit, failures_first)
-    summary, details = report.write_up(names, plugin, cpu_names, records.read(baseline, options.cases))
+    listed = set(names)
+    cpu_names, cpu = run_on("cpu", options, baseline, start + options.time_limit, chosen, needs_the_cpu)
+    summary, details = report.write_up(names, plugin, cpu_names, trusted | cpu)
     (options.output / "report.txt").write_text(f"{summary}\n\n{details}\n")
     print(f"{summary}\n\nEvery failure is in {options.output / 'report.txt'}.")
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+from collections import Counter, defaultdict
 from multiprocessing.connection import wait
 
 from tests.jax_plugin.jax_suite.records import Record
@@ -12,6 +13,10 @@ from tests.jax_plugin.jax_suite.worker import LOADED, serve
 LOADING_SECONDS = 300
 
 
+def _file_of(subject):
+    return subject.partition(":")[0]
+
+
 class _Worker:
     def __init__(self, settings):
         context = multiprocessing.get_context("spawn")
@@ -19,7 +24,7 @@ class _Worker:
         self.process = context.Process(target=serve, args=(theirs, settings))
         self.process.start()
         theirs.close()
-        self.subject, self.due = None, 0.0
+        self.subject, self.due = "", 0.0
 
     def ask(self, request, subject):
         self.subject, self.due = subject, time.monotonic() + LOADING_SECONDS
@@ -61,19 +66,34 @@ class Pool:
         names = []
         for answer in self._answers("list", files, float("inf")):
             if isinstance(answer, Record):
-                raise RuntimeError(f"{answer.name} could not be loaded. {answer.message}")
-            names += answer
+                # Its cases count against the plugin if the CPU can load it.
+                print(f"{answer.name} could not be loaded. {answer.message[:200]}")
+            else:
+                names += answer
         return names
 
     def run_cases(self, names):
         return self._answers("run", names, self._deadline)
 
+    def _take(self, pending, worker):
+        """A worker stays with its file, since loading one is slow. Then it helps where the most is left."""
+        file = _file_of(worker.subject)
+        if file not in pending:
+            workers = Counter(_file_of(each.subject) for each in self._busy)
+            file = max(pending, key=lambda each: len(pending[each]) / (1 + workers[each]))
+        subject = pending[file].pop()
+        if not pending[file]:
+            del pending[file]
+        return subject
+
     def _answers(self, request, subjects, deadline):
-        pending = subjects[::-1]
+        pending = defaultdict(list)
+        for subject in reversed(subjects):
+            pending[_file_of(subject)].append(subject)
         while (pending or self._busy) and time.monotonic() < deadline:
             while pending and len(self._busy) < self._size:
                 self._busy.append(self._idle.pop() if self._idle else _Worker(self._settings))
-                self._busy[-1].ask(request, pending.pop())
+                self._busy[-1].ask(request, self._take(pending, self._busy[-1]))
             ready = wait([worker.connection for worker in self._busy], timeout=1)
             for worker in [w for w in self._busy if w.connection in ready or time.monotonic() > w.due]:
                 answer = worker.answer()

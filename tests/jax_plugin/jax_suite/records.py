@@ -1,6 +1,5 @@
 """What became of each case, as a file with a line of JSON for each."""
 
-import functools
 import importlib.metadata
 import json
 from typing import NamedTuple
@@ -18,20 +17,16 @@ class Record(NamedTuple):
     ran_as: str = ""
 
 
-@functools.cache
-def _edition(cases):
-    """Names stand for other cases under another release, or with another number of generated cases."""
-    return f"jax {importlib.metadata.version('jax')}, {cases} cases"
+def edition(cases, x64):
+    """Names stand for other cases under another release, or with other settings."""
+    return f"jax {importlib.metadata.version('jax')}, {cases} cases{', 64 bits' * x64}"
 
 
-def append(path, record, cases):
+def append(path, record, edition):
     with path.open("a") as file:
-        print(json.dumps({**record._asdict(), "edition": _edition(cases)}), file=file)
+        print(json.dumps({**record._asdict(), "edition": edition}), file=file)
 
 
-def read(path, cases):
-    entries, edition = (
-        map(json.loads, path.read_text().splitlines() if path.exists() else []),
-        _edition(cases),
-    )
+def read(path, edition):
+    entries = map(json.loads, path.read_text().splitlines() if path.exists() else [])
     return {entry["name"]: Record(**entry) for entry in entries if entry.pop("edition") == edition}

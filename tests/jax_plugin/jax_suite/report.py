@@ -57,9 +57,9 @@ def write_up(names, plugin, cpu_names, cpu):
     )
 
     kinds, counted = ("passed", "refused", *_AGAINST), len(verdicts) - counts["refused"]
-    lines = [f"{'':22}" + "".join(f"{kind:>14}" for kind in kinds)]
+    lines = [f"{'':34}" + "".join(f"{kind:>14}" for kind in kinds)]
     for file, own in [*by_file.items(), ("all", counts)]:
-        lines.append(f"{file:22}" + "".join(f"{own[kind]:14}" for kind in kinds))
+        lines.append(f"{file:34}" + "".join(f"{own[kind]:14}" for kind in kinds))
     lines += [
         "",
         f"Of the cases that pass on the CPU, the plugin passes {_share(counts['passed'], len(verdicts))}.",

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     platform: str
     tests: Path
     cases: int
+    x64: bool
     output: Path
 
 
@@ -45,8 +46,8 @@ def serve(connection, settings):
             cases = _cases_of(subject.partition(":")[0])
             connection.send(LOADED)
             connection.send(list(cases) if request == "list" else _run(subject, cases[subject], utilities))
-        except Exception:
-            connection.send(RuntimeError(f"{subject} could not be loaded:\n{traceback.format_exc()}"))
+        except Exception as error:
+            connection.send(Record(subject, "failed", f"{type(error).__name__}: {error}"))
         if count % CASES_BETWEEN_CLEARING == 0:
             jax.clear_caches()
 
@@ -58,6 +59,7 @@ def _start(settings):
     faulthandler.enable()
     os.environ["JAX_PLATFORMS"] = "cpu" if settings.platform == "cpu" else f"{settings.platform},cpu"
     os.environ["JAX_NUM_GENERATED_CASES"] = str(settings.cases)
+    os.environ["JAX_ENABLE_X64"] = str(int(settings.x64))
     # JAX's tests read the command line, and Hypothesis writes to the working directory.
     sys.argv, sys.dont_write_bytecode = sys.argv[:1], True
     sys.path[:] = [*map(os.path.abspath, sys.path), str(settings.tests)]
