@@ -11,7 +11,8 @@ if importlib.util.find_spec("onnx") is None:
 
 from vktrace.onnx import backend
 from vktrace.onnx._describe import describe
-from vktrace.onnx._model import Model, load
+from vktrace.onnx._loading import load
+from vktrace.onnx._model import Model
 from vktrace.onnx._ports import Port
 
 __all__ = ["Model", "Port", "backend", "describe", "load"]

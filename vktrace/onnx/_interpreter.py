@@ -13,7 +13,7 @@ import onnx
 
 from vktrace import numpy as jnp
 from vktrace import random, tree_util
-from vktrace._front_ends import Question
+from vktrace._front_ends.questions import Answers, KnownData
 from vktrace.core import dtypes, reference
 from vktrace.core.errors import ArgumentError, DTypeError, UnsupportedError, UsageError, VktraceError
 from vktrace.core.graph import remove_dead_nodes
@@ -38,13 +38,12 @@ _MAX_FOLDINGS, _MAX_REMEMBERED_SIZE = 4096, 16
 class Interpreter:
     """One trace of a model. It is the operators' `Context`.
 
-    `answers` has the data for the first questions that the trace will meet, in their order. `recast` is the
-    dtype that the weights have been cast to, if they have.
+    `recast` is the dtype that the weights have been cast to, if they have.
     """
 
     def __init__(
         self,
-        answers: Sequence[np.ndarray],
+        answers: Sequence[KnownData],
         recast: np.dtype | None,
         key: Tensor | None,
         guesses: Guesses = None,
@@ -52,7 +51,7 @@ class Interpreter:
         self._guesses = guesses
         # What the caller must check, if there are guesses.
         self.counts: list[Count] = []
-        self._answers, self._recast, self._key = iter(answers), recast, key
+        self._answers, self._recast, self._key = Answers(answers), recast, key
         self._answered: dict[Any, np.ndarray] = {}
         self._unrounded = Unrounded()
         self._draws = 0
@@ -66,9 +65,7 @@ class Interpreter:
         if value.value not in self._answered:
             if self._device_depth:
                 raise Undecided
-            if (answer := next(self._answers, None)) is None:
-                raise Question(value, str(self._steps[0]))
-            self._answered[value.value] = answer
+            self._answered[value.value] = self._answers.ask(value, str(self._steps[0]))
         return self._answered[value.value]
 
     def count(self, mask: Value) -> int:

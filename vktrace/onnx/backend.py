@@ -12,7 +12,8 @@ from onnx.backend import base
 
 from vktrace.core.errors import ArgumentError, UnsupportedError
 from vktrace.onnx._files import Source, read_model
-from vktrace.onnx._model import Model, load
+from vktrace.onnx._loading import load
+from vktrace.onnx._model import Model
 from vktrace.onnx._parser import NEWEST_OPSET, Parser
 from vktrace.onnx._ports import by_name, to_declared
 

@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from vktrace import random, tree_util
-from vktrace._front_ends import KnownData, Pending, Question, until_answered
+from vktrace._front_ends.questions import KnownData, Pending, Question, until_answered
 from vktrace.calls.jit import jit
 from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import options
@@ -85,7 +85,7 @@ class _Pass:
         key = None if seed is None else random.wrap_key_data(seed)
         inputs = [number if x is None else x for x, number in zip(arrays, numbers, strict=True)]
         try:
-            results = Interpreter([each.array() for each in answers], None, key).run(self._body, *inputs)
+            results = Interpreter(answers, None, key).run(self._body, *inputs)
         except Question as question:
             return Pending(question.value, question.step)
         return [

@@ -12,7 +12,8 @@ import torch
 from torch.utils import _pytree
 
 from vktrace import tree_util
-from vktrace._front_ends import KnownData, Pending, Question, recast_dtype
+from vktrace._front_ends.questions import KnownData, Pending, Question
+from vktrace._front_ends.weights import recast_dtype, unpacked_weights
 from vktrace.calls.jit import Jitted, jit
 from vktrace.calls.varying import WHATEVER_CHANGES
 from vktrace.core import dtypes, options
@@ -20,7 +21,6 @@ from vktrace.core.errors import ArgumentError, DTypeError, UnsupportedError
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import ArrayType, Shape
 from vktrace.ops.promotion import cast
-from vktrace.quantization import QuantizedArray, unpacked
 from vktrace.torch._export import Export, export
 from vktrace.torch._interpreter import Interpreter
 from vktrace.torch._tensors import OUR_DTYPES, TORCH_DTYPES, as_argument
@@ -200,12 +200,11 @@ class Definition:
         answers: tuple[KnownData, ...],
     ) -> Any:
         recast = recast_dtype(weights, self.weight_types.values())
-        plain = (unpacked(x, x.dtype) if isinstance(x, QuantizedArray) else x for x in weights)
-        held = {**dict(zip(self.weight_types, plain, strict=True)), **state}
+        held = {**unpacked_weights(self.weight_types, weights), **state}
         tables: dict[str, Any] = {"held": held, "argument": arrays}
         inputs = [tables[kind][which] if kind in tables else which for kind, which in chosen.sources]
         try:
-            results = Interpreter([each.array() for each in answers], recast, key).run(chosen.body, *inputs)
+            results = Interpreter(answers, recast, key).run(chosen.body, *inputs)
         except Question as question:
             return Pending(question.value, question.step)
         updated = dict(zip(chosen.updated, results, strict=False))

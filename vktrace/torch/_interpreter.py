@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vktrace import random
-from vktrace._front_ends import Question
+from vktrace._front_ends.questions import Answers, KnownData
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, UnsupportedError, VktraceError
 from vktrace.core.source import attributed_to
@@ -23,21 +23,18 @@ from vktrace.torch._registry import Kind
 class Interpreter:
     """One trace of a graph. It is the operators' `Context`.
 
-    `answers` has the data for the first questions that the trace will meet, in their order. `recast` is the
-    dtype that the weights have been cast to, if they have.
+    `recast` is the dtype that the weights have been cast to, if they have.
     """
 
-    def __init__(self, answers: Sequence[np.ndarray], recast: np.dtype | None, key: Tensor | None) -> None:
-        self._answers, self._recast, self._key = iter(answers), recast, key
+    def __init__(self, answers: Sequence[KnownData], recast: np.dtype | None, key: Tensor | None) -> None:
+        self._answers, self._recast, self._key = Answers(answers), recast, key
         self._draws = 0
         self._steps: list[Step] = []
 
     def known(self, value: Tensor) -> np.ndarray:
         if len(self._steps) > 1:
             raise UnsupportedError("Inside `torch.cond` or a `while_loop`, data cannot decide a size.")
-        if (answer := next(self._answers, None)) is None:
-            raise Question(value, f"operator {self._steps[0].title}")
-        return answer
+        return self._answers.ask(value, f"operator {self._steps[0].title}")
 
     def next_key(self) -> Tensor:
         if self._key is None:

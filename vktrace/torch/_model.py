@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from vktrace import tree_util
-from vktrace._front_ends import cast_weights, check_replacement, until_answered
+from vktrace._front_ends.questions import until_answered
+from vktrace._front_ends.weights import cast_weights, check_replacement, of_matrices
 from vktrace.calls.jit import Jitted
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
@@ -39,7 +41,7 @@ def _replaced(
 ) -> dict[str, Any]:
     merged = dict(old)
     for name, x in new.items():
-        check_replacement(name, x, types, what)
+        check_replacement(name, tuple(np.shape(x)), types, what)
         if not isinstance(x, Tensor | QuantizedArray):
             x = as_argument(x, types[name].dtype)
             x = x if isinstance(x, Tensor) else uploaded(x.astype(old[name].dtype))
@@ -140,8 +142,7 @@ class Model:
     def _matrix_axes(self) -> dict[str, int]:
         """See `quantization.quantize`."""
         definition = self._static.definition
-        axes, types = definition.first_export().matrix_axes(), definition.weight_types
-        return {name: axes[name] for name, type in types.items() if name in axes and type.ndim >= 2}
+        return of_matrices(definition.first_export().matrix_axes(), definition.weight_types)
 
     def _evaluate(self, state: Any, key: Any, args: Any, kwargs: Any) -> tuple[Any, Any, tuple[Any, ...]]:
         definition = self._static.definition

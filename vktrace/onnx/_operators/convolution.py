@@ -7,6 +7,8 @@ import numpy as np
 
 from vktrace import lax
 from vktrace import numpy as jnp
+from vktrace._front_ends.normalization import per_channel
+from vktrace._front_ends.windows import mirrored
 from vktrace.core import dtypes
 from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import Tensor
@@ -17,7 +19,7 @@ from vktrace.onnx._values import integers
 
 def _convolve(x: Tensor, filters: Tensor, bias: Tensor | None, group: int, **geometry: Any) -> Tensor:
     result = lax.conv_general_dilated(x, filters, feature_group_count=group, **geometry)
-    return result if bias is None else result + bias.reshape(-1, *(1,) * (x.ndim - 2))
+    return result if bias is None else result + per_channel(bias, x)
 
 
 @operator("Conv", kind="product")
@@ -25,15 +27,7 @@ def convolve(
     x: Tensor, filters: Tensor, bias: Tensor | None = None, *, group: int, **attributes: Any
 ) -> Tensor:
     window = read_window(x.shape[2:], filters.shape[2:], **attributes)
-    return _convolve(
-        x,
-        filters,
-        bias,
-        group,
-        window_strides=window.strides,
-        padding=window.padding,
-        rhs_dilation=window.dilations,
-    )
+    return _convolve(x, filters, bias, group, **window.forward())
 
 
 @operator("ConvTranspose", kind="product")
@@ -50,30 +44,15 @@ def convolve_transposed(
 ) -> Tensor:
     lengths, rank = x.shape[2:], x.ndim - 2
     window = read_window(lengths, filters.shape[2:], auto_pad=auto_pad, **attributes)
-    strides, reaches = np.array(window.strides), np.array(window.reaches)
-    extra = np.array(output_padding or [0] * rank)
-    before, after = np.array(window.padding).T
+    extra = output_padding or [0] * rank
     if output_shape or auto_pad.startswith("SAME"):
+        strides, reaches = np.array(window.strides), np.array(window.reaches)
         wanted = np.array(output_shape[-rank:]) if output_shape else strides * lengths
         excess = strides * (np.array(lengths) - 1) + reaches + extra - wanted
         # What an output has beyond the convolution's reach goes at its end.
         before = np.maximum(excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2, 0)
-        after = excess - before
-    inputs, outputs, *sizes = filters.shape
-    swapped = filters.reshape(group, inputs // group, outputs, *sizes).swapaxes(1, 2)
-    mirrored = jnp.flip(swapped.reshape(group * outputs, inputs // group, *sizes), tuple(range(2, x.ndim)))
-    return _convolve(
-        x,
-        mirrored,
-        bias,
-        group,
-        window_strides=(1,) * rank,
-        padding=tuple(
-            zip(integers(reaches - 1 - before), integers(reaches - 1 - after + extra), strict=True)
-        ),
-        lhs_dilation=window.strides,
-        rhs_dilation=window.dilations,
-    )
+        window = window._replace(padding=tuple(zip(integers(before), integers(excess - before), strict=True)))
+    return _convolve(x, mirrored(filters, group), bias, group, **window.transposed(extra))
 
 
 @operator("Col2Im")

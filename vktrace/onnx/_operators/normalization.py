@@ -2,6 +2,7 @@
 
 from vktrace import lax
 from vktrace import numpy as jnp
+from vktrace._front_ends.normalization import mean_square, moments, per_channel
 from vktrace.core.errors import ShapeError
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._registry import Frozen, choose, operator
@@ -9,14 +10,8 @@ from vktrace.onnx._values import working_dtype
 from vktrace.ops.promotion import one_axis, widened_if_half
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Two passes, so that a large mean costs no accuracy."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
-
-
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return widened_if_half(values).reshape(-1, *(1,) * (x.ndim - 2))
+    return per_channel(widened_if_half(values), x)
 
 
 def _affine(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
@@ -40,7 +35,7 @@ def batch_normalization(
     choose("spatial", spatial, (1,))
     if not training_mode:
         return (_affine(x, _per_channel(mean, x), _per_channel(variance, x), scale, bias, epsilon),)
-    current = _moments(widened_if_half(x), (0, *range(2, x.ndim)))
+    current = moments(widened_if_half(x), (0, *range(2, x.ndim)))
     running = [
         (widened_if_half(old) * momentum + new.ravel() * (1 - momentum)).astype(old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
@@ -50,7 +45,7 @@ def batch_normalization(
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    return _affine(x, *_moments(widened_if_half(x), tuple(range(2, x.ndim))), scale, bias, epsilon)
+    return _affine(x, *moments(widened_if_half(x), tuple(range(2, x.ndim))), scale, bias, epsilon)
 
 
 @operator("GroupNormalization")
@@ -63,7 +58,7 @@ def group_normalization(
     width = channels // num_groups
     mean, variance = (
         jnp.repeat(moment, width, 1).reshape(batch, channels, *(1,) * (x.ndim - 2))
-        for moment in _moments(widened_if_half(x).reshape(batch, num_groups, -1), (2,))
+        for moment in moments(widened_if_half(x).reshape(batch, num_groups, -1), (2,))
     )
     # Before operator set 21, a group shares one scale and one bias.
     scale, bias = (
@@ -80,7 +75,7 @@ def _trailing(x: Tensor, axis: int) -> tuple[int, ...]:
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    mean, variance = _moments(widened_if_half(x), _trailing(x, axis))
+    mean, variance = moments(widened_if_half(x), _trailing(x, axis))
     factor, stash = lax.rsqrt(variance + epsilon), working_dtype(stash_type)
     result = (widened_if_half(x) - mean) * factor * scale
     return (
@@ -92,7 +87,7 @@ def layer_normalization(
 
 @operator("RMSNormalization")
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    power = jnp.mean(jnp.square(widened_if_half(x)), _trailing(x, axis), keepdims=True)
+    power = mean_square(widened_if_half(x), _trailing(x, axis))
     return (widened_if_half(x) * lax.rsqrt(power + epsilon) * scale).astype(scale.dtype)
 
 

@@ -1,23 +1,18 @@
 """Pools over sliding windows and over whole images."""
 
-import functools
 import math
 from typing import Any
 
-import numpy as np
-
-from vktrace import lax
 from vktrace import numpy as jnp
+from vktrace._front_ends.windows import Window
 from vktrace.core import dtypes
 from vktrace.core.errors import UnsupportedError
 from vktrace.core.tensor import Tensor
-from vktrace.onnx._operators.windows import Window, read_window
+from vktrace.onnx._operators.windows import read_window
 from vktrace.onnx._registry import Static, operator
 from vktrace.onnx._values import integers
-from vktrace.ops import views
 from vktrace.ops.pooling import pool_max
 from vktrace.ops.promotion import widened_if_half
-from vktrace.ops.windows import windows
 
 
 def _spatial(x: Tensor) -> tuple[int, ...]:
@@ -25,37 +20,7 @@ def _spatial(x: Tensor) -> tuple[int, ...]:
 
 
 def _rounded(window: Window, lengths: tuple[int, ...], ceil_mode: int) -> Window:
-    """With `ceil_mode`, one more window may overhang the padding, if it starts inside the data."""
-    if not ceil_mode:
-        return window
-    padding = []
-    for length, room, stride, (before, after) in zip(
-        lengths, window.slack(lengths), window.strides, window.padding, strict=True
-    ):
-        last_start = -(-room // stride) * stride
-        last_start -= stride * (last_start >= length + before)
-        padding.append((before, after + last_start - room))
-    return window._replace(padding=tuple(padding))
-
-
-def _slid(x: Tensor, window: Window, fill: Any) -> Tensor:
-    """[batch, channel, *which window, *offset]"""
-    widths = [(0, 0, 0), (0, 0, 0), *((*ends, 0) for ends in window.padding)]
-    padded = views.pad(x, widths, fill)
-    return windows(padded, _spatial(x), window.sizes, window.strides, window.dilations)
-
-
-def _window_sums(x: Tensor, window: Window) -> Tensor:
-    return lax.reduce_sum(_slid(x, window, 0), range(x.ndim, 2 * x.ndim - 2))
-
-
-def _places(window: Window, lengths: tuple[int, ...]) -> list[np.ndarray]:
-    """For each axis, the position in the data of [which window, offset]."""
-    axes = zip(window.counts(lengths), *window, strict=True)
-    return [
-        np.arange(count)[:, None] * stride + np.arange(size) * dilation - before
-        for count, size, stride, dilation, (before, _) in axes
-    ]
+    return window.fitted(lengths, ceil_mode=True) if ceil_mode else window
 
 
 @operator("AveragePool")
@@ -70,19 +35,14 @@ def average_pool(
             "A dilated window overhangs the padding, and runtimes disagree on whether that part counts.",
             "set count_include_pad or ceil_mode to 0.",
         )
-    counts = []
-    for places, length, ends in zip(_places(window, lengths), lengths, given.padding, strict=True):
-        before, after = ends if count_include_pad else (0, 0)
-        counts.append(((places >= -before) & (places < length + after)).sum(1, dtype=np.float32))
-    table = functools.reduce(np.multiply.outer, counts)
-    divisor = table if len(np.unique(table)) != 1 else table.flat[0]
-    return (_window_sums(widened_if_half(x), window) / divisor).astype(x.dtype)
+    divisor = window.divisor(lengths, given.padding if count_include_pad else None)
+    return (window.sums(widened_if_half(x)) / divisor).astype(x.dtype)
 
 
 @operator("LpPool", since=2)
 def norm_pool(x: Tensor, *, kernel_shape: list[int], p: int, ceil_mode: int = 0, **attributes: Any) -> Tensor:
     window = _rounded(read_window(x.shape[2:], kernel_shape, **attributes), x.shape[2:], ceil_mode)
-    return (_window_sums(abs(widened_if_half(x)) ** p, window) ** (1 / p)).astype(x.dtype)
+    return (window.sums(abs(widened_if_half(x)) ** p) ** (1 / p)).astype(x.dtype)
 
 
 @operator("MaxPool")
@@ -97,7 +57,7 @@ def max_pool(
 ) -> tuple[Tensor, ...]:
     lengths, rank = x.shape[2:], x.ndim - 2
     window = _rounded(read_window(lengths, kernel_shape, **attributes), lengths, ceil_mode)
-    slid = _slid(x, window, dtypes.extremes(x.dtype)[0])
+    slid = window.slid(x, dtypes.extremes(x.dtype)[0])
     peaks = pool_max(slid, rank=rank)
     if output_count == 1:
         return (peaks,)
@@ -106,7 +66,7 @@ def max_pool(
     if storage_order:
         numbers = numbers.reshape(*x.shape[:2], *lengths[::-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
     flat = (*peaks.shape, math.prod(kernel_shape))
-    candidates = _slid(numbers.reshape(x.shape), window, -1).reshape(flat)
+    candidates = window.slid(numbers.reshape(x.shape), -1).reshape(flat)
     values = slid.reshape(flat)
     first = jnp.argmax(
         ((values == peaks[..., None]) | jnp.isnan(values)) & (candidates >= 0), -1, keepdims=True

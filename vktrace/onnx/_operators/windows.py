@@ -1,35 +1,13 @@
-"""The geometry that convolutions and pools share."""
+"""The attributes that convolutions and pools share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from vktrace import lax
+from vktrace._front_ends.windows import Window
 from vktrace.core.errors import ShapeError
 from vktrace.onnx._registry import choose
 
 Numbers = Sequence[int] | None
-
-
-class Window(NamedTuple):
-    """One entry for each spatial axis."""
-
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
-
-    @property
-    def reaches(self) -> list[int]:
-        return [(size - 1) * step + 1 for size, step in zip(self.sizes, self.dilations, strict=True)]
-
-    def slack(self, lengths: Sequence[int]) -> list[int]:
-        """How far a window can slide along each padded axis."""
-        return [
-            n + sum(ends) - reach for n, ends, reach in zip(lengths, self.padding, self.reaches, strict=True)
-        ]
-
-    def counts(self, lengths: Sequence[int]) -> list[int]:
-        return [room // stride + 1 for room, stride in zip(self.slack(lengths), self.strides, strict=True)]
 
 
 def read_window(

@@ -3,7 +3,8 @@
 from typing import Any
 
 from vktrace import lax
-from vktrace import numpy as jnp
+from vktrace._front_ends.normalization import per_channel
+from vktrace._front_ends.windows import Window, mirrored
 from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import cast, widened_if_half
@@ -26,23 +27,15 @@ def convolution(
 ) -> Tensor:
     rank = x.ndim - 2
     strides, pads, dilations, extra = (per_axis(v, rank) for v in (stride, padding, dilation, output_padding))
-    geometry: dict[str, Any] = {"window_strides": strides, "padding": [(pad, pad) for pad in pads]}
-    if transposed:
-        inputs, outputs, *sizes = filters.shape
-        swapped = filters.reshape(groups, inputs // groups, outputs, *sizes).swapaxes(1, 2)
-        filters = jnp.flip(swapped.reshape(-1, inputs // groups, *sizes), tuple(range(2, x.ndim)))
-        before = [(size - 1) * step - pad for size, step, pad in zip(sizes, dilations, pads, strict=True)]
-        ends = [(pad, pad + more) for pad, more in zip(before, extra, strict=True)]
-        geometry = {"window_strides": (1,) * rank, "padding": ends, "lhs_dilation": strides}
+    window = Window(filters.shape[2:], strides, dilations, tuple((pad, pad) for pad in pads))
     result = lax.conv_general_dilated(
         x,
-        filters,
-        rhs_dilation=dilations,
+        mirrored(filters, groups) if transposed else filters,
         feature_group_count=groups,
         preferred_element_type=x.dtype if bias is None else dtypes.widened(x.dtype),
-        **geometry,
+        **(window.transposed(extra) if transposed else window.forward()),
     )
-    return result if bias is None else result + cast(bias, result.dtype).reshape(-1, *(1,) * rank)
+    return result if bias is None else result + per_channel(cast(bias, result.dtype), x)
 
 
 @operator("convolution_backward")

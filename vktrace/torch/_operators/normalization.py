@@ -5,17 +5,11 @@ from typing import Any
 import numpy as np
 
 from vktrace import lax
-from vktrace import numpy as jnp
+from vktrace._front_ends.normalization import mean_square, moments, per_channel
 from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
 from vktrace.ops.promotion import cast, widened
 from vktrace.torch._registry import operator
-
-
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Two passes, so that a large mean costs no accuracy."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -24,13 +18,13 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _per_channel(values: Tensor | None, x: Tensor) -> Any:
-    return None if values is None else widened(values).reshape(-1, *(1,) * (x.ndim - 2))
+    return None if values is None else per_channel(widened(values), x)
 
 
 @operator("native_layer_norm")
 def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> list[Tensor]:
     x = widened(x)
-    mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     factor = lax.rsqrt(variance + epsilon)
     return [_affine((x - mean) * factor, weight, bias), mean, factor]
 
@@ -39,7 +33,7 @@ def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: flo
 def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, epsilon: float | None) -> Tensor:
     epsilon = float(np.finfo(dtypes.widened(x.dtype)).eps) if epsilon is None else epsilon
     x = widened(x)
-    power = jnp.mean(jnp.square(x), tuple(range(x.ndim - len(shape), x.ndim)), keepdims=True)
+    power = mean_square(x, tuple(range(x.ndim - len(shape), x.ndim)))
     return _affine(x * lax.rsqrt(power + epsilon), weight, None)
 
 
@@ -47,7 +41,7 @@ def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, epsilon: float 
 def group_norm(x: Tensor, weight: Any, bias: Any, *settings: Any) -> list[Tensor]:
     batch, channels, pixels, groups, epsilon = settings
     grouped = widened(x).reshape(batch, groups, channels // groups * pixels)
-    mean, variance = _moments(grouped, (2,))
+    mean, variance = moments(grouped, (2,))
     factor = lax.rsqrt(variance + epsilon)
     normal = ((grouped - mean) * factor).reshape(x.shape)
     return [_affine(normal, _per_channel(weight, x), _per_channel(bias, x)), mean[..., 0], factor[..., 0]]
@@ -61,7 +55,7 @@ def batch_norm(
     training, momentum, epsilon = settings
     x, running = widened(x), [old_mean, old_variance]
     if training:
-        mean, variance = _moments(x, (0, *range(2, x.ndim)))
+        mean, variance = moments(x, (0, *range(2, x.ndim)))
         count = x.size // x.shape[1]
         unbiased = variance * (count / (count - 1) if count > 1 else np.nan)
         running = [

@@ -1,70 +1,40 @@
 """Pools over sliding windows and adaptive ones, and their gradients."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vktrace import lax
 from vktrace import numpy as jnp
+from vktrace._front_ends.windows import Padding, Window
 from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
 from vktrace.core.types import Shape
 from vktrace.ops import views
 from vktrace.ops.pooling import pool_max
 from vktrace.ops.promotion import cast, widened
-from vktrace.ops.windows import windows
 from vktrace.torch._operators.promotion import per_axis
 from vktrace.torch._registry import operator
 from vktrace.transforms.reverse import vjp
 
 
-class _Window(NamedTuple):
-    sizes: Shape
-    strides: Shape
-    padding: Shape
-    dilations: Shape
-    ceil_mode: bool
-
-    def counts(self, x: Tensor) -> list[int]:
-        """With `ceil_mode`, one more window may overhang the padding, if it starts before that."""
-        found = []
-        for length, size, stride, pad, step in zip(x.shape[-len(self.sizes) :], *self[:4], strict=True):
-            room = length + 2 * pad - (size - 1) * step - 1
-            last = -(-room // stride) if self.ceil_mode else room // stride
-            found.append(last + 1 - (self.ceil_mode and last * stride >= length + pad))
-        return found
-
-    def slid(self, x: Tensor, fill: Any) -> Tensor:
-        """[..., *which window, *offset]"""
-        first = x.ndim - len(self.sizes)
-        widths = [(0, 0, 0)] * first
-        for length, count, size, stride, pad, step in zip(
-            x.shape[first:], self.counts(x), *self[:4], strict=True
-        ):
-            widths.append((pad, max((count - 1) * stride + (size - 1) * step + 1 - length - pad, 0), 0))
-        return windows(
-            views.pad(x, widths, fill), range(first, x.ndim), self.sizes, self.strides, self.dilations
-        )
+def _both_ends(padding: Any, rank: int) -> Padding:
+    return tuple((pad, pad) for pad in per_axis(padding, rank))
 
 
-def _window(rank: int, sizes: Any, strides: Any, padding: Any, dilations: Any, ceil_mode: bool) -> _Window:
-    return _Window(
-        per_axis(sizes, rank),
-        per_axis(strides or sizes, rank),
-        per_axis(padding, rank),
-        per_axis(dilations, rank),
-        ceil_mode,
-    )
+def _window(image: Shape, sizes: Any, strides: Any, padding: Any, dilations: Any, ceil_mode: bool) -> Window:
+    rank = len(image)
+    sizes, strides, dilations = (per_axis(each, rank) for each in (sizes, strides or sizes, dilations))
+    window = Window(sizes, strides, dilations, _both_ends(padding, rank)).fitted(image, ceil_mode)
+    return window._replace(padding=tuple((before, max(after, 0)) for before, after in window.padding))
 
 
 def max_pool(rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     """The peaks, and the position of each in its image."""
-    window = _window(rank, *settings)
+    window = _window(image := x.shape[-rank:], *settings)
     slid = window.slid(x, dtypes.extremes(x.dtype)[0])
-    peaks, image = pool_max(slid, rank=rank), x.shape[-rank:]
+    peaks = pool_max(slid, rank=rank)
     flat = (*peaks.shape, math.prod(window.sizes))
     numbers = window.slid(views.iota([math.prod(image)]).reshape(image), -1)
     numbers, values = jnp.broadcast_to(numbers, slid.shape).reshape(flat), slid.reshape(flat)
@@ -75,17 +45,10 @@ def max_pool(rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
 def average_pool(rank: int, x: Tensor, sizes: Any, strides: Any, padding: Any, *settings: Any) -> Tensor:
     ceil_mode, counts_padding = settings[:2]
     divisor = settings[2] if len(settings) > 2 else None
-    window = _window(rank, sizes, strides, padding, 1, ceil_mode)
+    window = _window(image := x.shape[-rank:], sizes, strides, padding, 1, ceil_mode)
     if divisor is None:
-        spans = []
-        for length, count, size, stride, pad in zip(
-            x.shape[-rank:], window.counts(x), *window[:3], strict=True
-        ):
-            starts, margin = np.arange(count) * stride - pad, pad if counts_padding else 0
-            spans.append(np.minimum(starts + size, length + margin) - np.maximum(starts, -margin))
-        table = functools.reduce(np.multiply.outer, spans).astype(np.float32)
-        divisor = table if len(np.unique(table)) > 1 else float(table.flat[0])
-    return lax.reduce_sum(window.slid(widened(x), 0), range(x.ndim, x.ndim + rank)) / divisor
+        divisor = window.divisor(image, _both_ends(padding, rank) if counts_padding else None)
+    return window.sums(widened(x)) / divisor
 
 
 def _adaptive_windows(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:

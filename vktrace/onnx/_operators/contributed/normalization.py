@@ -4,6 +4,7 @@ from typing import Literal
 
 from vktrace import lax
 from vktrace import numpy as jnp
+from vktrace._front_ends.normalization import mean_square
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError, ShapeError
 from vktrace.core.tensor import Tensor
@@ -38,7 +39,7 @@ def root_mean_square_norm(
     x: Own, scale: Own, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
     wide, axes = widened_if_half(x), tuple(range(one_axis(axis, x.ndim), x.ndim))
-    factor = lax.rsqrt(jnp.mean(jnp.square(wide), axes, keepdims=True) + epsilon)
+    factor = lax.rsqrt(mean_square(wide, axes) + epsilon)
     return (wide * factor * scale).astype(scale.dtype), factor.astype(working_dtype(stash_type))
 
 

@@ -1,19 +1,16 @@
-"""What imported models have in common: their weights, and shapes that data decides."""
+"""Shapes that data decides: a trace stops with a question, and the next one is given the answer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vktrace import tree_util
-from vktrace.calls.jit import jit
-from vktrace.core import dtypes
-from vktrace.core.errors import ArgumentError, ConcretizationError, DTypeError, ShapeError
+from vktrace.core.errors import ConcretizationError
 from vktrace.core.tensor import Tensor
-from vktrace.core.types import ArrayType
 
 
 class Question(Exception):
@@ -57,6 +54,18 @@ class KnownData(NamedTuple):
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
+class Answers:
+    """The data for the first questions that one trace will meet, in their order."""
+
+    def __init__(self, known: Iterable[KnownData]) -> None:
+        self._known = iter(known)
+
+    def ask(self, value: Tensor, step: str) -> np.ndarray:
+        if (answer := next(self._known, None)) is None:
+            raise Question(value, step)
+        return answer.array()
+
+
 def until_answered(compiled: Callable[..., Any], *given: Any) -> tuple[Any, tuple[Any, ...]]:
     """The result of `compiled(*given, answers)`, and all the arguments that gave it.
 
@@ -66,35 +75,3 @@ def until_answered(compiled: Callable[..., Any], *given: Any) -> tuple[Any, tupl
     while isinstance(result := compiled(*given, answers), Pending):
         answers += (KnownData.of(result.value, f"In the {result.step}, data decides a shape"),)
     return result, (*given, answers)
-
-
-def check_weight_dtype(dtype: np.dtype) -> None:
-    if dtype not in dtypes.COMPUTED_IN_FLOAT32:
-        raise DTypeError(f"A model's weights must be floats of at most 32 bits, not {dtype}.")
-
-
-def recast_dtype(weights: Iterable[Any], types: Iterable[ArrayType]) -> np.dtype | None:
-    """The dtype that weights of these types have been cast to, if they have."""
-    found = next((x.dtype for x, type in zip(weights, types, strict=True) if x.dtype != type.dtype), None)
-    if found is not None:
-        check_weight_dtype(found)
-    return found
-
-
-_cast = jit(lambda weights, dtype: tuple(weight.astype(dtype) for weight in weights), static_argnums=1)
-
-
-def cast_weights(weights: tuple[Any, ...], dtype: Any) -> tuple[Any, ...]:
-    check_weight_dtype(dtype := dtypes.canonical(dtype))
-    if lost := [x.dtype for x in weights if x.dtype in dtypes.COMPLEX]:
-        raise DTypeError(f"The model has weights of {lost[0]}, which {dtype} cannot hold.")
-    return _cast(weights, dtype)
-
-
-def check_replacement(name: str, x: Any, types: Mapping[str, ArrayType], what: str = "weight") -> None:
-    """Raise unless `x` can take the place of the array of this name."""
-    if name not in types:
-        listing = "weights" if what == "weight" else "state"
-        raise ArgumentError(f"The model has no {what} named {name!r}.", f"see `model.{listing}`.")
-    if (shape := tuple(np.shape(x))) != types[name].shape:
-        raise ShapeError(f"The {what} {name!r} has the shape {types[name].shape}, not {shape}.")
