@@ -32,14 +32,6 @@ from vktrace._builder import GraphBuilder
 from vktrace._compatibility import missing_attribute as _missing_attribute
 from vktrace._compatibility import named_scope, typeof
 from vktrace._moved import register_former_names as _register_former_names
-from vktrace._processes import (
-    default_backend,
-    device_count,
-    local_device_count,
-    local_devices,
-    process_count,
-    process_index,
-)
 from vktrace.calls.array import block_until_ready, device_get, device_put
 from vktrace.calls.callbacks import pure_callback
 from vktrace.calls.jit import clear_caches, eval_shape, jit, make_graph
@@ -52,6 +44,14 @@ from vktrace.core.graph import Graph
 from vktrace.core.tensor import Tensor as Array
 from vktrace.core.types import ShapeDtypeStruct
 from vktrace.debug import check_nans as debug_nans
+from vktrace.distributed._processes import (
+    default_backend,
+    device_count,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_index,
+)
 from vktrace.io._exported import Exported, export, load
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import default_device, devices, memory_stats, set_memory_limit

@@ -5,6 +5,7 @@ import sys
 
 _MOVED = {
     "arguments": "calls.arguments",
+    "array": "calls.array",
     "builder": "_builder",
     "compatibility": "_compatibility",
     "io.checkpoints": "io._checkpoints",

@@ -1,7 +1,7 @@
 """Where a script runs, under JAX's names: its backend, its devices and its place among MPI's processes."""
 
-from vktrace import distributed
 from vktrace.core.errors import ArgumentError
+from vktrace.distributed._world import rank, size
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import backend_of, current_device, devices, first_of_backend
 
@@ -13,21 +13,19 @@ def default_backend() -> str:
 
 def process_index(backend: str | None = None) -> int:
     """This process's rank under MPI, and otherwise 0."""
-    return distributed.rank()
+    return rank()
 
 
 def process_count(backend: str | None = None) -> int:
     """The number of ranks under MPI, and otherwise 1."""
-    return distributed.size()
+    return size()
 
 
 def local_devices(process_index: int | None = None, backend: str | None = None) -> list[Device]:
     """This process's devices of a backend, by default the current one. Under MPI each process has one."""
-    if process_index not in (None, distributed.rank()):
-        raise ArgumentError(
-            f"Process {distributed.rank()} cannot list the devices of process {process_index}."
-        )
-    if distributed.size() > 1:
+    if process_index not in (None, rank()):
+        raise ArgumentError(f"Process {rank()} cannot list the devices of process {process_index}.")
+    if size() > 1:
         return [current_device() if backend in (None, default_backend()) else first_of_backend(str(backend))]
     return devices(backend or ("numpy" if current_device().platform == "numpy" else default_backend()))
 
