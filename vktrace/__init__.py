@@ -68,7 +68,7 @@ from vktrace.transforms.user_kernel import kernel
 
 _register_former_names()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",

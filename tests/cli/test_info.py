@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from vktrace import _plugin_extension
 from vktrace.cli import main
 from vktrace.runtime.devices import current_device, devices
 
@@ -38,6 +39,23 @@ def test_info_names_the_device_that_lacks_only_a_compiler(tmp_path):
     run = info(VKTRACE_SHADERC=str(tmp_path / "nothing"))
     assert f"{devices()[0].name} has a working driver, and lacks only a shader compiler." in run.stdout
     assert "No Vulkan driver" not in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("folder", "cure"), [("other", "--force-reinstall"), ("kernels/maths", "install -e")]
+)
+def test_info_says_how_to_get_the_plugins_extension(folder, cure, tmp_path, monkeypatch, capsys):
+    assert main(["info"]) == 0
+    assert "C extension" not in capsys.readouterr().out
+
+    (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.setattr(_plugin_extension, "_PACKAGE", tmp_path / "vktrace")
+    assert main(["info"]) == 0
+    assert cure in capsys.readouterr().out
+
+    monkeypatch.setitem(sys.modules, "jax", None)
+    assert main(["info"]) == 0
+    assert "C extension" not in capsys.readouterr().out
 
 
 def test_a_bad_setting_is_one_line_and_no_traceback():

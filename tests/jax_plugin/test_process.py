@@ -69,7 +69,7 @@ def test_the_config_names_the_platform_too_and_the_cpu_comes_along():
 @pytest.mark.parametrize(
     ("change", "variables", "message"),
     [
-        ("sys.modules['vktrace.jax_plugin._pjrt.native'] = None", {}, "Install a C compiler"),
+        ("from vktrace import _plugin_extension as p; p._PACKAGE /= 'nowhere'", {}, "Install a C compiler"),
         ("jax.__version_info__ = (0, 9, 0)", {}, "It works with JAX 0.10.2 to"),
         ("", {"VK_DRIVER_FILES": os.devnull, "VK_ICD_FILENAMES": None, "VKTRACE_DEVICE": None}, "driver"),
     ],

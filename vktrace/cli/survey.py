@@ -1,12 +1,13 @@
 """What `vktrace info` finds out, for the screen and for a report."""
 
+import importlib.util
 import os
 import platform
 import warnings
 
 import numpy as np
 
-from vktrace import __version__
+from vktrace import __version__, _plugin_extension
 from vktrace.core.errors import DeviceError
 from vktrace.runtime.device import Device
 from vktrace.runtime.devices import current_device
@@ -21,6 +22,12 @@ def settings() -> dict[str, str]:
 
 
 def problems() -> list[str]:
+    # Whoever has no JAX does not miss the plugin.
+    of_plugin = importlib.util.find_spec("jax") and _plugin_extension.why_missing()
+    return _vulkan_problems() + ([of_plugin] if of_plugin else [])
+
+
+def _vulkan_problems() -> list[str]:
     if os.environ.get("VKTRACE_DEVICE", "").strip().lower() == "numpy":
         return ["Vulkan was not searched, because VKTRACE_DEVICE=numpy."]
     try:

@@ -1,12 +1,12 @@
 """Tells JAX of the platform "vulkan"."""
 
-import importlib.util
 import threading
 from typing import NoReturn
 
 import jax
 import jax.extend.backend
 
+from vktrace import _plugin_extension
 from vktrace.core.errors import DeviceError
 from vktrace.jax_plugin import _jax_internals
 
@@ -27,12 +27,8 @@ def initialize() -> None:
 
 def _register() -> None:
     _jax_internals.require_supported_release()
-    if importlib.util.find_spec("vktrace.jax_plugin._pjrt.native") is None:
-        raise DeviceError(
-            "vktrace was installed without its C extension, which the JAX plugin needs. Install a C compiler "
-            "and Python's headers (Debian: `apt install gcc python3-dev`), and then install vktrace again, "
-            "with pip's `--force-reinstall --no-cache-dir`."
-        )
+    if problem := _plugin_extension.why_missing():
+        raise DeviceError(problem)
     # Not at the top, because this module must load where these cannot, in order to say why.
     from vktrace.jax_plugin import _callbacks, _linalg, _lowerings
     from vktrace.jax_plugin._pjrt import native
