@@ -20,7 +20,7 @@ import vktrace
 from tests.distributed.test_mpi import OPEN_MPI
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
 
 # A step that matches one of these runs only under that marker.
 MARKERS = {
@@ -28,8 +28,12 @@ MARKERS = {
     "mpi": r"^mpiexec ",
     "download": r"examples/(chat|classify|embed)\.py",
 }
-# These install packages, start the tests, measure, or need a second host. Only their paths are checked.
-NEVER_RUN = r"^(\w+=\S+ +)*(pip install|\./run|python benchmarks/)|^mpiexec .* --?hosts? "
+# These install or build packages, start the tests, measure, or need a second host.
+# Only their paths are checked.
+NEVER_RUN = (
+    r"^(\w+=\S+ +)*(pip install|python3? -m (venv|build)|auditwheel|abi3audit|\./run|python benchmarks/)"
+    r"|^mpiexec .* --?hosts? "
+)
 DATA_LANGUAGES = {"text", "json", "glsl", "mermaid"}
 
 
@@ -181,7 +185,7 @@ def test_links_and_paths_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text(encoding="utf-8")
-    assert {"README.md", *re.findall(r"\(docs/([\w-]+\.md)", readme)} == set(PAGES)
+    assert {"README.md", *re.findall(r"\]\((?:docs/)?([\w-]+\.md)", readme)} == set(PAGES)
 
 
 def test_the_quick_start_lists_every_example():
@@ -193,3 +197,19 @@ def test_the_runtime_page_lists_every_variable():
     code = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "vktrace").rglob("*.py"))
     listed = re.findall(r"(?m)^\| `(VKTRACE_\w+)`", PAGES["runtime.md"].read_text(encoding="utf-8"))
     assert set(listed) == set(re.findall(r"VKTRACE_\w+", code))
+
+
+def test_the_model_of_scaling_agrees_with_the_measured_exchange():
+    text = PAGES["distributed.md"].read_text(encoding="utf-8")
+
+    def numbers(pattern):
+        found = re.findall(pattern.replace("N", r"([\d.,]+)"), text)
+        return np.array([[float(each.replace(",", "")) for each in row] for row in found])
+
+    ((fixed, host, ring),) = numbers("`fixed` is N ms, `host` N GB/s and `ring` N GB/s")
+    kibibytes, measured, _ = numbers(r"\| N \| N \| N \|")[[0, -1]].T
+    # A ring of two moves the size once. The page rounds to two digits.
+    np.testing.assert_allclose(fixed + kibibytes * 1024e-6 * (2 / host + 1 / ring), measured, rtol=0.06)
+    size, step, cost, gain = numbers(r"\| N MB \| N ms \| N ms, N \|").T
+    np.testing.assert_allclose(fixed + size * (2 / host + 1.75 / ring), cost, rtol=0.06)
+    np.testing.assert_allclose(8 * step / (step + cost), gain, rtol=0.06)
