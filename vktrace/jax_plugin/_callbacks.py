@@ -12,8 +12,6 @@ from jax.interpreters import mlir
 from vktrace.jax_plugin import _jax_internals
 from vktrace.jax_plugin._translation.callbacks import Function, enrol
 
-PLATFORM = "vulkan"
-
 
 class _Enrolment:
     """Stands in for a module's list of callbacks, which XLA would keep and PJRT does not pass on.
@@ -32,11 +30,13 @@ class _Enrolment:
         return self._last + 1
 
 
-def _lower(cpu_rule: Any, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+def _lower(
+    platform: str, cpu_rule: Any, context: mlir.LoweringRuleContext, /, *operands: Any, **params: Any
+) -> Any:
     if cpu_rule is None:
         raise _jax_internals.unsupported_release(f"lower {context.primitive}")
     module = context.module_context
-    platforms = tuple("cpu" if name == PLATFORM else name for name in module.platforms)
+    platforms = tuple("cpu" if name == platform else name for name in module.platforms)
     as_cpu = context.replace(
         module_context=module.replace(platforms=platforms, backend=None, host_callbacks=_Enrolment(module))
     )
@@ -46,6 +46,6 @@ def _lower(cpu_rule: Any, context: mlir.LoweringRuleContext, *operands: Any, **p
     return results
 
 
-def register() -> None:
+def register(platform: str) -> None:
     for primitive, cpu_rule in _jax_internals.callback_rules():
-        mlir.register_lowering(primitive, functools.partial(_lower, cpu_rule), platform=PLATFORM)
+        mlir.register_lowering(primitive, functools.partial(_lower, platform, cpu_rule), platform=platform)

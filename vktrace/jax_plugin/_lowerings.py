@@ -25,12 +25,12 @@ _ATTRIBUTES: dict[str, tuple[str, ...]] = {
 _IN_THE_TYPES = ("index_dtype", "shape")
 
 
-def register() -> None:
+def register(platform: str) -> None:
     for name, attributes in _ATTRIBUTES.items():
         primitive = getattr(primitives, f"{name}_p", None) or _jax_internals.unlisted_primitive(name)
         if primitive is not None and (plain := _jax_internals.plain_lowering(primitive)) is not None:
             rule = functools.partial(_lower, primitive, attributes, plain)
-            mlir.register_lowering(primitive, rule, platform="vulkan")
+            mlir.register_lowering(primitive, rule, platform=platform)
 
 
 def _lower(

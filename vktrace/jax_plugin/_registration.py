@@ -36,8 +36,8 @@ def _register() -> None:
 
     _jax_internals.register_plugin(PLATFORM, native.start(Server(), threading.main_thread().ident or 0))
     _jax_internals.allow_donation(PLATFORM)
-    _callbacks.register()
-    _lowerings.register()
+    _callbacks.register(PLATFORM)
+    _lowerings.register(PLATFORM)
     _linalg.register(PLATFORM)
 
     # JAX hands callbacks their arguments on its CPU, and many libraries ask for that device too.
