@@ -2,6 +2,7 @@
 
 Each invocation takes one *point*, such as a particle or a pixel. Every member has a few elements for each
 point, its *bundle*, and may read any element of another member's bundle for that point.
+The short axis may lie anywhere, as in `[n, 3]`, `[9, h, w]` or `[b, 3, h, w]`.
 """
 
 import itertools

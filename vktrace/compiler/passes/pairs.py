@@ -1,6 +1,9 @@
 """Gathers work on all pairs of two sets into `all_pairs` nodes, inside which no value is stored.
 
 Each such node has its own copy of the formulas that it needs, so one with several readers is computed again.
+
+The formulas end at *totals*: reductions over a whole set, and products with a few vectors. Totals that do not
+wait for each other share a kernel, even along different axes, as those of a gradient do.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Unrolls reductions and products over a few elements, so that they fuse as elementwise work does."""
+"""Unrolls reductions and products over a few elements, so that they fuse as elementwise work does.
+
+A `serial_fold` is written out element by element. Its result is a root, whose readers usually want it at
+several elements, and `fusion/bundles.py` lets them join its group.
+"""
 
 import math
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 Python sees only true shapes. Each new length is traced, and a padded graph serves it only if its `Terms`
 admit that trace's numbers. So a length that leaks into a constant, an index or an `if` cannot go unnoticed.
+
+It is a transformation and no pass of the compiler, since the NumPy device runs its result too. Arguments and
+results lie in memory as exact arrays do, so the program itself pads and crops.
 """
 
 import math
