@@ -28,6 +28,20 @@ from vktrace.stages._wiring import Link
 _STEPS_PER_READ = 32
 
 
+def check_validation_names(part: Part) -> None:
+    names = [*(loss.label for loss in part.losses), TOTAL]
+    if clashes := [f"val_{name}" for name in names if f"val_{name}" in names]:
+        raise GraphError(f"Validation would overwrite the losses {clashes} in the history.", "rename them.")
+
+
+def check_samplers(topology: Topology) -> None:
+    for sampler in topology.of_type(Sampler):
+        sets = [each for each in sampled_sets(topology, sampler) if each.rows]
+        with blaming(sampler):
+            require_same_samples(sets)
+            require_same_splits(sets)
+
+
 @dataclass
 class _Average:
     """The mean of each loss over all rows, so that a short last batch counts for less."""

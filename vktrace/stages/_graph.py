@@ -19,9 +19,8 @@ from vktrace.stages import _checkpoint, _diagram, _epochs, _prediction, _surgery
 from vktrace.stages._data import FeatureSet, Output, Sampler, require_natural
 from vktrace.stages._engine import Batches, Engine
 from vktrace.stages._epochs import Progress, Source
-from vktrace.stages._inference import infer, sampled_sets
-from vktrace.stages._joining import require_same_samples, require_same_splits
-from vktrace.stages._nodes import TOTAL, AppliedLoss, MergeNode, ModelNode
+from vktrace.stages._inference import infer
+from vktrace.stages._nodes import AppliedLoss, MergeNode, ModelNode
 from vktrace.stages._programs import Part
 from vktrace.stages._routing import blaming
 from vktrace.stages._topology import Topology
@@ -40,20 +39,6 @@ def _check_optimizer(optimizer: Any) -> None:
             f"A graph's optimiser must be vktrace's, not a {kind.__module__}.{kind.__name__}.",
             "give an optimiser of another back end to the node that it trains.",
         )
-
-
-def _check_validation_names(part: Part) -> None:
-    names = [*(loss.label for loss in part.losses), TOTAL]
-    if clashes := [f"val_{name}" for name in names if f"val_{name}" in names]:
-        raise GraphError(f"Validation would overwrite the losses {clashes} in the history.", "rename them.")
-
-
-def _check_samplers(topology: Topology) -> None:
-    for sampler in topology.of_type(Sampler):
-        sets = [each for each in sampled_sets(topology, sampler) if each.rows]
-        with blaming(sampler):
-            require_same_samples(sets)
-            require_same_splits(sets)
 
 
 def _refuse_tracing(action: str) -> None:
@@ -120,7 +105,7 @@ class ModelGraph:
         back ends, with a warning if this graph has trained them. An imported model gets its own weights.
         """
         if self._engine is None or reset:
-            _check_samplers(self._topology)
+            _epochs.check_samplers(self._topology)
             engine = Engine(
                 self._topology, infer(self._topology, self._optimizer), self._optimizer, self._seed
             )
@@ -247,7 +232,7 @@ class ModelGraph:
                 engine, part = self._built(), self._training_part(losses)
                 source = Source(self._topology, sampler, data)
                 if validation is not None:
-                    _check_validation_names(part)
+                    _epochs.check_validation_names(part)
                 if engine is not prepared:
                     _epochs.synchronise(engine, part)
                     engine = _epochs.fit_whole_split_models(engine, part, source, again=False)
