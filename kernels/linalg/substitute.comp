@@ -1,26 +1,22 @@
 #version 450
 // Forward substitution: the x for which a @ x is b, for a lower triangle `a` of order WIDTH.
 //
-// Work     One invocation for each right side, which it holds in registers. Every step moves its numbers down
-//          by one place, so that they have constant indices in a loop that is not unrolled.
-// Slots    shared    `columns` of the triangle, each from the diagonal down
-//          load_triangle, load, store
+// Work     One invocation for each right side, which it holds in registers.
+// Slots    fours     the file of that name
+//          shared    `columns` of the triangle in fours, each from the diagonal down
+//          load_triangle, store
 ${preamble}
 
-const uint THREADS = ${threads}, MATRICES = ${matrices}, WIDTH = ${width}, SIDES = ${sides};
+const uint THREADS = ${threads}, MATRICES = ${matrices}, SIDES = ${sides};
 const uint GROUPS_PER_MATRIX = (SIDES - 1u) / THREADS + 1u;
 const bool IS_UNIT = ${is_unit} == 1;
 layout(local_size_x = THREADS) in;
 
-#define Number ${type}
+${fours}
 ${shared}
 
-Number triangle_at(uint sheet, uint row, uint column) {
+Vector triangle_at(uint sheet, uint line, uint four) {
     ${load_triangle}
-}
-
-Number load(uint sheet, uint row, uint column) {
-    ${load}
 }
 
 void store(uint sheet, uint row, uint column, Number value) {
@@ -30,19 +26,26 @@ void store(uint sheet, uint row, uint column, Number value) {
 void main() {
     uint sheet = GROUP / GROUPS_PER_MATRIX, side = GROUP % GROUPS_PER_MATRIX * THREADS + gl_LocalInvocationID.x;
     if (sheet >= MATRICES) return;
-    Number own[WIDTH];
-    [[unroll]] for (uint j = 0u; j < WIDTH; j++) own[j] = load(sheet, j, min(side, SIDES - 1u));
-    [[unroll]] for (uint first = 0u; first < WIDTH * WIDTH; first += THREADS) {
-        uint item = first + gl_LocalInvocationID.x, row = item / WIDTH, column = item % WIDTH;
-        // What lies above the diagonal goes to the end, where it meets only places that are used up.
-        if (row < WIDTH) columns[column][(row + WIDTH - column) % WIDTH] = triangle_at(sheet, row, column);
+    [[unroll]] for (uint j = 0u; j < FOURS; j++) own[j] = load(sheet, min(side, SIDES - 1u), j);
+    [[unroll]] for (uint first = 0u; first < WIDTH * FOURS; first += THREADS) {
+        uint item = first + gl_LocalInvocationID.x, row = item / FOURS, four = item % FOURS;
+        Vector factors = triangle_at(sheet, min(row, WIDTH - 1u), four);
+        if (row < WIDTH && row >= 4u * four) columns[four][row - 4u * four] = factors;
     }
     barrier();
     if (side >= SIDES) return;
 
-    [[dont_unroll]] for (uint k = 0u; k < WIDTH; k++) {
-        Number known = IS_UNIT ? own[0] : np_divide(own[0], columns[k][0]);
-        store(sheet, k, side, known);
-        [[unroll]] for (uint j = 1u; j < WIDTH; j++) own[j - 1u] = fma(-known, columns[k][j], own[j]);
+    [[dont_unroll]] for (uint four = 0u; four < FOURS; four++) {
+        Vector known = own[0];
+        [[unroll]] for (uint i = 0u; i < 4u; i++) {
+            Vector factors = columns[four][i];
+            [[unroll]] for (uint j = 0u; j < i; j++) known[i] = fma(-known[j], factors[j], known[i]);
+            if (!IS_UNIT) known[i] = np_divide(known[i], factors[i]);
+        }
+        [[unroll]] for (uint i = 0u; i < 4u; i++) {
+            if (WIDTH % 4u == 0u || 4u * four + i < WIDTH) store(sheet, 4u * four + i, side, known[i]);
+        }
+#define FACTORS(row) columns[four][row]
+        ELIMINATE(known, four, FACTORS)
     }
 }

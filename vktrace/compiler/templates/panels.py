@@ -1,4 +1,4 @@
-"""The templates that eliminate one panel of a large matrix, a column at a time."""
+"""The templates that eliminate one panel of a large matrix, a few columns at a time."""
 
 import math
 from typing import Any
@@ -6,19 +6,25 @@ from typing import Any
 from vktrace.compiler import sizes
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
-from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
+from vktrace.compiler.codegen.shader import Launch, Shader, fill, shared_array
 from vktrace.compiler.index import Index, ravel, variable
 from vktrace.compiler.passes.linalg import panels
-from vktrace.compiler.template import Epilogues, Operands, Template
+from vktrace.compiler.passes.linalg.steps import least_squares
+from vktrace.compiler.template import Epilogues, Operands, Shared, Template
 from vktrace.core import dtypes
+from vktrace.core.dtype_records import RECORDS
 from vktrace.core.graph import Node, Value
 
 # Every device allows this many. More would leave cores idle, since a panel has few rows.
 _THREADS = 128
+# Vectors that are used up are skipped so many at a time. A test for each would keep their loads apart.
+_SKIPPED_TOGETHER = 4
+# A workgroup's rows in a step towards three diagonals.
+_ROWS = 8
 
 
 def _place(x: Value, *names: str) -> Index:
-    axes = [variable(name, length) for name, length in zip(("sheet", *names), x.type.shape, strict=True)]
+    axes = [variable(name, length) for name, length in zip(("sheet", *names), x.type.shape, strict=False)]
     return ravel(axes, x.type.shape)
 
 
@@ -34,17 +40,39 @@ def _store(shader: Shader, result: Value, *names: str) -> str:
     return block.text()
 
 
+def _load_four(shader: Shader, x: Value, lines_are_last: bool) -> str:
+    """Neighbours along one of the last two axes. Those past its end repeat others."""
+    block, (matrices, *lengths) = Block(shader), x.type.shape
+    lines, width = reversed(lengths) if lines_are_last else lengths
+    sheet, line, names = variable("sheet", matrices), variable("line", lines), []
+    for part in range(4):
+        along = block.confine(variable("four", sizes.ceil_div(width, 4)) * 4 + part, width, [])
+        place = [sheet, along, line] if lines_are_last else [sheet, line, along]
+        names.append(block.element(x, ravel(place, x.type.shape)))
+    block.lines.append(f"return Vector({', '.join(names)});")
+    return block.text()
+
+
 def _common_slots(shader: Shader, node: Node, *names: str) -> dict[str, Any]:
     given, store = node.inputs[-1], Block(shader)
     store.finish(_place(given, *names), "value")
-    return {
-        "type": scalars.glsl_type(given.type.dtype),
-        "matrices": given.type.shape[0],
-        "width": given.type.shape[1],
-        "flops": given.type.size * given.type.shape[1],
-        "load": _load(shader, given, *names),
-        "store": store.text(),
-    }
+    matrices, width, _ = given.type.shape
+    return {"matrices": matrices, "flops": given.type.size * width, "store": store.text()}
+
+
+def _fours(shader: Shader, x: Value) -> str:
+    return fill(
+        "linalg/fours.glsl",
+        width=x.type.shape[1],
+        type=scalars.glsl_type(x.type.dtype),
+        vector=RECORDS[x.type.dtype].vector,
+        skipped=_SKIPPED_TOGETHER,
+        load=_load_four(shader, x, lines_are_last=True),
+    )
+
+
+def _shared_vectors(name: str, x: Value, *shape: int) -> Shared:
+    return Shared(name, RECORDS[x.type.dtype].vector, 4 * max(x.type.dtype.itemsize, 4), shape)
 
 
 def _write_substitute(shader: Shader, node: Node, plan: None) -> Launch:
@@ -52,24 +80,28 @@ def _write_substitute(shader: Shader, node: Node, plan: None) -> Launch:
     matrices, width, sides = b.type.shape
     return shader.launch(
         matrices * sizes.ceil_div(sides, _THREADS),
-        shared=[shared_array("columns", a.type.dtype, width, width)],
+        shared=[_shared_vectors("columns", a, sizes.ceil_div(width, 4), sizes.round_up(width, 4))],
         threads=_THREADS,
         sides=sides,
         is_unit=int(node.params["is_unit"]),
-        load_triangle=_load(shader, a, "row", "column"),
+        load_triangle=_load_four(shader, a, lines_are_last=False),
+        fours=_fours(shader, b),
         **_common_slots(shader, node, "row", "column"),
     )
 
 
 def _write_cholesky(shader: Shader, node: Node, plan: None) -> Launch:
-    (matrices, width, height), dtype = node.inputs[0].type.shape, node.inputs[0].type.dtype
-    groups = max(sizes.ceil_div(height - width, _THREADS - width), 1)
+    (columns,) = node.inputs
+    matrices, width, height = columns.type.shape
+    top = sizes.round_up(width, 4)
+    groups = max(sizes.ceil_div(height - top, _THREADS - top), 1)
     return shader.launch(
         matrices * groups,
-        shared=[shared_array("columns", dtype, 2, width)],
+        shared=[_shared_vectors("corner", columns, 4), _shared_vectors("columns", columns, top)],
         threads=_THREADS,
         height=height,
         groups_per_matrix=groups,
+        fours=_fours(shader, columns),
         **_common_slots(shader, node, "column", "row"),
     )
 
@@ -90,11 +122,40 @@ def _write_lu(shader: Shader, node: Node, plan: None) -> Launch:
         ],
         subgroup_count=subgroups,
         lanes=lanes,
+        type=scalars.glsl_type(dtype),
+        width=width,
         height=height,
+        load=_load(shader, node.inputs[0], "column", "row"),
         infinity=scalars.constant(math.inf, dtype),
         store_pivot=_store(shader, node.outputs[1], "column"),
         store_order=_store(shader, node.outputs[2], "row"),
         **_common_slots(shader, node, "column", "row"),
+    )
+
+
+def _write_tridiagonal(shader: Shader, node: Node, plan: None) -> Launch:
+    (step, *state), target = node.inputs, shader.target
+    (matrices, order, _), dtype = state[0].type.shape, state[0].type.dtype
+    assert target.subgroup_size
+    subgroups = sizes.ceil_div(min(order, sizes.workgroup_size(target)), target.subgroup_size)
+    accessors = {"load_step": _load(shader, step)}
+    for name, old, new in zip(("matrix", "v", "image", "numbers"), state, node.outputs, strict=True):
+        axes = ("row", "column")[: len(old.type.shape) - 1]
+        accessors |= {f"load_{name}": _load(shader, old, *axes), f"store_{name}": _store(shader, new, *axes)}
+    return shader.launch(
+        matrices * sizes.ceil_div(order, _ROWS),
+        flops=6 * state[0].type.size,
+        subgroups=True,
+        shared=[shared_array("sums", dtype, _ROWS + 2, subgroups)],
+        subgroup_count=subgroups,
+        lanes=target.subgroup_size,
+        type=scalars.glsl_type(dtype),
+        matrices=matrices,
+        order=order,
+        rows=_ROWS,
+        together=max(2 * target.model.usual_totals // (_ROWS * dtype.itemsize), 1),
+        least_squares=scalars.constant(least_squares(dtype), dtype),
+        **accessors,
     )
 
 
@@ -104,3 +165,4 @@ SUBSTITUTE = Template(
 CHOLESKY = Template("cholesky", (panels.cholesky,), _write_cholesky, operands=Operands.VIEWS)
 # One core runs it, so all others should do whatever comes before and after.
 LU = Template("lu", (panels.lu,), _write_lu)
+TRIDIAGONAL = Template("tridiagonal", (panels.tridiagonal_step,), _write_tridiagonal)

@@ -60,6 +60,12 @@ cholesky = _for_each_matrix("cholesky_panel", lambda columns: columns, _cholesky
 lu = _for_each_matrix("lu_panel", _lu_types, _lu_numpy)
 
 
+# (k, a, v, image, numbers) -> the last four anew. It applies the last step's reflection `I - tau v v^T` to both
+# sides of the symmetric `a`, given the image `tau * a @ v`, and finds the next from row k. The numbers are tau,
+# and the elements right of and on the diagonal. The rows and columns of the new `a` up to k have no meaning.
+tridiagonal_step = Primitive("tridiagonal_step", infer=lambda k, *state: list(state))
+
+
 def serve(target: Target, a: Tensor) -> bool:
     """A matrix that is one panel keeps its loop, which can join a larger loop's kernel."""
     return not is_complex(a) and max(a.shape[1:]) > panel_width(a, target)

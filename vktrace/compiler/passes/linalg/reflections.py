@@ -1,6 +1,6 @@
 """Householder's reflections: QR, and the reduction of a Hermitian matrix to three diagonals."""
 
-from vktrace.compiler.passes.linalg import tiny
+from vktrace.compiler.passes.linalg import panels, tiny
 from vktrace.compiler.passes.linalg.steps import (
     column,
     in_steps,
@@ -63,8 +63,10 @@ def _factor_panel(a: Tensor) -> list[Tensor]:
     return [a, views.reshape(taus, (batch, width))]
 
 
-def tridiagonal(a: Tensor) -> list[Tensor]:
+def tridiagonal(target: Target, a: Tensor) -> list[Tensor]:
     """The real diagonal, the one below it, and the reflections that lead there. They skip the first row."""
+    if panels.serve(target, a) and target.subgroup_size:
+        return _tridiagonal_by_kernel(a)
     (batch, order, _), (rows, columns) = a.shape, numbers(a)
 
     def step(k: Tensor, a: Tensor, taus: Tensor) -> list[Tensor]:
@@ -79,3 +81,16 @@ def tridiagonal(a: Tensor) -> list[Tensor]:
     a, taus = in_steps(order - 1, step, a, views.zeros(a.type.with_shape((batch, 1, order))))
     main, below = (real(matrices.diagonal(a, n)) for n in (0, 1))
     return [main, below, a[:, 1:, :-1], views.reshape(taus, (batch, order))[:, :-1]]
+
+
+def _tridiagonal_by_kernel(a: Tensor) -> list[Tensor]:
+    batch, order, _ = a.shape
+
+    def step(k: Tensor, a: Tensor, v: Tensor, image: Tensor, found: Tensor) -> list[Tensor]:
+        # The results of the step before are stacked beside the kernel, with no barrier of their own.
+        return [*panels.tridiagonal_step.bind([k, a, v, image, found], {}), v, found]
+
+    first = (views.zeros(a.type.with_shape((batch, length))) for length in (order, order, 3))
+    *_, last, vectors, found = in_steps(order, step, a, *first)
+    taus, below, main = (found[1:, :, number].mT for number in range(3))
+    return [views.concatenate([main, last[:, 2:]], 1), below, views.move_axis(vectors[1:, :, 1:], 0, 2), taus]

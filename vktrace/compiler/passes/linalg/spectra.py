@@ -21,7 +21,7 @@ def eigh(target: Target, a: Tensor) -> list[Tensor]:
     if a.shape[1] <= target.model.largest_rotated_matrix:
         return tiny.for_each(rotations.eigh, a)
     a, unit, is_finite = _normalised(matrices.with_diagonal(matrices.lower(a), real(a)))
-    main, below, packed, taus = reflections.tridiagonal(matrices.with_diagonal(a + adjoint(a), a))
+    main, below, packed, taus = reflections.tridiagonal(target, matrices.with_diagonal(a + adjoint(a), a))
     values, vectors = secular.eigenpairs(main, below)
     vectors = ew.convert(vectors, a.dtype)
     vectors = joined([vectors[:, :1]], [linalg.reflect(packed, taus, vectors[:, 1:])])

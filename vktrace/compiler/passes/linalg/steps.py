@@ -21,7 +21,7 @@ from vktrace.transforms.loops import scan_p
 
 
 def in_steps(count: int, step: Callable[..., Sequence[Tensor]], *carry: Tensor) -> list[Tensor]:
-    """`step(k, *carry)` for each k below `count`."""
+    """`step(k, *carry)` for each k below `count`. What it returns after the carry is stacked."""
     first = [as_tensor(np.int32(0)), *carry]
     body, captured = trace(lambda k, *own: [k + 1, *step(k, *own)], [x.type for x in first])
     loop = {"length": count, "reverse": False, "const_count": len(captured), "carry_count": len(first)}
@@ -82,10 +82,15 @@ class Reflection(NamedTuple):
     scale: Tensor
 
 
+def least_squares(dtype: np.dtype) -> float:
+    """A smaller sum of squares has begun to underflow."""
+    limits = np.finfo(dtype)
+    return float(limits.tiny / limits.eps)
+
+
 def reflection(first: Tensor, tail_squares: Tensor) -> Reflection:
-    """For numbers of about 1 at most. A tail whose squares have begun to underflow counts as zero."""
-    limits = np.finfo(tail_squares.dtype)
-    has_tail = ~(tail_squares < float(limits.tiny / limits.eps))
+    """For numbers of about 1 at most. A tail with less than the `least_squares` counts as zero."""
+    has_tail = ~(tail_squares < least_squares(tail_squares.dtype))
     length = choose(has_tail, of.sqrt(tail_squares + real(first * conj(first))), magnitude(first))
     is_needed = has_tail | (imag(first) != 0) if first.dtype in dtypes.COMPLEX else has_tail
     # With the sign opposite to `first`, the difference does not cancel.
