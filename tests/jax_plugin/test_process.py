@@ -158,6 +158,22 @@ def test_ctrl_c_ends_a_wait_a_loop_and_a_compilation():
     """)
 
 
+def test_a_jitted_call_on_the_cpu_waits_for_an_unfinished_argument():
+    script = """
+        add, on_cpu = jax.jit(jnp.add), jax.device_put(X, jax.devices("cpu")[0])
+        x = increment(X)
+        add(increment(x), on_cpu)
+        threading.Timer(0.3, stall()).start()
+        assert (np.asarray(add(increment(x), on_cpu)) == 2 * X + 2).all()
+        with stalled():
+            y = increment(x)
+            send_soon()
+            raises(KeyboardInterrupt, lambda: raises(FAILURES, lambda: add(y, on_cpu)))
+        assert add(y, on_cpu)[1] == 4
+    """
+    run(script, JAX_PLATFORMS="vulkan,cpu")
+
+
 def test_threads_share_arrays_and_functions():
     run("""
         from concurrent.futures import ThreadPoolExecutor

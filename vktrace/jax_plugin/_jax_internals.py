@@ -10,6 +10,8 @@ from vktrace.core.errors import DeviceError
 
 OLDEST_RELEASE = (0, 10, 2)
 NEWEST_TESTED = "0.12.2"
+# The functions that start a download and let other threads run while they wait. Any other's is done at once.
+PATIENT_READERS = frozenset({"ArrayImpl._value", "ArrayImpl.copy_to_host_async"})
 
 
 def private(module: str, name: str) -> Any:

@@ -339,6 +339,21 @@ static Error *buffer_address(BufferNumberArguments *arguments) {
     return error;
 }
 
+/* Whether the caller, who holds the interpreter, will let go of it to wait. A jitted call that moves an
+ * argument to the CPU will not, and the watching thread could never finish its download. */
+static bool waits_without_interpreter(void) {
+    PyFrameObject *frame = PyEval_GetFrame();
+    if (!frame) return false;
+    PyObject *code = (PyObject *)PyFrame_GetCode(frame), *name = PyObject_GetAttrString(code, "co_qualname");
+    PyObject *known = name ? PyObject_GetAttrString(server, "patient_readers") : NULL;
+    bool is_known = known && PySet_Contains(known, name) == 1;
+    PyErr_Clear();
+    Py_XDECREF(known);
+    Py_XDECREF(name);
+    Py_DECREF(code);
+    return is_known;
+}
+
 /* jaxlib keeps a download's outcome for good, so one that Ctrl-C stops is finished by the watching thread,
  * as is one whose buffer is not ready. */
 static Error *download(DownloadArguments *arguments) {
@@ -353,11 +368,13 @@ static Error *download(DownloadArguments *arguments) {
     PyGILState_STATE state = enter_python();
     PyObject *storage = storage_of(buffer), *job = NULL, *is_done = NULL;
     if (storage) job = Py_BuildValue("NNn", storage, PyLong_FromVoidPtr(arguments->destination), arguments->size);
-    if (job)
+    bool may_defer = job && (state == PyGILState_UNLOCKED || waits_without_interpreter());
+    if (job && !may_defer) is_done = PyObject_CallMethod(server, "download", "O", job);
+    else if (job)
         is_done = PyObject_CallMethod(
             server, "download_if_ready", "NKO", PyLong_FromVoidPtr(buffer->device), buffer->serial, job);
     Error *error = is_done ? NULL : take_exception();
-    if (job && !(error = unless_interrupted(error)) && is_done != Py_True) {
+    if (may_defer && !(error = unless_interrupted(error)) && is_done != Py_True) {
         share(storage);
         arguments->done = new_event(buffer, Py_NewRef(job));
     }

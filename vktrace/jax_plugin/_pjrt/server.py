@@ -28,6 +28,8 @@ _STATUSES = (
 
 
 class Server:
+    patient_readers = _jax_internals.PATIENT_READERS
+
     def __init__(self) -> None:
         self._arena = Arena()
         # By the addresses of their records.
