@@ -1,15 +1,21 @@
 """The kernels for the panels of large matrices, on the device."""
 
+import contextlib
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.linalg
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.fuzzing.targets import RICHEST
 from tests.linalg import hard
 from tests.linalg.hard import PROBLEMS, assert_near_lapack
 from tests.linalg.test_plans import kernels
 from vktrace import lax
+from vktrace.compiler.pipeline import compile_graph
+from vktrace.compiler.program import Barrier, Repeat
 from vktrace.core import options
 from vktrace.scipy.linalg import lu_factor, solve_triangular
 
@@ -21,6 +27,7 @@ from vktrace.scipy.linalg import lu_factor, solve_triangular
         ("cholesky", np.float64, (67, 67)),
         ("solve_triangular", np.float32, (70, 131)),
         ("solve_triangular", np.float64, (66, 1)),
+        ("eigh", np.float64, (67, 67)),
         ("lu", np.float32, (1100, 21)),
         ("lu", np.float32, (9, 70)),
         ("lu", np.float64, (67, 35)),
@@ -61,3 +68,18 @@ def test_a_large_matrix_takes_no_dispatch_for_a_single_column():
     found = kernels(jnp.linalg.solve, (256, 256), (256, 3))
     assert (found.count("lu"), found.count("substitute"), found.count("loop")) == (4, 12, 0)
     assert kernels(jnp.linalg.cholesky, (256, 256)).count("cholesky") == 4
+
+
+def test_a_step_towards_three_diagonals_is_one_kernel_between_barriers():
+    graph = vktrace.make_graph(jnp.linalg.eigvalsh)(vktrace.ShapeDtypeStruct((256, 256), np.float32))
+    loop = next(step for step in compile_graph(graph, RICHEST).steps if isinstance(step, Repeat))
+    names = ["barrier" if isinstance(step, Barrier) else step.kernel.name for step in loop.body]
+    assert loop.count * names.count("barrier") == loop.count * names.count("tridiagonal") == 256
+
+
+def test_three_diagonals_of_more_columns_than_a_workgroup_loads_at_once(device, rng):
+    a = hard.hermitian(rng, np.dtype(np.float32), 75)[:1]
+    few = replace(device.target, model=replace(device.target.model, usual_workgroup=16, usual_totals=32))
+    with contextlib.closing(device.sibling(few)) as own:
+        results = vktrace.jit(jnp.linalg.eigh, device=own)(a)
+        assert_near_lapack("eigh", [a], [np.asarray(x) for x in results])

@@ -85,6 +85,7 @@ def test_some_program_reaches_every_statement():
     programs = [(everything, (2, 3, 2)), (everything, (2, 9, 20)), (everything, (2, 20, 9))]
     programs += [
         (lambda a: wider_than_a_panel(a * 1j), (20, 20)),
+        (lambda a: jnp.linalg.eigh(a * 1j), (9, 9)),
         (jnp.linalg.svd, (0, 3)),
         (lax.linalg.lu, (3, 0)),
         (lambda a: jnp.linalg.qr(a, "raw"), (9, 20)),
@@ -96,7 +97,7 @@ def test_some_program_reaches_every_statement():
         for function, shape in programs:
             with_algorithms(vktrace.make_graph(function)(np.zeros(shape, np.float32)), narrow)
         kernels(lambda a: (jnp.linalg.svd(a), jnp.linalg.eigh(a)), (3, 3))
-        kernels(wider_than_a_panel, (66, 66))
+        kernels(lambda a: (wider_than_a_panel(a), jnp.linalg.eigh(a)), (66, 66))
         by_the_algorithms(wider_than_a_panel, np.eye(9, dtype=np.float32))
         kernels(jnp.exp, (3,))
         vktrace.jit(lambda a: jnp.linalg.eigvals(a + 1))(np.eye(2, dtype=np.float32))

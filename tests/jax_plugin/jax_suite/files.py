@@ -1,4 +1,4 @@
-"""Which of JAX's test files run. Its subfolders, which hold Pallas, Mosaic and several processes, never do."""
+"""Which of JAX's test files run. Its subfolders hold Pallas, Mosaic and several processes, and never do."""
 
 import re
 
