@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, PartitionSpec
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
@@ -227,3 +228,15 @@ def test_checkify_finds_faults_in_loops():
     for i, message in [(1, "7.0 is too large"), (2, "unlucky"), (4, "out-of-bounds indexing")]:
         assert message in checked(x, i)[0].get()
     assert jax.jit(lambda x: (checkify.debug_check(x < 0, "ignored"), x)[1])(1.0) == 1
+
+
+def test_a_buffer_callback_fills_in_its_results_and_leaves_its_arguments(vulkan):
+    def fill(context, results, x, total):
+        assert not x.writeable
+        np.asarray(results[0])[...] = np.asarray(x)[::-1]
+        np.asarray(results[1])[...] += np.from_dlpack(x)
+
+    x, total = jax.device_put([np.arange(50), np.full(50, 7)], vulkan)
+    call = buffer_callback(fill, (x, total), input_output_aliases={1: 1})
+    expected = [np.arange(50)[::-1], np.arange(50) + 7, np.full(50, 7)]
+    np.testing.assert_array_equal(jax.device_get([*jax.jit(call)(x, total), total]), expected)

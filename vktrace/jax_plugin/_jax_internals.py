@@ -1,6 +1,7 @@
 """Every use of a private name of JAX's. A name that a release lacks is None here."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,6 +54,23 @@ def allow_donation(platform: str) -> None:
         _platforms_with_donation.append(platform)
 
 
+def provide_text(platform: str, text_of: Callable[[str], str]) -> None:
+    """Have `as_text()` of a compiled function ask by its fingerprint, because PJRT can only carry HLO.
+
+    Where this has no effect, `as_text()` is None.
+    """
+    executables = private("jax._src.interpreters.pxla", "MeshExecutable")
+    if (as_hlo := getattr(executables, "as_text", None)) is None:
+        return
+
+    def as_text(self: Any) -> str:
+        loaded = self.xla_extension_executable()
+        is_ours = hasattr(loaded, "client") and loaded.client.platform == platform
+        return text_of(loaded.fingerprint.decode()) if is_ours else as_hlo(self)
+
+    executables.as_text = as_text
+
+
 def allow_export(targets: list[str]) -> None:
     """Where this has no effect, `jax.export` refuses these custom calls, and says how to allow them."""
     allowed = private("jax._src.export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE")
@@ -79,6 +97,7 @@ def callback_rules() -> list[tuple[Any, Any]]:
         ("callback", "io_callback_p", "io_callback_lowering"),
         ("debugging", "debug_callback_p", "debug_callback_lowering"),
         ("debugging", "debug_print_p", "debug_print_lowering_rule"),
+        ("buffer_callback", "buffer_callback_p", "_buffer_callback_lowering"),
         ("checkify", "check_p", "check_lowering_rule"),
     ]
     found = [

@@ -31,11 +31,18 @@ def _register() -> None:
         raise DeviceError(problem)
     # Not at the top, because this module must load where these cannot, in order to say why.
     from vktrace.jax_plugin import _callbacks, _linalg, _lowerings
-    from vktrace.jax_plugin._pjrt import native
+    from vktrace.jax_plugin._pjrt import native, records
     from vktrace.jax_plugin._pjrt.server import Server
 
-    _jax_internals.register_plugin(PLATFORM, native.start(Server(), threading.main_thread().ident or 0))
+    if getattr(native, "REVISION", None) != records.REVISION:
+        raise DeviceError(
+            "The JAX plugin's C extension was built from another version of its source. In the clone, run "
+            "`pip install -e .` or `python setup.py build_ext --inplace`."
+        )
+    server = Server()
+    _jax_internals.register_plugin(PLATFORM, native.start(server, threading.main_thread().ident or 0))
     _jax_internals.allow_donation(PLATFORM)
+    _jax_internals.provide_text(PLATFORM, server.program_text)
     _callbacks.register(PLATFORM)
     _lowerings.register(PLATFORM)
     _linalg.register(PLATFORM)

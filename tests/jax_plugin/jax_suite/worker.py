@@ -65,6 +65,8 @@ def _start(settings):
     sys.path[:] = [*map(os.path.abspath, sys.path), str(settings.tests)]
     os.chdir(settings.output)
     jax, utilities = map(importlib.import_module, ("jax", "jax._src.test_util"))
+    # JAX's wheel leaves out a few modules that only its tests import.
+    jax._src.__path__.append(str(settings.tests.parent / "jax" / "_src"))
     assert jax.default_backend() == settings.platform
     # The CPU gets one device too, so cases that need several are skipped on both platforms.
     utilities.request_cpu_devices = lambda count: None

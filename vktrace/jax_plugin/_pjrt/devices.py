@@ -7,12 +7,15 @@ import time
 from vktrace.jax_plugin import _jax_internals
 from vktrace.jax_plugin._pjrt import native
 from vktrace.jax_plugin._pjrt.records import Arena, Record, address_of, ffi
+from vktrace.jax_plugin._translation import ON_DEVICE
 from vktrace.runtime.device import Device, Timeline
 
 # How long a download waits in the caller's thread, before the watching thread takes it over.
 _POLL_SECONDS = 200e-6
 # How long exit waits for the watching thread, which a daemon could keep busy for ever.
 _EXIT_SECONDS = 10.0
+# JAX's names for them. Both kinds on the host are its ordinary memory.
+_MEMORY_KINDS = (ON_DEVICE, "pinned_host", "unpinned_host")
 
 
 class JaxDevice:
@@ -31,11 +34,24 @@ class JaxDevice:
                 "assignment": self._arena.span("char", self.assignment),
             },
         )
+        self.memories = {kind: self._new_memory(kind) for kind in _MEMORY_KINDS}
+        self.record.memories = self._arena.span("Memory *", list(self.memories.values()))
         self.address = address_of(self.record)
         native.prepare(self.address)
         self._timeline: Timeline | None = None
         self._watcher = threading.Thread(target=self._watch, name=f"vktrace vulkan:{number}", daemon=True)
         self._opening, self._is_notifying = threading.Lock(), False
+
+    def _new_memory(self, kind: str) -> Record:
+        number, kind_id = self.record.id, _MEMORY_KINDS.index(kind)
+        fields = {
+            "device": self.record,
+            "id": number * len(_MEMORY_KINDS) + kind_id,
+            "kind_id": kind_id,
+            "kind": self._arena.text(kind),
+            "label": self._arena.text(f"vulkan:{number} {kind}"),
+        }
+        return self._arena.new("Memory *", fields)
 
     def open(self) -> Timeline:
         """Call this before a buffer with a serial exists."""

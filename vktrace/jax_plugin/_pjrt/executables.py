@@ -2,15 +2,18 @@
 
 import functools
 import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vktrace.compiler.program import Program
 from vktrace.core.errors import UnsupportedError
 from vktrace.jax_plugin import _observing
+from vktrace.jax_plugin._pjrt import serialized
 from vktrace.jax_plugin._pjrt.devices import JaxDevice
+from vktrace.jax_plugin._pjrt.layouts import layout_of
 from vktrace.jax_plugin._pjrt.records import Arena, Record
-from vktrace.jax_plugin._pjrt.storage import TOKEN, TYPE_CODES, making_room
-from vktrace.jax_plugin._translation import translate
+from vktrace.jax_plugin._pjrt.storage import TOKEN, TYPE_CODES, Storage, making_room, moved_to_host
+from vktrace.jax_plugin._translation import ON_DEVICE, Placement, translate
 from vktrace.runtime.device import Buffer
 from vktrace.runtime.reporting import compile_with_effects
 
@@ -21,40 +24,66 @@ class JaxExecutable:
         self._device, self._timeline = device.device, device.open()
         self._executable = making_room(compile_with_effects, device.device, module.graph, module.donated)
         self._arena = arena = Arena()
-        inputs, outputs = module.graph.input_types, module.graph.output_types
-        shapes = [() if n in module.token_outputs else type.shape for n, type in enumerate(outputs)]
-        codes = [TOKEN if n in module.token_outputs else TYPE_CODES[x.dtype] for n, x in enumerate(outputs)]
-        kind, kind_size = arena.text("device")
-        kind_count = max(len(inputs), len(outputs))
+        self.fingerprint = hashlib.sha256(device.assignment + code).hexdigest()
+        inputs, outputs = module.inputs, module.outputs
+        shapes = [() if each.is_token else each.type.shape for each in outputs]
+        codes = [TOKEN if each.is_token else TYPE_CODES[each.type.dtype] for each in outputs]
+        self._host_inputs, self._host_outputs = _sizes_on_host(inputs), _sizes_on_host(outputs)
         self.record = arena.new(
             "Executable *",
             {
                 "device": device.record,
                 "name": arena.text(module.name),
-                "fingerprint": arena.text(hashlib.sha256(device.assignment + code).hexdigest()),
+                "fingerprint": arena.text(self.fingerprint),
                 "input_count": len(inputs),
                 "output_count": len(outputs),
                 "donated": arena.span("size_t", sorted(module.donated)),
                 "output_types": arena.new("int[]", codes),
                 "output_ranks": arena.new("size_t[]", [len(shape) for shape in shapes]),
                 "output_lengths": arena.new("int64_t[]", [length for shape in shapes for length in shape]),
-                "memory_kinds": arena.new("char *[]", [kind] * kind_count),
-                "memory_kind_sizes": arena.new("size_t[]", [kind_size] * kind_count),
+                "inputs": self._placements(device, inputs),
+                "outputs": self._placements(device, outputs),
+                "serialized": arena.span("char", serialized.pack(device.record.id, code)),
             },
         )
 
-    def run(self, inputs: list[Any]) -> tuple[int, list[Buffer]]:
+    def _placements(self, device: JaxDevice, placements: Sequence[Placement]) -> dict[str, Record]:
+        if unknown := {each.memory_kind for each in placements} - set(device.memories):
+            raise UnsupportedError(f"The vulkan platform has no memory of the kind {unknown.pop()!r}.")
+        memories = [device.memories[each.memory_kind] for each in placements]
+        layouts = [layout_of(() if each.is_token else each.order) for each in placements]
+        return {
+            "layouts": self._arena.new("Layout *[]", layouts),
+            "memories": self._arena.new("Memory *[]", memories),
+            "kinds": self._arena.new("char *[]", [memory.kind.items for memory in memories]),
+            "kind_sizes": self._arena.new("size_t[]", [memory.kind.count for memory in memories]),
+        }
+
+    @property
+    def entry(self) -> Callable[[list[Any]], tuple[int, Sequence[Storage]]]:
+        """What native.c calls to run it."""
+        return self._run_and_download if self._host_outputs else self._run
+
+    def _run(self, inputs: list[Any]) -> tuple[int, list[Buffer]]:
         """Start the work. Returns the submission that ends it, and the outputs."""
         if (observer := _observing.state.observer) is not None:
             observer(self._device, self._executable, inputs)
         outputs = making_room(self._executable, inputs)
         return self._timeline.submitted, outputs
 
+    def _run_and_download(self, inputs: list[Any]) -> tuple[int, list[Storage]]:
+        (serial, outputs), sizes = self._run(inputs), self._host_outputs
+        return serial, [moved_to_host(x, sizes[n]) if n in sizes else x for n, x in enumerate(outputs)]
+
     @property
     def _program(self) -> Program:
         if self._executable.program is None:
-            raise UnsupportedError("Only a program that runs on Vulkan has a cost.")
+            raise UnsupportedError("Only a program that runs on Vulkan has kernels to describe.")
         return self._executable.program
+
+    @property
+    def text(self) -> str:
+        return str(self._program)
 
     @functools.cached_property
     def costs(self) -> tuple[Record, int]:
@@ -70,9 +99,16 @@ class JaxExecutable:
 
     def report_memory(self, answer: Record) -> None:
         program = self._program
-        answer.code_bytes, answer.host_bytes = 0, [0] * len(answer.host_bytes)
+        answer.code_bytes = answer.host_code_bytes = answer.host_alias_bytes = answer.host_scratch_bytes = 0
+        # These pass through the device, so they count there too.
+        answer.host_argument_bytes = sum(self._host_inputs.values())
+        answer.host_output_bytes = sum(self._host_outputs.values())
         answer.argument_bytes = sum(program.argument_sizes)
         answer.output_bytes = sum(region.size for region in program.outputs)
         answer.alias_bytes = answer.output_bytes - sum(program.result_sizes)
         answer.scratch_bytes = sum(program.scratch_segments)
         answer.peak_bytes = answer.argument_bytes + sum(program.result_sizes) + answer.scratch_bytes
+
+
+def _sizes_on_host(placements: Sequence[Placement]) -> dict[int, int]:
+    return {n: each.type.nbytes for n, each in enumerate(placements) if each.memory_kind != ON_DEVICE}

@@ -168,7 +168,7 @@ static const double SPIN_SECONDS = 50e-6;
 
 static Event *new_event(Buffer *buffer, PyObject *download) {
     Event *event = allocate(sizeof(Event));
-    *event = (Event){buffer->device, buffer->serial, download};
+    *event = (Event){buffer->memory->device, buffer->serial, download};
     return event;
 }
 
@@ -242,11 +242,37 @@ static Error *destroy_event(EventArguments *arguments) {
     return NULL;
 }
 
+/* ---- Memories and layouts */
+
+static Memory *memory_of(Device *device) { return *(Memory *const *)device->memories.items; }
+
+static Error *find_row_major(Client *client, Span shape, Layout **layout) {
+    if (shape.count >= client->row_major.count)
+        return new_error(UNIMPLEMENTED, TEXT("The array has more axes than NumPy allows."));
+    *layout = ((Layout *const *)client->row_major.items)[shape.count];
+    return NULL;
+}
+
+static Error *default_layout(DefaultLayoutArguments *arguments) {
+    return find_row_major(arguments->client, arguments->shape, &arguments->layout);
+}
+
+/* A transfer moves bytes as they lie. jaxlib changes a layout by running a program. */
+static Error *require_layout(RequestedLayout *requested, Layout *layout) {
+    Span order = layout->minor_to_major;
+    bool is_same = !requested ? layout->is_row_major
+                              : !requested->kind && !requested->tile_count &&
+                                    requested->minor_to_major.count == order.count &&
+                                    (!order.count || !memcmp(requested->minor_to_major.items, order.items,
+                                                             order.count * sizeof(int64_t)));
+    return is_same ? NULL : new_error(UNIMPLEMENTED, TEXT("A transfer cannot change an array's layout."));
+}
+
 /* ---- Buffers */
 
-static Buffer *new_buffer(Device *device, int type, Span shape) {
+static Buffer *new_buffer(Memory *memory, Layout *layout, int type, Span shape) {
     Buffer *buffer = allocate(sizeof(Buffer) + shape.count * sizeof(int64_t));
-    *buffer = (Buffer){device, type, {buffer + 1, shape.count}};
+    *buffer = (Buffer){memory, layout, type, {buffer + 1, shape.count}};
     if (shape.count) memcpy(buffer + 1, shape.items, shape.count * sizeof(int64_t));
     return buffer;
 }
@@ -308,24 +334,33 @@ static Error *ready_event(BufferArguments *arguments) {
 }
 
 static Error *upload(UploadArguments *arguments) {
-    Device *device = arguments->memory ? arguments->memory : arguments->device;
-    arguments->buffer = new_buffer(device, arguments->type, arguments->shape);
+    Memory *memory = arguments->memory ? arguments->memory : memory_of(arguments->device);
+    Layout *layout;
+    Error *error = find_row_major(arguments->client, arguments->shape, &layout);
+    if (error || (error = require_layout(arguments->layout, layout))) return error;
+    arguments->buffer = new_buffer(memory, layout, arguments->type, arguments->shape);
     arguments->done_with_data = &already_done;
     PyGILState_STATE state = enter_python();
     PyObject *result = PyObject_CallMethod(server, "upload", "N", PyLong_FromVoidPtr(arguments));
-    Error *error = fill(&arguments->buffer, 1, result);
+    error = fill(&arguments->buffer, 1, result);
     PyGILState_Release(state);
     return error;
 }
 
-static Error *copy_buffer(CopyArguments *arguments) {
-    arguments->copy = new_buffer(arguments->destination, arguments->buffer->type, arguments->buffer->shape);
+static Error *copy_buffer(CopyArguments *arguments, Memory *destination) {
+    Buffer *source = arguments->buffer;
+    arguments->copy = new_buffer(destination, source->layout, source->type, source->shape);
     PyGILState_STATE state = enter_python();
-    PyObject *storage = storage_of(arguments->buffer), *result = NULL;
+    PyObject *storage = storage_of(source), *result = NULL;
     if (storage) result = PyObject_CallMethod(server, "copy", "NN", PyLong_FromVoidPtr(arguments), storage);
     Error *error = fill(&arguments->copy, 1, result);
     PyGILState_Release(state);
     return error;
+}
+
+static Error *copy_to_memory(CopyArguments *arguments) { return copy_buffer(arguments, arguments->destination); }
+static Error *copy_to_device(CopyArguments *arguments) {
+    return copy_buffer(arguments, memory_of(arguments->destination));
 }
 
 static Error *buffer_address(BufferNumberArguments *arguments) {
@@ -365,6 +400,8 @@ static Error *download(DownloadArguments *arguments) {
         arguments->size = question.answer;
         return error;
     }
+    Error *error = arguments->layout ? require_layout(arguments->layout, buffer->layout) : NULL;
+    if (error) return error;
     PyGILState_STATE state = enter_python();
     PyObject *storage = storage_of(buffer), *job = NULL, *is_done = NULL;
     if (storage) job = Py_BuildValue("NNn", storage, PyLong_FromVoidPtr(arguments->destination), arguments->size);
@@ -372,8 +409,8 @@ static Error *download(DownloadArguments *arguments) {
     if (job && !may_defer) is_done = PyObject_CallMethod(server, "download", "O", job);
     else if (job)
         is_done = PyObject_CallMethod(
-            server, "download_if_ready", "NKO", PyLong_FromVoidPtr(buffer->device), buffer->serial, job);
-    Error *error = is_done ? NULL : take_exception();
+            server, "download_if_ready", "NKO", PyLong_FromVoidPtr(buffer->memory->device), buffer->serial, job);
+    error = is_done ? NULL : take_exception();
     if (may_defer && !(error = unless_interrupted(error)) && is_done != Py_True) {
         share(storage);
         arguments->done = new_event(buffer, Py_NewRef(job));
@@ -386,14 +423,20 @@ static Error *download(DownloadArguments *arguments) {
 
 /* ---- Executables */
 
-static Error *compile(CompileArguments *arguments) {
+/* The method puts an executable in `made`, which is one of its arguments, and returns what runs that. */
+static Error *make_executable(const char *method, void *arguments, Executable **made) {
     PyObject *run;
-    Error *error = serve("compile", arguments, &run);
+    Error *error = serve(method, arguments, &run);
     if (error) return error;
-    arguments->executable->run = run;
-    arguments->executable->holders = 1;
+    (*made)->run = run;
+    (*made)->holders = 1;
     return NULL;
 }
+
+static Error *compile(CompileArguments *arguments) {
+    return make_executable("compile", arguments, &arguments->executable);
+}
+static Error *load(LoadArguments *arguments) { return make_executable("load", arguments, &arguments->executable); }
 
 typedef struct { Header header; Executable *executable, *same; } ExecutableArguments;
 
@@ -444,11 +487,18 @@ static Error *execute(ExecuteArguments *arguments) {
     Executable *executable = arguments->executable;
     if (arguments->device_count != 1 || arguments->input_count != executable->input_count)
         return new_error(INVALID_ARGUMENT, TEXT("The program takes another number of arguments or devices."));
+    for (size_t i = 0; i < executable->input_count; i++) {
+        Layout *given = arguments->inputs[0][i]->layout, *taken = executable->inputs.layouts[i];
+        /* Two row-major layouts can differ: a token has no axes or one, by who made it. */
+        if (given != taken && !(given->is_row_major && taken->is_row_major))
+            return new_error(INVALID_ARGUMENT, TEXT("The program takes an argument in another layout."));
+    }
     Buffer **outputs = arguments->outputs[0];
+    Placements places = executable->outputs;
     const int64_t *lengths = executable->output_lengths;
     for (size_t i = 0; i < executable->output_count; lengths += executable->output_ranks[i++]) {
         Span shape = {lengths, executable->output_ranks[i]};
-        outputs[i] = new_buffer(executable->device, executable->output_types[i], shape);
+        outputs[i] = new_buffer(places.memories[i], places.layouts[i], executable->output_types[i], shape);
     }
     /* jaxlib uses this to wait for callbacks, and those have all run by the time that `run` returns. */
     if (arguments->done) arguments->done[0] = &already_done;
@@ -482,6 +532,7 @@ static Error *execute(ExecuteArguments *arguments) {
 
 typedef struct { Span contents; void *handle; void (*release)(void *handle); } Loan;
 typedef struct { size_t count; const void *items, *sizes; } Lists;
+typedef struct { size_t count; Layout **items; } Layouts;
 
 static const int first_replica_and_partition[2];
 
@@ -498,34 +549,46 @@ GETTER(no_attributes, void, Loan, (Loan){NOTHING, NULL, ignore})
 GETTER(platform_name, Client, Span, TEXT("vulkan"))
 GETTER(platform_version, Client, Span, self->version)
 GETTER(client_devices, Client, Span, self->devices)
+GETTER(client_memories, Client, Span, self->memories)
 GETTER(device_itself, Device, Device *, self)
-GETTER(device_alone, Device, Span, (Span){&self->alone, 1})
 GETTER(device_id, Device, int, self->id)
 GETTER(device_name, Device, Span, self->name)
 GETTER(device_label, Device, Span, self->label)
 GETTER(device_text, Device, Span, self->text)
-GETTER(memory_kind, Device, Span, TEXT("device"))
+GETTER(device_memories, Device, Span, self->memories)
+GETTER(own_memory, Device, Memory *, memory_of(self))
+GETTER(memory_id, Memory, int, self->id)
+GETTER(memory_kind, Memory, Span, self->kind)
+GETTER(memory_kind_id, Memory, int, self->kind_id)
+GETTER(memory_label, Memory, Span, self->label)
+GETTER(memory_devices, Memory, Span, (Span){&self->device->alone, 1})
+GETTER(layout_text, Layout, Loan, (Loan){self->text, NULL, ignore})
 GETTER(buffer_type, Buffer, int, self->type)
 GETTER(buffer_shape, Buffer, Span, self->shape)
-GETTER(buffer_device, Buffer, Device *, self->device)
+GETTER(buffer_device, Buffer, Device *, self->memory->device)
+GETTER(buffer_memory, Buffer, Memory *, self->memory)
+GETTER(buffer_layout, Buffer, Layout *, self->layout)
 GETTER(buffer_is_deleted, Buffer, bool, self->is_deleted)
 GETTER(executable_name, Executable, Span, self->name)
 GETTER(fingerprint, Executable, Span, self->fingerprint)
+GETTER(serialized, Executable, Loan, (Loan){self->serialized, NULL, ignore})
 GETTER(executable_devices, Executable, Span, (Span){&self->device->alone, 1})
 GETTER(logical_ids, Executable, Span, (Span){first_replica_and_partition, 1})
 GETTER(assignment, Executable, Loan, (Loan){self->device->assignment, NULL, ignore})
 GETTER(output_count, Executable, size_t, self->output_count)
 GETTER(output_types, Executable, Span, (Span){self->output_types, self->output_count})
 GETTER(output_shapes, Executable, Lists, (Lists){self->output_count, self->output_lengths, self->output_ranks})
-GETTER(input_kinds, Executable, Lists, (Lists){self->input_count, self->memory_kinds, self->memory_kind_sizes})
-GETTER(output_kinds, Executable, Lists, (Lists){self->output_count, self->memory_kinds, self->memory_kind_sizes})
+GETTER(input_kinds, Executable, Lists, (Lists){self->input_count, self->inputs.kinds, self->inputs.kind_sizes})
+GETTER(output_kinds, Executable, Lists, (Lists){self->output_count, self->outputs.kinds, self->outputs.kind_sizes})
+GETTER(input_layouts, Executable, Layouts, (Layouts){self->input_count, self->inputs.layouts})
+GETTER(output_layouts, Executable, Layouts, (Layouts){self->output_count, self->outputs.layouts})
 
 static void destroy_error(error_code_arguments *arguments) { free(arguments->self); }
 
 /* jaxlib hangs its own objects on a memory, which lives as long as the process. */
 typedef struct Note { const void *key; void *value; struct Note *next; } Note;
 
-static void *read_note(Device *memory, const void *key) {
+static void *read_note(Memory *memory, const void *key) {
     lock();
     Note *note = memory->notes;
     while (note && note->key != key) note = note->next;
@@ -533,7 +596,7 @@ static void *read_note(Device *memory, const void *key) {
     return note ? note->value : NULL;
 }
 
-static void write_note(Device *memory, const void *key, void *value, void (*destroy)(void *)) {
+static void write_note(Memory *memory, const void *key, void *value, void (*destroy)(void *)) {
     Note *note = allocate(sizeof(Note));
     lock();
     *note = (Note){key, value, memory->notes};
@@ -542,12 +605,21 @@ static void write_note(Device *memory, const void *key, void *value, void (*dest
 }
 
 static const struct { Header header; size_t instance_size; void *read_note, *write_note; } memory_functions = {
-    {sizeof memory_functions}, sizeof(Device), read_note, write_note};
+    {sizeof memory_functions}, sizeof(Memory), read_note, write_note};
 
 /* ---- The table */
 
+enum { LAYOUTS_EXTENSION = 4 };
+
+static struct {
+    size_t size;
+    int kind;
+    void *next, *destroy, *text, *of_client, *of_buffer, *of_topology, *of_outputs, *of_inputs;
+} layouts = {sizeof layouts, LAYOUTS_EXTENSION, NULL, succeed, layout_text, default_layout, buffer_layout,
+             unimplemented, output_layouts, input_layouts};
+
 static struct { Header header; struct { Header header; int major, minor; } version; void *functions[138]; } api = {
-    {sizeof api}, {{sizeof api.version}, 0, 114}, {
+    {sizeof api, &layouts}, {{sizeof api.version}, 0, 114}, {
 #include "table.h"
 }};
 
@@ -564,7 +636,8 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
 static PyObject *py_prepare(PyObject *module, PyObject *address) {
     Device *device = PyLong_AsVoidPtr(address);
     if (!device) return NULL;
-    device->functions = &memory_functions;
+    for (size_t i = 0; i < device->memories.count; i++)
+        ((Memory *const *)device->memories.items)[i]->functions = &memory_functions;
     device->alone = device;
     device->alarm = PyThread_allocate_lock();
     PyThread_acquire_lock(device->alarm, WAIT_LOCK);
@@ -635,5 +708,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native", NULL, -
 
 PyMODINIT_FUNC PyInit_native(void) {
     mutex = PyThread_allocate_lock();
-    return mutex ? PyModule_Create(&definition) : PyErr_NoMemory();
+    PyObject *module = mutex ? PyModule_Create(&definition) : PyErr_NoMemory();
+    if (module && PyModule_AddIntConstant(module, "REVISION", REVISION)) Py_CLEAR(module);
+    return module;
 }

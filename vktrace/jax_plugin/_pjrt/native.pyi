@@ -1,5 +1,8 @@
 """What native.c offers to Python. A device is given by the address of its record."""
 
+# That of records.h, when this was built.
+REVISION: int
+
 def start(server: object, main_thread: int, /) -> object:
     """The capsule with PJRT's table, whose functions call `server`."""
 

@@ -1,35 +1,58 @@
 /* The structs that native.c and the Python modules beside it share. cffi reads this file too, so it has no
  * preprocessor lines. */
 
+/* Raise this with each change to a struct, so that an extension which was built before it is refused. */
+enum Records { REVISION = 2 };
+
 /* A pointer and a count. Text has no terminator. */
 typedef struct { const void *items; size_t count; } Span;
 
 /* ---- What PJRT's handles point to. jaxlib sees none of their fields but a leading `functions`. */
 
-/* A device is also its own description and its one memory, so all three handles are the same pointer. */
-typedef struct Device {
+/* Where an array lies: on its device, or on that device's host. */
+typedef struct {
     const void *functions;
+    struct Device *device;
+    int id, kind_id;
+    /* As in "pinned_host" and "vulkan:0 pinned_host". */
+    Span kind, label;
+    /* This is native.c's. */
+    struct Note *notes;
+} Memory;
+
+/* The order of an array's axes in memory. There is one record for each order. */
+typedef struct {
+    /* As in "{1,0}". Both list the axis that varies fastest first. */
+    Span text, minor_to_major;
+    bool is_row_major;
+} Layout;
+
+/* A device is also its own description, so both handles are the same pointer. */
+typedef struct Device {
     int id;
     /* As in "NVIDIA H100", "vulkan:0" and "VulkanDevice(id=0)". */
     Span name, label, text;
     /* The lists that hold this device alone: as a pointer to it, and as a DeviceAssignmentProto. */
     struct Device *alone;
     Span assignment;
+    /* Pointers to its memories, with its own first. */
+    Span memories;
     /* vkGetSemaphoreCounterValue and its arguments, once the device is open. */
     int (*read_counter)(void *device, uint64_t semaphore, uint64_t *counter);
     void *vulkan_device;
     uint64_t semaphore;
     /* The rest is native.c's. */
-    struct Note *notes;
     struct Watch *watches;
     void *alarm;
     bool is_asleep;
 } Device;
 
-typedef struct { Span devices; Span version; } Client;
+/* `row_major` points to the layouts that arrays have unless they ask for another, by their number of axes. */
+typedef struct { Span devices, memories, version, row_major; } Client;
 
 typedef struct {
-    Device *device;
+    Memory *memory;
+    Layout *layout;
     int type;
     Span shape;
     /* The submission that writes it. */
@@ -41,6 +64,9 @@ typedef struct {
     size_t donated_as;
 } Buffer;
 
+/* Where an executable's inputs lie, or its outputs. Each list has an item for each of them. */
+typedef struct { Layout **layouts; Memory **memories; char **kinds; size_t *kind_sizes; } Placements;
+
 typedef struct {
     Device *device;
     Span name;
@@ -51,9 +77,9 @@ typedef struct {
     size_t *output_ranks;
     /* The outputs' shapes, end to end. */
     int64_t *output_lengths;
-    /* "device" and its length, for each input and each output. */
-    char **memory_kinds;
-    size_t *memory_kind_sizes;
+    Placements inputs, outputs;
+    /* What another process can load it from. */
+    Span serialized;
     /* The Python function that runs it, and that keeps this struct alive. */
     void *run;
     int holders;
@@ -102,6 +128,17 @@ typedef struct {
     Statistic peak_bytes_reserved, reservable_limit, largest_free_block, pool_bytes, peak_pool_bytes;
 } MemoryStatsArguments;
 
+/* PJRT may describe a layout by strides instead, in which case `kind` is not 0. */
+typedef struct {
+    Header header, tiled_header;
+    Span minor_to_major;
+    void *tile_lengths, *tile_ranks;
+    size_t tile_count;
+    int kind;
+} RequestedLayout;
+
+typedef struct { Header header; Client *client; int type; Span shape; Layout *layout; } DefaultLayoutArguments;
+
 typedef struct {
     Header header;
     Client *client;
@@ -110,8 +147,9 @@ typedef struct {
     Span shape;
     Span byte_strides;
     int lifetime;
-    Device *device, *memory;
-    void *layout;
+    Device *device;
+    Memory *memory;
+    RequestedLayout *layout;
     struct Event *done_with_data;
     Buffer *buffer;
 } UploadArguments;
@@ -119,13 +157,14 @@ typedef struct {
 typedef struct {
     Header header;
     Buffer *buffer;
-    void *layout;
+    RequestedLayout *layout;
     void *destination;
     size_t size;
     struct Event *done;
 } DownloadArguments;
 
-typedef struct { Header header; Buffer *buffer; Device *destination; Buffer *copy; } CopyArguments;
+/* The destination is a `Device` for one of PJRT's functions, and a `Memory` for another. */
+typedef struct { Header header; Buffer *buffer; void *destination; Buffer *copy; } CopyArguments;
 
 /* For a buffer's size and for its address. */
 typedef struct { Header header; Buffer *buffer; size_t answer; } BufferNumberArguments;
@@ -139,6 +178,14 @@ typedef struct {
     Span options;
     Executable *executable;
 } CompileArguments;
+
+typedef struct {
+    Header header;
+    Client *client;
+    Span serialized;
+    Executable *executable;
+    Span options;
+} LoadArguments;
 
 typedef struct {
     Header header;
@@ -165,6 +212,6 @@ typedef struct {
     Header header;
     Executable *executable;
     int64_t code_bytes, argument_bytes, output_bytes, alias_bytes, scratch_bytes;
-    int64_t host_bytes[5];
+    int64_t host_code_bytes, host_argument_bytes, host_output_bytes, host_alias_bytes, host_scratch_bytes;
     int64_t peak_bytes;
 } ProgramMemoryArguments;

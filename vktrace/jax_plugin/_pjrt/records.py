@@ -12,6 +12,7 @@ Record = Any
 ffi: Any = cffi.FFI()
 ffi.cdef(Path(__file__).with_name("records.h").read_text(encoding="utf-8"))
 
+REVISION: int = ffi.typeof("enum Records").relements["REVISION"]
 STATUS: dict[str, int] = ffi.typeof("enum Status").relements
 _INTEGER_LIST, _NUMBER = 2, 3
 

@@ -11,9 +11,10 @@ from jaxlib.mlir.dialects import stablehlo
 import vktrace
 from vktrace.core import errors
 from vktrace.jax_plugin import _jax_internals
-from vktrace.jax_plugin._pjrt import storage
+from vktrace.jax_plugin._pjrt import serialized, storage
 from vktrace.jax_plugin._pjrt.devices import JaxDevice
 from vktrace.jax_plugin._pjrt.executables import JaxExecutable
+from vktrace.jax_plugin._pjrt.layouts import row_major_layouts
 from vktrace.jax_plugin._pjrt.records import STATUS, Arena, Record, address_of, bytes_in, ffi
 from vktrace.jax_plugin._pjrt.storage import HostBytes, Storage, making_room
 from vktrace.runtime.devices import offered_devices
@@ -69,20 +70,26 @@ class Server:
     def create_client(self, address: int) -> None:
         devices = [JaxDevice(device, number) for number, device in enumerate(offered_devices())]
         self._devices.update({device.address: device for device in devices})
+        memories = [memory for device in devices for memory in device.memories.values()]
         ffi.cast("CreateClientArguments *", address).client = self._arena.new(
             "Client *",
             {
                 "devices": self._arena.span("Device *", [device.record for device in devices]),
+                "memories": self._arena.span("Memory *", memories),
                 "version": self._arena.text(f"vktrace {vktrace.__version__}"),
+                "row_major": self._arena.span("Layout *", row_major_layouts()),
             },
         )
 
     def look_up_device(self, address: int) -> None:
         arguments = ffi.cast("LookUpDeviceArguments *", address)
-        devices = self._devices_of(arguments.client)
-        if not 0 <= arguments.id < len(devices):
-            raise errors.ArgumentError(f"There is no device vulkan:{arguments.id}.")
-        arguments.device = devices[arguments.id].record
+        arguments.device = self._numbered(arguments.client, arguments.id).record
+
+    def _numbered(self, client: Record, number: int) -> JaxDevice:
+        devices = self._devices_of(client)
+        if not 0 <= number < len(devices):
+            raise errors.ArgumentError(f"There is no device vulkan:{number}.")
+        return devices[number]
 
     def default_assignment(self, address: int) -> None:
         arguments = ffi.cast("DefaultAssignmentArguments *", address)
@@ -95,23 +102,23 @@ class Server:
 
     def upload(self, address: int) -> tuple[int, list[Storage]]:
         arguments = ffi.cast("UploadArguments *", address)
-        return self._store(arguments.buffer.device, storage.source_of(arguments))
+        return self._store(arguments.buffer.memory, storage.source_of(arguments))
 
-    def _store(self, record: Record, host: np.ndarray) -> tuple[int, list[Storage]]:
-        device = self._devices[address_of(record)]
+    def _store(self, memory: Record, host: np.ndarray) -> tuple[int, list[Storage]]:
+        device = self._devices[address_of(memory.device)]
         timeline = device.open()
-        stored = making_room(storage.store, device.device, host)
+        stored = making_room(storage.store, device.device, host, memory.kind_id != 0)
         return 0 if isinstance(stored, HostBytes) else timeline.submitted, [stored]
 
     def copy(self, address: int, source: Storage) -> tuple[int, list[Storage]]:
-        """On one device the bytes are shared until a holder is donated. Between two they cross the host."""
+        """In one memory the bytes are shared until a holder is donated. Between two they cross the host."""
         arguments = ffi.cast("CopyArguments *", address)
-        if arguments.destination == arguments.buffer.device:
+        if arguments.copy.memory == arguments.buffer.memory:
             source.shared = True
             return arguments.buffer.serial, [source]
         host = np.empty(storage.size_of(arguments.buffer), np.uint8)
         storage.read_into(source, host)
-        return self._store(arguments.destination, host)
+        return self._store(arguments.copy.memory, host)
 
     def download_if_ready(self, device: int, serial: int, job: tuple[Storage, int, int]) -> bool:
         if is_ready := self._devices[device].finishes_soon(serial):
@@ -132,15 +139,29 @@ class Server:
         arguments = ffi.cast("CompileArguments *", address)
         if (language := bytes_in(arguments.module.format)) != b"mlir":
             raise errors.UnsupportedError(f"The vulkan platform compiles StableHLO, not {language.decode()}.")
-        count, assignment = _jax_internals.placement_in(bytes_in(arguments.options))
+        return self._make_executable(arguments, bytes_in(arguments.module.code), 0)
+
+    def load(self, address: int) -> Callable[[list[Any]], Any]:
+        arguments = ffi.cast("LoadArguments *", address)
+        number, code = serialized.unpack(bytes_in(arguments.serialized))
+        return self._make_executable(arguments, code, number)
+
+    def _make_executable(self, arguments: Record, code: bytes, number: int) -> Callable[[list[Any]], Any]:
+        """It is for the device of that number, unless the options name one."""
+        options = bytes_in(arguments.options)
+        count, assignment = _jax_internals.placement_in(options) if options else (1, None)
         _require_one_device(count)
-        devices = self._devices_of(arguments.client)
-        device = next(each for each in devices if assignment in (None, each.assignment))
-        executable = JaxExecutable(device, bytes_in(arguments.module.code))
+        named = (each for each in self._devices_of(arguments.client) if each.assignment == assignment)
+        device = next(named) if assignment else self._numbered(arguments.client, number)
+        executable = JaxExecutable(device, code)
         self._executables[address_of(executable.record)] = executable
         arguments.executable = executable.record
         # native.c keeps this and calls it directly, so running a program never comes by the server.
-        return executable.run
+        return executable.entry
+
+    def program_text(self, fingerprint: str) -> str:
+        found = (reference() for reference in self._executables.valuerefs())
+        return next(each for each in found if each is not None and each.fingerprint == fingerprint).text
 
     def program_cost(self, address: int) -> None:
         arguments = ffi.cast("CostArguments *", address)

@@ -43,7 +43,7 @@ _ITEM_BYTES = {**{code: dtype.itemsize for dtype, code in TYPE_CODES.items()}, T
 
 
 class HostBytes(np.ndarray):
-    """A small array that has not been uploaded. Nothing writes to it."""
+    """An array in the host's memory, or a small one that has not been uploaded. Nothing writes to it."""
 
     shared = False
 
@@ -86,9 +86,9 @@ def source_of(upload: Record) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, before, strides or None)
 
 
-def store(device: Device, host: np.ndarray) -> Storage:
+def store(device: Device, host: np.ndarray, stays_on_host: bool = False) -> Storage:
     """A copy of the bytes of `host`."""
-    if host.nbytes <= MAX_HOST_BYTES and device.platform == "vulkan":
+    if (stays_on_host or host.nbytes <= MAX_HOST_BYTES) and device.platform == "vulkan":
         return np.array(host, order="C").view(HostBytes)
     return device.upload(host)
 
@@ -98,6 +98,16 @@ def read_into(storage: Storage, destination: np.ndarray) -> None:
         destination[:] = storage.reshape(-1).view(np.uint8)
     else:
         storage.read_into(destination)
+
+
+def moved_to_host(buffer: Buffer, size: int) -> Storage:
+    """Waits for the buffer. The NumPy device's are there already."""
+    if buffer.device.platform != "vulkan":
+        return buffer
+    host = np.empty(size, np.uint8)
+    if size:
+        buffer.read_into(host)
+    return host.view(HostBytes)
 
 
 def download(storage: Storage, address: int, size: int) -> None:

@@ -29,5 +29,6 @@ from vktrace.jax_plugin._translation import (  # noqa: F401
     whole,
 )
 from vktrace.jax_plugin._translation.module import Translation, translate
+from vktrace.jax_plugin._translation.placements import ON_DEVICE, Placement
 
-__all__ = ["Translation", "translate"]
+__all__ = ["ON_DEVICE", "Placement", "Translation", "translate"]

@@ -2,19 +2,23 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from vktrace.core import tracer
-from vktrace.core.graph import Graph
+from vktrace.core.graph import Graph, remove_dead_nodes
 from vktrace.core.options import exact_dtypes
 from vktrace.core.source import attributed_to
+from vktrace.core.tensor import Tensor
+from vktrace.core.tracing import trace
 from vktrace.jax_plugin._translation.locations import compiling_line
 from vktrace.jax_plugin._translation.operation import Region
 from vktrace.jax_plugin._translation.parsing import Parser
+from vktrace.jax_plugin._translation.placements import Placement, placement_of
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 # A context never frees what it has read, so it is dropped after this much.
@@ -23,13 +27,14 @@ MAX_BYTES_IN_A_CONTEXT = 1 << 20
 
 @dataclass(frozen=True)
 class Translation:
-    """A graph whose inputs and outputs are those of `main`, one for one. A token is `bool[0]`."""
+    """A graph whose inputs and outputs are those of `main`, as they are stored. A token is `bool[0]`."""
 
     name: str
     graph: Graph
-    # The numbers of the inputs that the caller gives up, and of the outputs that are tokens.
+    # The numbers of the inputs that the caller gives up.
     donated: frozenset[int]
-    token_outputs: frozenset[int]
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
 
 
 class _Reader:
@@ -67,13 +72,33 @@ def translate_module(module: ir.Module) -> Translation:
     parser = Parser(module)
     # Operations that have no line of their own get the one that is compiling them.
     with attributed_to(compiling_line()), tracer.suspended(), exact_dtypes():
-        graph = Region(parser.function("main")).traced().graph
-    main = parser.definitions["main"].attributes
-    marks = [ir.DictAttr(each) for each in ir.ArrayAttr(main["arg_attrs"])] if "arg_attrs" in main else []
-    results = ir.FunctionType(ir.TypeAttr(main["function_type"]).value).results
-    return Translation(
-        name=parser.name,
-        graph=graph,
-        donated=frozenset(n for n, own in enumerate(marks) if any(mark in own for mark in _DONATION_MARKS)),
-        token_outputs=frozenset(n for n, type in enumerate(results) if str(type) == "!stablehlo.token"),
+        main = Region(parser.function("main"))
+        attributes = parser.definitions["main"].attributes
+        signature = ir.FunctionType(ir.TypeAttr(attributes["function_type"]).value)
+        marks = _marks(attributes, "arg_attrs", len(signature.inputs))
+        inputs = _placements(parser, signature.inputs, marks)
+        outputs = _placements(
+            parser, signature.results, _marks(attributes, "res_attrs", len(signature.results))
+        )
+
+        def on_stored(*stored: Tensor) -> list[Tensor]:
+            results = main(*map(Placement.from_stored, inputs, stored))
+            return list(map(Placement.to_stored, outputs, results))
+
+        graph = remove_dead_nodes(trace(on_stored, [each.stored_type for each in inputs]).graph)
+    parser.forget()
+    donated = frozenset(n for n, own in enumerate(marks) if any(mark in own for mark in _DONATION_MARKS))
+    return Translation(parser.name, graph, donated, inputs, outputs)
+
+
+def _marks(attributes: Any, name: str, count: int) -> list[Any]:
+    """The attributes of each argument of a function, or of each result."""
+    return list(map(ir.DictAttr, ir.ArrayAttr(attributes[name]))) if name in attributes else [{}] * count
+
+
+def _placements(parser: Parser, types: Sequence[ir.Type], marks: Sequence[Any]) -> tuple[Placement, ...]:
+    return tuple(
+        placement_of(array, stablehlo.TokenType.isinstance(type), own)
+        for type, own in zip(types, marks, strict=True)
+        for array in parser.array_types(type)
     )

@@ -86,6 +86,10 @@ class Parser:
                 raise lacking(f"An argument or a result of `{shown}`", str(missing)) from None
         return self._functions[name]
 
+    def forget(self) -> None:
+        """Blocks refer to their parser, so the module would otherwise wait for the garbage collector."""
+        self._functions.clear()
+
     def _block(self, region: ir.Region) -> Block:
         block = region.blocks[0]
         *operations, last = block.operations
