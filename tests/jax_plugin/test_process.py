@@ -70,10 +70,11 @@ def test_the_config_names_the_platform_too_and_the_cpu_comes_along():
     ("change", "variables", "message"),
     [
         ("from vktrace import _plugin_extension as p; p._PACKAGE /= 'nowhere'", {}, "Install a C compiler"),
+        ("from vktrace.jax_plugin._pjrt import native; del native.REVISION", {}, "another version"),
         ("jax.__version_info__ = (0, 9, 0)", {}, "It works with JAX 0.10.2 to"),
         ("", {"VK_DRIVER_FILES": os.devnull, "VK_ICD_FILENAMES": None, "VKTRACE_DEVICE": None}, "driver"),
     ],
-    ids=["no extension", "old JAX", "no driver"],
+    ids=["no extension", "stale extension", "old JAX", "no driver"],
 )
 def test_what_is_missing_is_named(change, variables, message):
     script = f"import sys, jax\n{change}\ntry: jax.devices()\nexcept RuntimeError as error: print(error)"
