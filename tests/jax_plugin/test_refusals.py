@@ -144,7 +144,7 @@ def test_a_translation_tells_of_donations_and_tokens():
           }
         }""")
     )
-    assert (translation.name, translation.donated) == ("step", {1})
-    assert [each.is_token for each in translation.outputs] == [False, True]
+    assert (translation.signature.name, translation.signature.donated) == ("step", {1})
+    assert [each.is_token for each in translation.signature.outputs] == [False, True]
     result, token = translation.graph(np.zeros(0, bool), np.ones(2, np.float32))
     assert (result.tolist(), token.shape) == ([2, 3], (0,))

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -52,6 +53,17 @@ def allow_donation(platform: str) -> None:
     """Where this has no effect, JAX warns that it ignores donations."""
     if isinstance(_platforms_with_donation, list):
         _platforms_with_donation.append(platform)
+
+
+def allow_persistent_cache(platform: str) -> None:
+    """JAX has a fixed list of platforms for it. Where this has no effect, that cache stays empty."""
+    if (is_used := private("jax._src.compilation_cache", "is_cache_used")) is None:
+        return
+
+    def is_cache_used(backend: Any) -> bool:
+        return is_used(SimpleNamespace(platform="gpu") if backend.platform == platform else backend)
+
+    vars(importlib.import_module("jax._src.compilation_cache"))["is_cache_used"] = is_cache_used
 
 
 def provide_text(platform: str, text_of: Callable[[str], str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -149,6 +150,16 @@ class Device(ABC):
     ) -> Executable:
         """Like `compile`, with whichever kernels are fastest on these arguments."""
         return self.compile(graph, donated)
+
+    @property
+    def compiles_as(self) -> object:
+        """Equal for two devices, in any process, only if each can run the other's programs."""
+        # Models are compared by identity, which no other process shares.
+        return asdict(self.target)
+
+    def reload(self, program: Program) -> Executable | None:
+        """Load a program that was compiled under an equal `compiles_as`. None if it does not fit."""
+        return None
 
     def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, KernelStatistics]:
         """What the driver's compiler says of each kernel. They are compiled for that if need be."""

@@ -117,7 +117,11 @@ class _Result(unittest.TestResult):
 
 def _attempt(case):
     result = _Result()
-    unittest.TestSuite([type(case)(case._testMethodName)]).run(result)
+    unittest.TestSuite([whole := type(case)(case._testMethodName)]).run(result)
+    if any(skipped is whole for skipped, _ in result.skipped):
+        # A case that is skipped in its set-up leaves its cache behind, and is then failed for that.
+        importlib.import_module("jax._src.compilation_cache").reset_cache()
+        return "skipped", result.skipped[0][1]
     if problems := result.errors + result.failures:
         return "failed", problems[0][1]
     if result.unexpectedSuccesses:

@@ -25,7 +25,7 @@ class _Definition(NamedTuple):
 
 
 @functools.cache
-def _kernel_folder() -> Traversable:
+def kernel_folder() -> Traversable:
     # A checkout keeps the folder beside the package. It comes first, because `vktrace.kernels` may be
     # missing, or belong to another checkout that is installed.
     beside = Path(__file__).parents[3] / "kernels"
@@ -35,13 +35,13 @@ def _kernel_folder() -> Traversable:
 @functools.cache
 def read_kernel_file(name: str) -> str:
     """The text of a file under kernels/, such as "common/prelude.glsl" or "runtime/probe.comp"."""
-    return _kernel_folder().joinpath(*name.split("/")).read_text(encoding="utf-8")
+    return kernel_folder().joinpath(*name.split("/")).read_text(encoding="utf-8")
 
 
 @functools.cache
 def template_text(name: str) -> str:
     """The text of `name`.comp, in whichever folder of kernels/ it lies."""
-    (folder,) = (each for each in _kernel_folder().iterdir() if (each / f"{name}.comp").is_file())
+    (folder,) = (each for each in kernel_folder().iterdir() if (each / f"{name}.comp").is_file())
     return read_kernel_file(f"{folder.name}/{name}.comp")
 
 
@@ -53,7 +53,7 @@ def _mentions(source: str) -> frozenset[str]:
 def _overloads_by_name(folder: str, fuses: bool) -> dict[str, list[_Definition]]:
     files = sorted(
         f"{folder}/{file.name}"
-        for file in (_kernel_folder() / folder).iterdir()
+        for file in (kernel_folder() / folder).iterdir()
         if file.name.endswith(".glsl")
     )
     # A later definition replaces the one with its signature, and leaves the other overloads.

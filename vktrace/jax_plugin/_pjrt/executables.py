@@ -8,21 +8,21 @@ from typing import Any
 from vktrace.compiler.program import Program
 from vktrace.core.errors import UnsupportedError
 from vktrace.jax_plugin import _observing
-from vktrace.jax_plugin._pjrt import serialized
 from vktrace.jax_plugin._pjrt.devices import JaxDevice
 from vktrace.jax_plugin._pjrt.layouts import layout_of
 from vktrace.jax_plugin._pjrt.records import Arena, Record
+from vktrace.jax_plugin._pjrt.serialized import Compiled, Saved
 from vktrace.jax_plugin._pjrt.storage import TOKEN, TYPE_CODES, Storage, making_room, moved_to_host
-from vktrace.jax_plugin._translation import ON_DEVICE, Placement, translate
-from vktrace.runtime.device import Buffer
+from vktrace.jax_plugin._translation import ON_DEVICE, Placement, Signature, translate
+from vktrace.runtime.device import Buffer, Device, Executable
 from vktrace.runtime.reporting import compile_with_effects
 
 
 class JaxExecutable:
-    def __init__(self, device: JaxDevice, code: bytes) -> None:
-        module = translate(code)
+    def __init__(self, device: JaxDevice, code: bytes, compiled: Compiled | None = None) -> None:
         self._device, self._timeline = device.device, device.open()
-        self._executable = making_room(compile_with_effects, device.device, module.graph, module.donated)
+        module, self._executable = _reloaded(self._device, compiled) or _compiled(self._device, code)
+        self._code, self._signature = code, module
         self._arena = arena = Arena()
         self.fingerprint = hashlib.sha256(device.assignment + code).hexdigest()
         inputs, outputs = module.inputs, module.outputs
@@ -43,7 +43,6 @@ class JaxExecutable:
                 "output_lengths": arena.new("int64_t[]", [length for shape in shapes for length in shape]),
                 "inputs": self._placements(device, inputs),
                 "outputs": self._placements(device, outputs),
-                "serialized": arena.span("char", serialized.pack(device.record.id, code)),
             },
         )
 
@@ -81,6 +80,12 @@ class JaxExecutable:
             raise UnsupportedError("Only a program that runs on Vulkan has kernels to describe.")
         return self._executable.program
 
+    def saved(self) -> Saved:
+        saved, program = Saved(self.record.device.id, self._code), self._executable.program
+        if program is None or program.host_calls:
+            return saved
+        return saved._replace(compiled=Compiled(self._device.compiles_as, self._signature, program))
+
     @property
     def text(self) -> str:
         return str(self._program)
@@ -108,6 +113,18 @@ class JaxExecutable:
         answer.alias_bytes = answer.output_bytes - sum(program.result_sizes)
         answer.scratch_bytes = sum(program.scratch_segments)
         answer.peak_bytes = answer.argument_bytes + sum(program.result_sizes) + answer.scratch_bytes
+
+
+def _compiled(device: Device, code: bytes) -> tuple[Signature, Executable]:
+    graph, signature = translate(code)
+    return signature, making_room(compile_with_effects, device, graph, signature.donated)
+
+
+def _reloaded(device: Device, compiled: Compiled | None) -> tuple[Signature, Executable] | None:
+    if compiled is None or compiled.compiles_as != device.compiles_as:
+        return None
+    executable = making_room(device.reload, compiled.program)
+    return None if executable is None else (compiled.signature, executable)
 
 
 def _sizes_on_host(placements: Sequence[Placement]) -> dict[int, int]:

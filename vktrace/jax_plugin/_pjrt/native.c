@@ -438,6 +438,16 @@ static Error *compile(CompileArguments *arguments) {
 }
 static Error *load(LoadArguments *arguments) { return make_executable("load", arguments, &arguments->executable); }
 
+static void release(void *object) { discard(object); }
+
+static Error *serialize(SerializeArguments *arguments) {
+    PyObject *holder;
+    Error *error = serve("serialize", arguments, &holder);
+    arguments->holder = holder;
+    arguments->release = release;
+    return error;
+}
+
 typedef struct { Header header; Executable *executable, *same; } ExecutableArguments;
 
 static Error *hold_executable(ExecutableArguments *arguments) {
@@ -571,7 +581,6 @@ GETTER(buffer_layout, Buffer, Layout *, self->layout)
 GETTER(buffer_is_deleted, Buffer, bool, self->is_deleted)
 GETTER(executable_name, Executable, Span, self->name)
 GETTER(fingerprint, Executable, Span, self->fingerprint)
-GETTER(serialized, Executable, Loan, (Loan){self->serialized, NULL, ignore})
 GETTER(executable_devices, Executable, Span, (Span){&self->device->alone, 1})
 GETTER(logical_ids, Executable, Span, (Span){first_replica_and_partition, 1})
 GETTER(assignment, Executable, Loan, (Loan){self->device->assignment, NULL, ignore})

@@ -2,7 +2,7 @@
  * preprocessor lines. */
 
 /* Raise this with each change to a struct, so that an extension which was built before it is refused. */
-enum Records { REVISION = 2 };
+enum Records { REVISION = 3 };
 
 /* A pointer and a count. Text has no terminator. */
 typedef struct { const void *items; size_t count; } Span;
@@ -78,8 +78,6 @@ typedef struct {
     /* The outputs' shapes, end to end. */
     int64_t *output_lengths;
     Placements inputs, outputs;
-    /* What another process can load it from. */
-    Span serialized;
     /* The Python function that runs it, and that keeps this struct alive. */
     void *run;
     int holders;
@@ -186,6 +184,14 @@ typedef struct {
     Executable *executable;
     Span options;
 } LoadArguments;
+
+typedef struct {
+    Header header;
+    Executable *executable;
+    Span serialized;
+    void *holder;
+    void (*release)(void *holder);
+} SerializeArguments;
 
 typedef struct {
     Header header;

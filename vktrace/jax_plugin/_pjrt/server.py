@@ -139,25 +139,31 @@ class Server:
         arguments = ffi.cast("CompileArguments *", address)
         if (language := bytes_in(arguments.module.format)) != b"mlir":
             raise errors.UnsupportedError(f"The vulkan platform compiles StableHLO, not {language.decode()}.")
-        return self._make_executable(arguments, bytes_in(arguments.module.code), 0)
+        return self._make_executable(arguments, serialized.Saved(0, bytes_in(arguments.module.code)))
 
     def load(self, address: int) -> Callable[[list[Any]], Any]:
         arguments = ffi.cast("LoadArguments *", address)
-        number, code = serialized.unpack(bytes_in(arguments.serialized))
-        return self._make_executable(arguments, code, number)
+        return self._make_executable(arguments, serialized.unpack(bytes_in(arguments.serialized)))
 
-    def _make_executable(self, arguments: Record, code: bytes, number: int) -> Callable[[list[Any]], Any]:
-        """It is for the device of that number, unless the options name one."""
+    def _make_executable(self, arguments: Record, saved: serialized.Saved) -> Callable[[list[Any]], Any]:
+        """It is for the device that it was saved from, unless the options name one."""
         options = bytes_in(arguments.options)
         count, assignment = _jax_internals.placement_in(options) if options else (1, None)
         _require_one_device(count)
         named = (each for each in self._devices_of(arguments.client) if each.assignment == assignment)
-        device = next(named) if assignment else self._numbered(arguments.client, number)
-        executable = JaxExecutable(device, code)
+        device = next(named) if assignment else self._numbered(arguments.client, saved.device)
+        executable = JaxExecutable(device, saved.code, saved.compiled)
         self._executables[address_of(executable.record)] = executable
         arguments.executable = executable.record
         # native.c keeps this and calls it directly, so running a program never comes by the server.
         return executable.entry
+
+    def serialize(self, address: int) -> bytes:
+        """native.c holds the result until jaxlib has copied it."""
+        arguments = ffi.cast("SerializeArguments *", address)
+        packed = serialized.pack(self._executables[address_of(arguments.executable)].saved())
+        arguments.serialized = ffi.from_buffer(packed), len(packed)
+        return packed
 
     def program_text(self, fingerprint: str) -> str:
         found = (reference() for reference in self._executables.valuerefs())

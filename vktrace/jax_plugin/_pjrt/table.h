@@ -48,7 +48,7 @@
 [45] = no_bytes,                /* Executable_SizeOfGeneratedCodeInBytes */
 [46] = program_cost,            /* Executable_GetCostAnalysis */
 [47] = output_kinds,            /* Executable_OutputMemoryKinds */
-[49] = serialized,              /* Executable_Serialize */
+[49] = serialize,               /* Executable_Serialize */
 [50] = destroy_executable,      /* LoadedExecutable_Destroy */
 [51] = hold_executable,         /* LoadedExecutable_GetExecutable */
 [52] = executable_devices,      /* LoadedExecutable_AddressableDevices */

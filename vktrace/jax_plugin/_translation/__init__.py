@@ -28,7 +28,7 @@ from vktrace.jax_plugin._translation import (  # noqa: F401
     sweeps,
     whole,
 )
-from vktrace.jax_plugin._translation.module import Translation, translate
+from vktrace.jax_plugin._translation.module import Signature, Translation, translate
 from vktrace.jax_plugin._translation.placements import ON_DEVICE, Placement
 
-__all__ = ["ON_DEVICE", "Placement", "Translation", "translate"]
+__all__ = ["ON_DEVICE", "Placement", "Signature", "Translation", "translate"]

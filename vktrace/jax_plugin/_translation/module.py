@@ -3,8 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
@@ -25,16 +24,21 @@ _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 MAX_BYTES_IN_A_CONTEXT = 1 << 20
 
 
-@dataclass(frozen=True)
-class Translation:
-    """A graph whose inputs and outputs are those of `main`, as they are stored. A token is `bool[0]`."""
+class Signature(NamedTuple):
+    """All that a caller must know of a module."""
 
     name: str
-    graph: Graph
     # The numbers of the inputs that the caller gives up.
     donated: frozenset[int]
     inputs: tuple[Placement, ...]
     outputs: tuple[Placement, ...]
+
+
+class Translation(NamedTuple):
+    """A graph whose inputs and outputs are those of `main`, as they are stored. A token is `bool[0]`."""
+
+    graph: Graph
+    signature: Signature
 
 
 class _Reader:
@@ -74,12 +78,10 @@ def translate_module(module: ir.Module) -> Translation:
     with attributed_to(compiling_line()), tracer.suspended(), exact_dtypes():
         main = Region(parser.function("main"))
         attributes = parser.definitions["main"].attributes
-        signature = ir.FunctionType(ir.TypeAttr(attributes["function_type"]).value)
-        marks = _marks(attributes, "arg_attrs", len(signature.inputs))
-        inputs = _placements(parser, signature.inputs, marks)
-        outputs = _placements(
-            parser, signature.results, _marks(attributes, "res_attrs", len(signature.results))
-        )
+        type = ir.FunctionType(ir.TypeAttr(attributes["function_type"]).value)
+        marks = _marks(attributes, "arg_attrs", len(type.inputs))
+        inputs = _placements(parser, type.inputs, marks)
+        outputs = _placements(parser, type.results, _marks(attributes, "res_attrs", len(type.results)))
 
         def on_stored(*stored: Tensor) -> list[Tensor]:
             results = main(*map(Placement.from_stored, inputs, stored))
@@ -88,7 +90,7 @@ def translate_module(module: ir.Module) -> Translation:
         graph = remove_dead_nodes(trace(on_stored, [each.stored_type for each in inputs]).graph)
     parser.forget()
     donated = frozenset(n for n, own in enumerate(marks) if any(mark in own for mark in _DONATION_MARKS))
-    return Translation(parser.name, graph, donated, inputs, outputs)
+    return Translation(graph, Signature(parser.name, donated, inputs, outputs))
 
 
 def _marks(attributes: Any, name: str, count: int) -> list[Any]:

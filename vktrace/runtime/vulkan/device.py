@@ -167,6 +167,16 @@ class VulkanDevice(Device):
             )
         return (GuardedExecutable if self.settings.guard else VulkanExecutable)(memory, pipelines, program)
 
+    @property
+    def compiles_as(self) -> object:
+        return self.adapter.identity, self.capabilities.compiler.identity, super().compiles_as
+
+    def reload(self, program: Program) -> VulkanExecutable | None:
+        target = self.target
+        # The process that compiled it may not have checked its tiers.
+        self.trust.compile(lambda: program)
+        return self.load(program) if self.target == target else None
+
     def build(self, kernels: Iterable[Kernel]) -> dict[Kernel, Pipeline]:
         """Compile kernels side by side. While the result is held, loading them compiles nothing."""
         return self._opened().pipelines.get(kernels)
