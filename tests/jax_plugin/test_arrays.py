@@ -192,3 +192,16 @@ def test_a_profile_has_the_user_s_lines(vulkan, device):
 def test_a_profile_of_work_on_the_cpu_is_refused():
     with pytest.raises(vktrace.errors.UnsupportedError, match="JAX_PLATFORMS=vulkan"):
         vktrace.jax_plugin.profile(increment, X)
+
+
+def test_dlpack_gives_a_copy_on_the_host(vulkan, cpu):
+    with jax.enable_x64():
+        x = jax.device_put(X.astype(np.float64) + 1e-9, vulkan)
+    taken = np.from_dlpack(x)
+    assert_array_equal(taken, X.astype(np.float64) + 1e-9)
+    assert not np.shares_memory(taken, np.asarray(x))
+    assert jnp.from_dlpack(increment(jax.device_put(X, vulkan)), device=vulkan).tolist() == (X + 1).tolist()
+    with pytest.raises(BufferError, match="only be exported as a copy"):
+        x.__dlpack__(copy=False)
+    on_cpu = jax.device_put(X, cpu)
+    assert np.from_dlpack(on_cpu).ctypes.data == on_cpu.unsafe_buffer_pointer()

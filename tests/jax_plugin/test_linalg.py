@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.lax import linalg
 
 from tests.jax_plugin.both_ways import from_jax, shaped, translated
-from tests.jax_plugin.oracle import assert_agrees, assert_text_agrees, joined, numbers, run_function, run_text
+from tests.jax_plugin.oracle import assert_agrees, assert_equal_arrays, assert_text_agrees, joined, numbers, run_function, run_text
 
 
 def positive(a):
@@ -163,3 +165,29 @@ def test_decompositions_can_be_exported(rng):
     a = numbers(rng, "float32", 2, 2)
     exported = jax.export.export(jax.jit(jnp.linalg.svdvals), platforms=["vulkan", "cpu"])(a)
     assert_agrees(exported.call, a, tolerance=1e-5)
+
+
+def test_what_runs_on_the_host_can_be_exported_for_any_batch(rng):
+    def schur_and_values(a):
+        return jax.lax.linalg.schur(a, compute_schur_vectors=False)[0], jnp.linalg.eigvals(a)
+
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3, 3"), np.float32)
+    exported = jax.export.export(jax.jit(schur_and_values), platforms=["vulkan"])(batch)
+    a = numbers(rng, np.float32, 2, 3, 3)
+    found = run_function("vulkan", jax.export.deserialize(exported.serialize()).call, a)
+    assert_equal_arrays(found, run_function("cpu", schur_and_values, a))
+
+
+def test_a_primitive_with_a_rule_for_the_cpu_alone_runs_on_the_host(vulkan):
+    def of_a_library(effects):
+        primitive = Primitive("scaled")
+        primitive.def_impl(lambda x, by: jax.jit(lambda x: primitive.bind(x, by=by))(x))
+        primitive.def_effectful_abstract_eval(lambda x, by: (x, effects))
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x, by: x * by, False), platform="cpu")
+        return jax.jit(lambda x: primitive.bind(x, by=2) + primitive.bind(x, by=3))
+
+    x = jax.device_put(np.arange(4.0), vulkan)
+    result = of_a_library(set())(x)
+    assert (result.device, result.tolist()) == (vulkan, [0, 5, 10, 15])
+    with pytest.raises(NotImplementedError, match="has an effect"):
+        of_a_library(jax.make_jaxpr(lambda: jax.debug.print(""))().effects)(x)

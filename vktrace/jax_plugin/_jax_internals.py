@@ -1,7 +1,9 @@
 """Every use of a private name of JAX's. A name that a release lacks is None here."""
 
+import functools
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -121,6 +123,32 @@ def callback_rules() -> list[tuple[Any, Any]]:
 def unlisted_primitive(name: str) -> Any:
     """One of the primitives behind `jax.random` and `jax.lax.linalg` that no public module exports."""
     return private("jax._src.random.prng", f"{name}_p") or private("jax._src.lax.linalg", f"{name}_p")
+
+
+def array_class() -> Any:
+    return private("jax._src.array", "ArrayImpl")
+
+
+def lower_the_cpu_s_own(platform: str, rule: Callable[..., Any]) -> None:
+    """Lower by `rule(primitive, ...)` whatever has a rule for the CPU alone, whenever that is defined.
+
+    Where this has no effect, JAX says that it has no rule for such a primitive.
+    """
+    tables = private("jax._src.interpreters.mlir", "_platform_specific_lowerings")
+    if not isinstance(tables, dict):
+        return
+
+    class Rules(dict[Any, Any]):
+        def __contains__(self, primitive: Any) -> bool:
+            is_the_cpu_s = primitive in tables["cpu"] and plain_lowering(primitive) is None
+            return super().__contains__(primitive) or is_the_cpu_s
+
+        def __missing__(self, primitive: Any) -> Any:
+            if primitive not in self:
+                raise KeyError(primitive)
+            return replace(tables["cpu"][primitive], rule=functools.partial(rule, primitive))
+
+    tables[platform] = Rules(tables[platform])
 
 
 def plain_lowering(primitive: Any) -> Any:

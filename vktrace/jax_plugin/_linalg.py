@@ -1,7 +1,7 @@
 """Lowers the primitives of `jax.lax.linalg` to custom calls, for `_translation/decompositions.py`.
 
 JAX's own rules for Cholesky, triangular solves and QR already give one operation each. What has no algorithm
-on the device becomes a callback, which runs the same primitive on JAX's CPU.
+on the device runs on JAX's CPU.
 """
 
 import functools
@@ -13,8 +13,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from vktrace.jax_plugin import _jax_internals
-from vktrace.jax_plugin._translation import callbacks
+from vktrace.jax_plugin import _jax_internals, _on_host
 
 _ON_THE_HOST = ("eig", "geqp3", "hessenberg", "schur", "tridiagonal")
 # For each primitive, the parameters that its rule reads.
@@ -33,9 +32,10 @@ _WITHOUT_EFFECT = ("algorithm", "sort_eigenvalues", "permutation_size")
 
 def register(platform: str) -> None:
     rules: dict[str, Callable[..., Any]] = dict.fromkeys(_ATTRIBUTES, _on_the_device)
-    for name, rule in (rules | dict.fromkeys(_ON_THE_HOST, _on_the_host)).items():
+    for name, rule in (rules | dict.fromkeys(_ON_THE_HOST, _on_host.lower)).items():
         primitive = getattr(jax.lax.linalg, f"{name}_p", None) or _jax_internals.unlisted_primitive(name)
         if primitive is not None:
+            _on_host.allow_by_name(primitive)
             mlir.register_lowering(primitive, functools.partial(rule, primitive), platform=platform)
     _jax_internals.allow_export([f"vktrace.{name}" for name in _ATTRIBUTES])
 
@@ -46,21 +46,8 @@ def _on_the_device(
     """Another parameter that is set, such as `perturb_singular` or a later release's, needs JAX's CPU."""
     read = _ATTRIBUTES[primitive.name]
     if any(value for name, value in params.items() if name not in (*read, *_WITHOUT_EFFECT)):
-        return _on_the_host(primitive, context, *operands, **params)
+        return _on_host.lower(primitive, context, *operands, **params)
     attributes: dict[str, Any] = {name: bool(params[name]) for name in read if name != "subset_by_index"}
     if subset := params.get("subset_by_index"):
         attributes["first"] = np.int64(subset[0])
     return jax.ffi.ffi_lowering(f"vktrace.{primitive.name}")(context, *operands, **attributes)
-
-
-def _on_the_host(
-    primitive: Primitive, context: mlir.LoweringRuleContext, /, *operands: Any, **params: Any
-) -> Any:
-    def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        # The caller may have left the setting under which the function was traced.
-        with jax.enable_x64(), jax.transfer_guard("allow"):
-            results = primitive.bind(*jax.device_put(arrays, jax.devices("cpu")[0]), **params)
-            return [np.asarray(x) for x in jax.tree.leaves(results)]
-
-    context.module_context.add_keepalive(run)
-    return jax.ffi.ffi_lowering(callbacks.TARGET)(context, *operands, index=np.uint64(callbacks.enrol(run)))

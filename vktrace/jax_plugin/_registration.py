@@ -30,7 +30,7 @@ def _register() -> None:
     if problem := _plugin_extension.why_missing():
         raise DeviceError(problem)
     # Not at the top, because this module must load where these cannot, in order to say why.
-    from vktrace.jax_plugin import _callbacks, _linalg, _lowerings
+    from vktrace.jax_plugin import _callbacks, _dlpack, _linalg, _lowerings, _on_host
     from vktrace.jax_plugin._pjrt import native, records
     from vktrace.jax_plugin._pjrt.server import Server
 
@@ -47,6 +47,8 @@ def _register() -> None:
     _callbacks.register(PLATFORM)
     _lowerings.register(PLATFORM)
     _linalg.register(PLATFORM)
+    _on_host.register(PLATFORM)
+    _dlpack.register(PLATFORM)
 
     # JAX hands callbacks their arguments on its CPU, and many libraries ask for that device too.
     platforms = jax.config.values["jax_platforms"]
