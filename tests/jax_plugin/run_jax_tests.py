@@ -4,7 +4,8 @@
     python -m tests.jax_plugin.run_jax_tests /tmp/jax --output /tmp/results
 
 The output folder gets `report.txt`, with the counts and every failure, and a line for each case in
-`vulkan.jsonl` and `cpu.jsonl`. JAX's tests need `absl-py`, `hypothesis`, `rich` and `scipy`.
+`vulkan.jsonl` and `cpu.jsonl`. `jax_suite/exclusions.py` lists what may be left out of the count.
+JAX's tests need `absl-py`, `hypothesis`, `rich` and `scipy`.
 """
 
 import argparse
@@ -84,7 +85,7 @@ def main(arguments=None):
 
     listed = set(names)
     cpu_names, cpu = run_on("cpu", options, baseline, start + options.time_limit, chosen, needs_the_cpu)
-    summary, details = report.write_up(names, plugin, cpu_names, trusted | cpu)
+    summary, details = report.write_up(names, plugin, cpu_names, cpu, trusted)
     (options.output / "report.txt").write_text(f"{summary}\n\n{details}\n")
     print(f"{summary}\n\nEvery failure is in {options.output / 'report.txt'}.")
 

@@ -9,7 +9,15 @@ from jax.interpreters import mlir
 from jax.lax import linalg
 
 from tests.jax_plugin.both_ways import from_jax, shaped, translated
-from tests.jax_plugin.oracle import assert_agrees, assert_equal_arrays, assert_text_agrees, joined, numbers, run_function, run_text
+from tests.jax_plugin.oracle import (
+    assert_agrees,
+    assert_equal_arrays,
+    assert_text_agrees,
+    joined,
+    numbers,
+    run_function,
+    run_text,
+)
 
 
 def positive(a):

@@ -4,11 +4,8 @@ import re
 import textwrap
 from collections import Counter, defaultdict
 
-# The only failures that are left out of the count are the plugin's own refusals of these.
-_LATER = re.compile(
-    r"needs (floats of 8 bits or fewer|integers of fewer than 8 bits|several devices in one program)"
-    r", which the Vulkan back end"
-)
+from tests.jax_plugin.jax_suite.exclusions import reason_to_exclude
+
 _WRONG_VALUE = re.compile(
     r"AssertionError: .*(Not equal to tol|Arrays are not|Mismatched elements)", re.DOTALL
 )
@@ -16,19 +13,21 @@ _AGAINST = ("wrong value", "crashed", "failed", "skipped", "another case")
 
 
 def verdict(record, baseline):
-    """For a case that passes on the CPU: "passed", "refused", or one of the kinds that count against us."""
+    """For a case that passes on the CPU: "passed", "excluded", or one of the kinds that count against us."""
     if record is None or (record.outcome != "crashed" and record.arguments != baseline.arguments):
         return "another case"
+    if reason_to_exclude(record):
+        return "excluded"
     if record.outcome != "failed":
         return record.outcome
-    if _LATER.search(record.message):
-        return "refused"
     return "wrong value" if _WRONG_VALUE.match(record.message) else "failed"
 
 
 def _cause(kind, name, record):
     if kind in ("wrong value", "another case"):
         return re.sub(r"\d+$", "", name)
+    if kind == "excluded":
+        return reason_to_exclude(record)
     return re.sub(r"\d+", "#", record.message.partition("\n")[0])[:150]
 
 
@@ -36,9 +35,13 @@ def _share(part, whole):
     return f"{part} of {whole} ({part / whole:.2%})" if whole else "none"
 
 
-def write_up(names, plugin, cpu_names, cpu):
-    """The summary and the details, from each platform's names of cases and its records."""
+def write_up(names, plugin, cpu_names, cpu, trusted):
+    """The summary and the details, from each platform's names of cases and its records.
+
+    The `trusted` records are the plugin's passes that stand in for the CPU's, where it has none.
+    """
     names, cpu_names = set(names), set(cpu_names)
+    assumed, cpu = len(cpu_names.intersection(trusted).difference(cpu)), trusted | cpu
     passing = {name: cpu[name] for name in cpu_names if name in cpu and cpu[name].outcome == "passed"}
     verdicts = {
         name: verdict(plugin.get(name), baseline)
@@ -48,26 +51,26 @@ def write_up(names, plugin, cpu_names, cpu):
     counts, by_file = Counter(verdicts.values()), defaultdict(Counter)
     for name, kind in verdicts.items():
         by_file[name.partition(":")[0]][kind] += 1
-    refused = Counter(
-        _LATER.search(plugin[name].message)[1] for name in verdicts if verdicts[name] == "refused"
-    )
+    excluded = Counter(reason_to_exclude(plugin[name]) for name in verdicts if verdicts[name] == "excluded")
     ran_as = Counter(plugin[name].ran_as for name, kind in verdicts.items() if kind == "passed")
     unmatched = Counter(
         plugin[name].outcome for name in names & cpu_names if name in plugin and name not in cpu
     )
 
-    kinds, counted = ("passed", "refused", *_AGAINST), len(verdicts) - counts["refused"]
+    kinds, counted = ("passed", "excluded", *_AGAINST), len(verdicts) - counts["excluded"]
     lines = [f"{'':34}" + "".join(f"{kind:>14}" for kind in kinds)]
     for file, own in [*by_file.items(), ("all", counts)]:
         lines.append(f"{file:34}" + "".join(f"{own[kind]:14}" for kind in kinds))
     lines += [
         "",
         f"Of the cases that pass on the CPU, the plugin passes {_share(counts['passed'], len(verdicts))}.",
-        f"Without those that it refuses by name, {_share(counts['passed'], counted)}.",
-        f"Refused: {', '.join(f'{count} for {what}' for what, count in refused.most_common()) or 'none'}.",
+        f"Without the exclusions, {_share(counts['passed'], counted)}.",
+        *(f"{count:6} are excluded for {reason}" for reason, count in excluded.most_common()),
         f"Skips count as failures. Of the cases that passed, JAX would run {ran_as['gpu']} only on platforms "
         f"such as its GPUs, and {ran_as['cpu']} only on its CPU.",
     ]
+    if assumed:
+        lines.append(f"The CPU did not run {assumed} of the cases that passed, and is taken to pass them.")
     if (unrun := len(names - set(plugin))) or unmatched:
         lines.append(
             f"INCOMPLETE: {unrun} of {len(names)} cases did not run with the plugin. Of those that did, "
@@ -78,7 +81,7 @@ def write_up(names, plugin, cpu_names, cpu):
 
 def _details(verdicts, plugin):
     lines = []
-    for kind in _AGAINST:
+    for kind in (*_AGAINST, "excluded"):
         groups = defaultdict(list)
         for name in (name for name, own in verdicts.items() if own == kind):
             groups[_cause(kind, name, plugin.get(name))].append(name)
@@ -87,5 +90,5 @@ def _details(verdicts, plugin):
             for name in names:
                 record = plugin.get(name)
                 lines.append(f"{name} {record.arguments}" if record else f"{name} was not generated")
-                lines += [textwrap.indent(record.message, "    ")] if record else []
+                lines += [textwrap.indent(record.message, "    ")] if record and kind != "excluded" else []
     return "\n".join(lines)
