@@ -1,4 +1,4 @@
-"""Chat with SmolLM2, or with another model of the Llama family. Needs `pip install -e ".[hub]"`."""
+"""Chat with SmolLM2, or with another model of the Llama family. Needs `pip install ".[hub]"`."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""Say what is in an image, with ResNet-50. Needs `pip install -e ".[hub]"`."""
+"""Say what is in an image, with ResNet-50. Needs `pip install ".[hub]"`."""
 
 import argparse
 import json

@@ -3,7 +3,7 @@
 The Palmer penguins (Gorman, Williams and Fraser, 2014) were measured in pairs, one pair to a nest. Partners
 are of one species, so a nest must not be on both sides of a fold.
 
-pip install -e ".[examples]"
+pip install ".[examples]"
 python examples/cross_validation.py
 """
 

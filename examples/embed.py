@@ -1,6 +1,6 @@
 """How alike sentences are, by the ONNX file of all-MiniLM-L6-v2.
 
-pip install -e ".[onnx,hub]"
+pip install ".[onnx,hub]"
 python examples/embed.py "A man is eating." "Someone has a meal." "The sky is blue."
 """
 

@@ -2,7 +2,7 @@
 
 It learns how pleasant a word is, from the ratings that people gave for VADER (Hutto and Gilbert, 2014).
 
-pip install -e ".[examples,hub,onnx]"
+pip install ".[examples,hub,onnx]"
 python examples/fine_tune.py
 """
 

@@ -1,6 +1,6 @@
 """Speech to text, by Whisper from `transformers` through `vktrace.torch`.
 
-pip install -e ".[torch]" transformers scipy
+pip install ".[torch]" transformers scipy
 python examples/transcribe.py speech.wav
 """
 

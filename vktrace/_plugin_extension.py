@@ -19,7 +19,8 @@ def why_missing() -> str | None:
     if (_PACKAGE.parent / "kernels" / "maths").is_dir():
         return (
             f"Python imported vktrace from the clone in {_PACKAGE.parent}, where the C extension that the "
-            f"JAX plugin needs is not built. {_COMPILER} if you have none, and run `pip install -e .` there."
+            f"JAX plugin needs is not built. To use an installed vktrace, start Python in another folder. "
+            f"To use the clone, run `pip install -e .` in it. {_COMPILER} first, if you have none."
         )
     return (
         f"vktrace was installed without its C extension, which the JAX plugin needs. {_COMPILER}, "
