@@ -98,6 +98,20 @@ def branches(x):
     return lax.fori_loop(0, 7, step, x)
 
 
+def bounded_while(x):
+    """As Equinox spells one. Its bound is too far for one dispatch, and examples share its test."""
+
+    def repeated(count, step):
+        guarded = lambda state: lax.cond(state[0] < 700, step, lambda state: state, state)  # noqa: E731
+        return lambda state: lax.fori_loop(0, count, lambda _, state: guarded(state), state)
+
+    def step(state):
+        count, x = state
+        return count + 1, _small(jnp.roll(x, 1) * x + count)
+
+    return repeated(4, repeated(16, repeated(16, step)))((0, x))
+
+
 def random_walk(x):
     def step(state):
         key, x = state
@@ -293,6 +307,7 @@ _PER_EXAMPLE = [
     (nested_whiles, (5,), I32, _BOTH),
     (nested_counts, (7,), I32, [lone, plain_teams]),
     (branches, (9,), I32, _BOTH),
+    (bounded_while, (9,), I32, _BOTH),
     (random_walk, (5,), I32, [lone]),
     (table, (20, 4), I32, _BOTH),
     (scatters, (11,), I32, _BOTH),

@@ -52,6 +52,36 @@ def test_examples_of_a_while_loop_outlast_a_dispatch_by_different_amounts():
     assert set(teams_of(count.lower(limits))) == {1}
 
 
+def test_inner_loops_that_take_no_step_still_burn_fuel():
+    """lavapipe 22 counts them among an invocation's iterations, and silently stops at 65,535."""
+
+    def step(_, x):
+        for bound in (-1, -2, -3):
+            x = vktrace.lax.while_loop(lambda y, bound=bound: y[0] < bound, lambda y: y + 3, x)
+        return x + 1
+
+    run = vktrace.jit(lambda x, count: vktrace.lax.fori_loop(0, count, step, x))
+    arguments = np.zeros(64, np.int32), np.int32(20_000)
+    np.testing.assert_array_equal(run(*arguments), np.full(64, 20_000))
+    assert teams_of(run.lower(*arguments))
+
+
+@pytest.mark.parametrize("limit", [0, 41, 70_001, 200_000])
+def test_counted_loops_in_branches_are_one_kernel_however_far_their_bound(limit):
+    def guarded(step):
+        return lambda _, state: vktrace.lax.cond(state[0] < state[2], step, lambda state: state, state)
+
+    def repeated(count, step):
+        return lambda state: vktrace.lax.fori_loop(0, count, guarded(step), state)
+
+    run = vktrace.jit(repeated(2, repeated(250, repeated(250, lambda s: (s[0] + 1, s[1] ^ s[0], s[2])))))
+    state = np.int32(0), np.int32(0), np.int32(limit)
+    steps, mixed, _ = run(state)
+    expected = min(limit, 125_000)
+    assert (int(steps), int(mixed)) == (expected, np.bitwise_xor.reduce(np.arange(expected)))
+    assert not any("for each step" in remark for remark in run.lower(state).remarks)
+
+
 def test_a_test_of_all_examples_is_not_taken_for_one_of_each():
     """Here an example that has passed the bound goes on while any other has not."""
 

@@ -72,7 +72,7 @@ class Code(MemoryCode):
         self.perches: list[Perch] = []
         # Roots whose only element is known to be true.
         self.true: set[Value] = set()
-        self.effort, self._times, self._statements = Effort(), 1, 0
+        self.effort, self._times, self._statements, self._loops = Effort(), 1, 0, 0
         # The shared arrays that have been used since the last barrier.
         self._written, self._read = set[str](), set[str]()
 
@@ -261,9 +261,21 @@ class Code(MemoryCode):
     def rounds(self, count: int, may_unroll: bool = False) -> Iterator[Index]:
         """A counted loop, and its counter."""
         name, outer = self.fresh("round"), self._times
-        self._times *= count
-        self.effort = self.effort._replace(iterations=self.effort.iterations + self._times + outer)
         hint = "" if may_unroll else "[[dont_unroll]] "
-        with self.scope(f"{hint}for (uint {name} = 0u; {name} < {count}u; {name}++)"):
+        with self.loop_scope(f"{hint}for (uint {name} = 0u; {name} < {count}u; {name}++)"):
+            self._times *= count
+            self._iterate(self._times)
             yield variable(name, count)
-        self._times = outer
+            self._times = outer
+
+    @contextlib.contextmanager
+    def loop_scope(self, header: str) -> Iterator[None]:
+        """lavapipe also counts the pass that leaves a loop, and in that pass one for each loop inside it."""
+        before = self._loops
+        self._loops += 1
+        with self.scope(header):
+            yield
+        self._iterate(self._times * (self._loops - before))
+
+    def _iterate(self, count: int) -> None:
+        self.effort = self.effort._replace(iterations=self.effort.iterations + count)

@@ -15,7 +15,7 @@ from vktrace.compiler.target import Target
 from vktrace.compiler.template import Shared, bytes_of
 from vktrace.compiler.whole_loops.carries import store_last
 from vktrace.compiler.whole_loops.code import Code, Effort
-from vktrace.compiler.whole_loops.nest import Carry, Declined, Loop
+from vktrace.compiler.whole_loops.nest import Branches, Carry, Declined, Loop
 from vktrace.compiler.whole_loops.plans import Place, Plan
 from vktrace.compiler.whole_loops.steps import Steps
 from vktrace.core import dtypes
@@ -55,6 +55,10 @@ def write_kernel(plan: Plan, wanted: Sequence[Carry], target: Target) -> LoopKer
     writer = _Writer(plan, wanted, open_ended, target)
     if not open_ended and writer.fuel(writer.code.effort) > FULL_TANK:
         writer = _Writer(plan, wanted, loops[:1], target)
+    # Counted loops in branches spell a bounded `while_loop`, as Equinox's do, which seldom comes near its
+    # bound. Others keep their dispatches, because the host must wait to see if such a kernel has finished.
+    if not writer.has_short_steps and any(isinstance(loop.parent, Branches) for loop in loops):
+        writer = _Writer(plan, wanted, loops, target)
     return writer.kernel()
 
 
@@ -78,11 +82,20 @@ class _Writer:
         diverges = self.plan.team == 1 and len(self.interruptible) > 1
         return 1 + int(part * FULL_TANK * (MOST_DIVERGENCE if diverges else 1))
 
+    @property
+    def costs(self) -> list[int]:
+        """The fuel for a step of each interruptible loop."""
+        return [self.fuel(self.steps.efforts.get(loop, Effort())) for loop in self.interruptible]
+
+    @property
+    def has_short_steps(self) -> bool:
+        return 2 * sum(self.costs) <= FULL_TANK
+
     def kernel(self) -> LoopKernel:
         code, plan, target, top = self.code, self.plan, self.target, self.plan.stages.nest.top
-        costs = [self.fuel(self.steps.efforts.get(loop, Effort())) for loop in self.interruptible]
-        if 2 * sum(costs) > FULL_TANK:
+        if not self.has_short_steps:
             raise Declined("one step could meet the watchdog")
+        costs = self.costs
         dispatches = None if costs else 1
         if top.count and len(costs) == 1:  # Every step burns the same fuel.
             dispatches = ceil_div(top.count, FULL_TANK // costs[0])

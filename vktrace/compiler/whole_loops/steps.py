@@ -58,8 +58,8 @@ class Steps:
 
     def _while_there_is_fuel(self, loop: Loop) -> None:
         code, number, flags = self._code, self._interruptible.index(loop), loop.carries[0].old
-        outer, code.effort = code.effort, Effort(iterations=2)
-        with code.scope("while (true)"):
+        with code.loop_scope("while (true)"):
+            outer, code.effort = code.effort, Effort(iterations=2)
             goes_on = self._any(flags) if loop.count is None else f"steps[{number}] <= {loop.count}u"
             code.statement(f"if (!({goes_on})) break;")
             code.statement(f"if (fuel < FUEL[{number}]) return false;")
@@ -72,8 +72,8 @@ class Steps:
                     code.statement(f"steps[{inner}] = 0u;")
             if loop.count is not None:
                 code.statement(f"steps[{number}]++;")
+            self.efforts[loop], code.effort = code.effort, outer
         code.note_read(code.hold(flags))
-        self.efforts[loop], code.effort = code.effort, outer
 
     def _any(self, flags: Value) -> str:
         held = self._code.hold(flags)
