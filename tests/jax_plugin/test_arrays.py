@@ -114,6 +114,43 @@ def test_donation_updates_in_place(vulkan):
         increment(x)
 
 
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_donation_updates_in_place_once_the_other_copy_is_gone(vulkan, survivor):
+    twins = [jax.device_put(X, vulkan)]
+    twins.append(jax.device_put(twins[0], vulkan, may_alias=False))
+    x = twins[survivor]
+    twins[1 - survivor].delete()
+    address = x.unsafe_buffer_pointer()
+    y = increment_in_place(x)
+    assert y.unsafe_buffer_pointer() == address
+    assert_array_equal(y, X + 1)
+
+
+@pytest.mark.parametrize("values", [0.0, X])
+def test_a_new_array_is_donated_without_a_copy(vulkan, values):
+    with jax.default_device(vulkan):
+        x = jnp.array(values)
+        address = x.unsafe_buffer_pointer()
+        y = increment_in_place(x)
+    assert y.unsafe_buffer_pointer() == address
+    assert_array_equal(y, values + 1)
+
+
+def test_donation_spares_a_program_s_constant(vulkan):
+    with jax.default_device(vulkan):
+        constant = jax.jit(lambda: X)
+        for _ in range(2):
+            assert_array_equal(increment_in_place(constant()), X + 1)
+
+
+@pytest.mark.parametrize("donated", [0, 1])
+def test_donation_spares_the_other_copy(vulkan, donated):
+    twins = [jax.device_put(X, vulkan)]
+    twins.append(jax.device_put(twins[0], vulkan, may_alias=False))
+    assert_array_equal(increment_in_place(twins[donated]), X + 1)
+    assert_array_equal(twins[1 - donated], X)
+
+
 def test_donation_spares_a_download_that_has_begun(vulkan):
     x = jax.device_put(X, vulkan)
     increment_in_place(increment(x))

@@ -17,7 +17,7 @@
 #define TEXT(literal) ((Span){literal, sizeof literal - 1})
 #define NOTHING ((Span){NULL, 0})
 
-static PyObject *server;
+static PyObject *server, *shared_name;
 static unsigned long main_thread;
 /* Guards the lists below. Nothing is waited for while it is held, least of all the interpreter. */
 static PyThread_type_lock mutex;
@@ -311,7 +311,13 @@ static PyObject *storage_of(Buffer *buffer) {
 }
 
 /* After this, a donation copies the storage rather than overwrite it. */
-static void share(PyObject *storage) { PyObject_SetAttrString(storage, "shared", Py_True); }
+static void share(PyObject *storage) { PyObject_SetAttr(storage, shared_name, Py_True); }
+
+/* The last holder of shared bytes, such as the result of jnp.array, may overwrite them. Whatever else could
+ * read the storage, such as a download or a program with constants, holds a reference to it. */
+static void unshare_if_alone(PyObject *storage) {
+    if (storage && Py_REFCNT(storage) == 1) PyObject_SetAttr(storage, shared_name, Py_False);
+}
 
 typedef struct { Header header; Buffer *buffer; Event *ready; } BufferArguments;
 
@@ -474,6 +480,7 @@ static PyObject *gather_inputs(ExecuteArguments *arguments) {
     for (size_t i = 0; i < donated.count; i++) {
         size_t place = ((const size_t *)donated.items)[i];
         inputs[place]->donated_as = place + 1;
+        unshare_if_alone(inputs[place]->storage);
     }
     for (size_t i = 0; i < spared.count; i++) {
         int64_t place = ((const int64_t *)spared.items)[i];
@@ -717,6 +724,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native", NULL, -
 
 PyMODINIT_FUNC PyInit_native(void) {
     mutex = PyThread_allocate_lock();
+    if (!(shared_name = PyUnicode_InternFromString("shared"))) return NULL;
     PyObject *module = mutex ? PyModule_Create(&definition) : PyErr_NoMemory();
     if (module && PyModule_AddIntConstant(module, "REVISION", REVISION)) Py_CLEAR(module);
     return module;
