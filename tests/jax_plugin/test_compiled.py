@@ -104,3 +104,13 @@ def test_its_text_lists_its_kernels(vulkan, cpu):
     assert "sort" in ordered.as_text()
     assert "map" in increment.as_text() and "sort" not in increment.as_text()
     assert compiled_increment(cpu).as_text().startswith("HloModule")
+
+
+def test_compiler_options_are_checked_as_on_the_cpu(vulkan):
+    x = jax.device_put(np.float32(2), vulkan)
+    lowered = jax.jit(lambda x: x * x).lower(x)
+    assert lowered.compile({"xla_embed_ir_in_executable": True})(x) == 4
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option: 'xla_embed_it'"):
+        lowered.compile({"xla_embed_it": True})
+    with pytest.raises(jax.errors.JaxRuntimeError, match="not a valid bool"):
+        lowered.compile({"xla_embed_ir_in_executable": "perhaps"})

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vktrace.core.errors import DeviceError
+from vktrace.core.errors import ArgumentError, DeviceError
 
 OLDEST_RELEASE = (0, 10, 2)
 NEWEST_TESTED = "0.12.2"
@@ -102,6 +102,18 @@ def placement_in(compile_options: bytes) -> tuple[int, bytes | None]:
     options = _CompileOptions.ParseFromString(compile_options)
     assignment = options.device_assignment
     return options.num_replicas * options.num_partitions, assignment and assignment.serialize()
+
+
+def require_known_options(compile_options: bytes) -> None:
+    """XLA's `compiler_options` have no effect here, but a mistake in one is refused as on any platform."""
+    if not (chosen := _CompileOptions.ParseFromString(compile_options).env_option_overrides):
+        return
+    options, cpu = _CompileOptions(), jax.devices("cpu")[0]
+    options.env_option_overrides = chosen
+    try:
+        cpu.client.compile_and_load("module { func.func @main() { return } }", [cpu], options)
+    except jax.errors.JaxRuntimeError as error:
+        raise ArgumentError(str(error).removeprefix("INVALID_ARGUMENT: ")) from None
 
 
 def callback_rules() -> list[tuple[Any, Any]]:

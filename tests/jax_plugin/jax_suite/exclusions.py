@@ -14,9 +14,7 @@ _BY_NAME = {
         r"|lax:.*\.test_dce_sink_prevents_xla_dce"
         r"|scheduling_groups:.*\.test_xla_metadata_call_inlineable"
     ),
-    "XLA's flags, which it must check or obey": (
-        r"(api|pmap):.*_with_compiler_options_(invalid|multiple)|compilation_cache:.*\.test_dump_on_cache_hit"
-    ),
+    "XLA's flags, which it must obey": r"compilation_cache:.*\.test_dump_on_cache_hit",
     "XLA's passes, which they add to or log": r"xla_transform:.*|absl_cpp_logging:.*\.test_vlogging",
     "XLA's custom calls to LAPACK and BLAS, which they name": (
         r"export_back_compat:.*\.test_cpu_\w+_(lapack|blas)_.*"

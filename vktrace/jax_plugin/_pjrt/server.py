@@ -139,6 +139,7 @@ class Server:
         arguments = ffi.cast("CompileArguments *", address)
         if (language := bytes_in(arguments.module.format)) != b"mlir":
             raise errors.UnsupportedError(f"The vulkan platform compiles StableHLO, not {language.decode()}.")
+        _jax_internals.require_known_options(bytes_in(arguments.options))
         return self._make_executable(arguments, serialized.Saved(0, bytes_in(arguments.module.code)))
 
     def load(self, address: int) -> Callable[[list[Any]], Any]:
