@@ -113,6 +113,29 @@ def test_a_loop_updates_its_carry_in_place():
     assert program.scratch_bytes < 4096
 
 
+@pytest.mark.parametrize("rows", [2, 21000])
+def test_a_batched_loop_writes_only_the_updated_elements_of_long_rows(rows):
+    def record(x, start):
+        return lax.fori_loop(0, 100, lambda i, x: x.at[start + i].set(i).at[start - i].add(x[i]), x)
+
+    program = lower(vktrace.vmap(record), f32(rows, 20000), np.zeros(rows, np.int32))
+    assert program.scratch_bytes < f32(rows, 20000).nbytes / 4
+
+
+@pytest.mark.parametrize("length", [1024, 1025])
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("set", "bool"), ("add", "float16"), ("max", "int8"), ("multiply", "float32")]
+)
+def test_one_update_in_each_row(rng, length, mode, dtype):
+    x, updates = (rng.integers(-3, 4, shape).astype(dtype) for shape in [(5, length), 5])
+    columns = np.array([7, 7, -1, length, 0], np.int32)
+    expected, kept = x.copy(), np.array([0, 1, 2, 4])
+    combine = {"set": lambda old, new: new, "add": np.add, "max": np.maximum, "multiply": np.multiply}[mode]
+    expected[kept, columns[kept]] = combine(x[kept, columns[kept]], updates[kept])
+    update = vktrace.jit(vktrace.vmap(lambda row, at, new: getattr(row.at[at], mode)(new)), donate_argnums=0)
+    np.testing.assert_array_equal(np.asarray(update(jnp.asarray(x), columns, updates)), expected)
+
+
 OVERLAPS = {
     "reads what it overwrites": lambda x: x.at[1:].set(x[:-1]),
     "old value needed later": lambda x: (y := x.at[0].set(9), y + x[::-1]),

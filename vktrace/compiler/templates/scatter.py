@@ -7,6 +7,7 @@ from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader
 from vktrace.compiler.index import variable
 from vktrace.compiler.passes.legalize import legal_form
+from vktrace.compiler.passes.simplify import is_one_in_each_row
 from vktrace.compiler.primitives import copy
 from vktrace.compiler.target import Target
 from vktrace.compiler.template import Operands, Template
@@ -41,7 +42,11 @@ def _scatter(target: Target, x: Tensor, updates: Tensor, *indices: Tensor, mode:
     )
     combine = indexing.SCATTER_MODES[mode]
 
-    if combine is None:
+    if is_one_in_each_row(x, indices):
+        if combine is not None:
+            old = widened_if_half(indexing.gather(matrix, place))
+            updates, mode = ew.convert(combine(old, widened_if_half(updates)), x.dtype), "set"
+    elif combine is None:
         # Of several updates to one place, keep the last.
         if 1 < count * count <= places:
             place = ew.select(indexing.is_repeated_later([place]), views.full(place.type, -1), place)

@@ -11,6 +11,7 @@ from vktrace.compiler.passes.simplify.algebra import RULES
 from vktrace.compiler.passes.simplify.queries import (
     KnowingTrace,
     beneath,
+    is_one_in_each_row,
     precomputed,
     producer,
     uniform_value,
@@ -33,6 +34,7 @@ from vktrace.transforms.user_kernel import kernel_p
 __all__ = [
     "Rewrite",
     "beneath",
+    "is_one_in_each_row",
     "precomputed",
     "producer",
     "simplify",

@@ -12,11 +12,15 @@ import numpy as np
 
 from vktrace.compiler.passes.simplify.queries import (
     beneath,
+    counted_axis,
+    is_one_in_each_row,
     producer,
     uniform_value,
     without_widening,
 )
+from vktrace.compiler.primitives import copy
 from vktrace.core import dtypes
+from vktrace.core.graph import holds_graph
 from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Tracer
@@ -26,6 +30,9 @@ from vktrace.ops import indexing, views
 from vktrace.ops.matmul import matmul_p
 from vktrace.ops.reductions import Cumulative, Reduction
 from vktrace.ops.threefry import threefry_first, threefry_mixed, threefry_second
+
+# Up to this length, writing rows anew with their updates is preferred to the dispatches of a scatter.
+LONGEST_REWRITTEN_ROW = 1024
 
 
 def _is(x: Tensor, number: float) -> bool:
@@ -155,18 +162,11 @@ def _update_slice(
     return update if update.shape == x.shape else None if update.size else x
 
 
-def _counted_axis(x: Tensor) -> int | None:
-    """The axis along which `x` counts from 0, if it is a stretched iota."""
-    narrow = beneath(x, views.broadcast_p)
-    is_iota = producer(beneath(narrow, views.reshape_p), views.iota_p) is not None
-    return narrow.shape.index(narrow.size) if is_iota and narrow.size in narrow.shape else None
-
-
 def _less(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tensor | None:
     """Settles the range checks that indexing makes on an `arange`."""
 
     def bounds(z: Tensor) -> tuple[int, int] | None:
-        if (axis := _counted_axis(z)) is not None:
+        if (axis := counted_axis(z)) is not None:
             return 0, z.shape[axis] - 1
         return None if (known := uniform_value(z)) is None else (int(known), int(known))
 
@@ -180,22 +180,31 @@ def _less(primitive: Primitive, result: ArrayType, x: Tensor, y: Tensor) -> Tens
 def _scatter(
     primitive: Primitive, result: ArrayType, x: Tensor, updates: Tensor, *indices: Tensor, mode: str
 ) -> Tensor | None:
-    """One update in each row, as in the gradient of a cross-entropy, is a formula and needs no kernel."""
+    """One update in each row, as in the gradient of a cross-entropy, is a formula and needs no kernel.
+
+    But long rows that lie in memory may be a loop's buffer, and each step would then write all of it.
+    """
     if not updates.size:
         return x
-    *rows, column = indices
-    leading = x.shape[:-1]
-    if not rows or len(indices) != x.ndim or column.shape not in (leading, (*leading, 1)):
+    if len(indices) != x.ndim or not is_one_in_each_row(x, indices):
         return None
-    if not all(
-        _counted_axis(row) == axis or (x.shape[axis] == 1 and _is(row, 0)) for axis, row in enumerate(rows)
-    ):
+    if x.shape[-1] > LONGEST_REWRITTEN_ROW and _lies_in_memory(x):
         return None
-    column, updates = (views.restore_axes(y, [x.ndim - 1], x.shape) for y in (column, updates))
+    column, updates = (views.restore_axes(y, [x.ndim - 1], x.shape) for y in (indices[-1], updates))
     combine = indexing.SCATTER_MODES[mode]
     return ew.select(
         ew.equal(views.iota(x.shape, -1), column), combine(x, updates) if combine else updates, x
     )
+
+
+def _lies_in_memory(x: Tensor) -> bool:
+    """Whether it is an input, or the result of an update, a loop or a branch."""
+    whole = beneath(x, views.reshape_p)
+    assert isinstance(whole, Tracer)
+    if (node := whole.recorder.producers.get(whole.value)) is None:
+        return True
+    is_update = node.primitive in (copy, indexing.scatter, indexing.update_slice)
+    return is_update or any(map(holds_graph, node.params.values()))
 
 
 RULES: dict[Any, Callable[..., Tensor | None]] = {

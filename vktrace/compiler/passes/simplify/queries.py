@@ -1,6 +1,6 @@
 """What a rule may ask about a traced value: the node that made it, and whether it is a known number."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from vktrace.core.primitive import Primitive
 from vktrace.core.tensor import Tensor
 from vktrace.core.tracer import Trace, Tracer
 from vktrace.ops import elementwise as ew
+from vktrace.ops import views
 from vktrace.ops.view_family import is_plain_view
 
 
@@ -48,6 +49,25 @@ def beneath(x: Tensor, view: Primitive) -> Tensor:
     """What the traced `x` is a view of, if it is that kind of view, and otherwise `x`."""
     found = producer(x, view)
     return found.operand if found else x
+
+
+def counted_axis(x: Tensor) -> int | None:
+    """The axis along which `x` counts from 0, if it is a stretched iota."""
+    narrow = beneath(x, views.broadcast_p)
+    is_iota = producer(beneath(narrow, views.reshape_p), views.iota_p) is not None
+    return narrow.shape.index(narrow.size) if is_iota and narrow.size in narrow.shape else None
+
+
+def is_one_in_each_row(x: Tensor, indices: Sequence[Tensor]) -> bool:
+    """Whether all indices but the last count through the first axes of `x`, so that no place repeats."""
+    *rows, column = indices
+    leading = x.shape[: len(rows)]
+    if not rows or column.shape not in (leading, (*leading, 1)):
+        return False
+    return all(
+        counted_axis(row) == axis or (leading[axis] == 1 and uniform_value(row) == 0)
+        for axis, row in enumerate(rows)
+    )
 
 
 def without_widening(x: Tensor, dtype: np.dtype) -> Tensor:
