@@ -1,51 +1,68 @@
 #version 450
 // Forward substitution: the x for which a @ x is b, for a lower triangle `a` of order WIDTH.
 //
-// Work     One invocation for each right side, which it holds in registers.
-// Slots    fours     the file of that name
-//          shared    `columns` of the triangle in fours, each from the diagonal down
-//          load_triangle, store
+// Work     An invocation holds a run of eight unknowns of one right side. In each step, those of one run solve
+//          for theirs, and those of later runs subtract them. That keeps the chain of waits short.
+// Slots    shared    the `triangle` in vectors, and the unknowns that were `found`, in two sets that take turns
+//          load_triangle, load, store
+// Assumes  What lies above the diagonal, or past WIDTH, may be anything.
 ${preamble}
 
-const uint THREADS = ${threads}, MATRICES = ${matrices}, SIDES = ${sides};
-const uint GROUPS_PER_MATRIX = (SIDES - 1u) / THREADS + 1u;
+const uint MATRICES = ${matrices}, WIDTH = ${width}, RUNS = (WIDTH + 7u) / 8u, FOURS = 2u * RUNS;
+const uint SIDES = ${sides}, GROUP_SIDES = ${group_sides}, GROUPS_PER_MATRIX = (SIDES - 1u) / GROUP_SIDES + 1u;
+const uint THREADS = RUNS * GROUP_SIDES;
 const bool IS_UNIT = ${is_unit} == 1;
 layout(local_size_x = THREADS) in;
 
-${fours}
+#define Number ${type}
+#define Vector ${vector}
 ${shared}
 
+// Four neighbours in a row of `a`, and in a right side. The argument `four` counts in fours.
 Vector triangle_at(uint sheet, uint line, uint four) {
     ${load_triangle}
+}
+
+Vector load(uint sheet, uint line, uint four) {
+    ${load}
 }
 
 void store(uint sheet, uint row, uint column, Number value) {
     ${store}
 }
 
+#define EACH(i) [[unroll]] for (uint i = 0u; i < 8u; i++)
+#define AT(pair, i) pair[(i) / 4u][(i) % 4u]
+
 void main() {
-    uint sheet = GROUP / GROUPS_PER_MATRIX, side = GROUP % GROUPS_PER_MATRIX * THREADS + gl_LocalInvocationID.x;
+    uint sheet = GROUP / GROUPS_PER_MATRIX, run = gl_LocalInvocationID.x / GROUP_SIDES;
+    uint place = gl_LocalInvocationID.x % GROUP_SIDES, side = GROUP % GROUPS_PER_MATRIX * GROUP_SIDES + place;
     if (sheet >= MATRICES) return;
-    [[unroll]] for (uint j = 0u; j < FOURS; j++) own[j] = load(sheet, min(side, SIDES - 1u), j);
-    [[unroll]] for (uint first = 0u; first < WIDTH * FOURS; first += THREADS) {
-        uint item = first + gl_LocalInvocationID.x, row = item / FOURS, four = item % FOURS;
-        Vector factors = triangle_at(sheet, min(row, WIDTH - 1u), four);
-        if (row < WIDTH && row >= 4u * four) columns[four][row - 4u * four] = factors;
+    Vector own[2];
+    [[unroll]] for (uint j = 0u; j < 2u; j++) own[j] = load(sheet, min(side, SIDES - 1u), 2u * run + j);
+    [[unroll]] for (uint first = 0u; first < 8u * RUNS * FOURS; first += THREADS) {
+        uint item = first + gl_LocalInvocationID.x, row = item / FOURS;
+        Vector factors = triangle_at(sheet, min(row, WIDTH - 1u), item % FOURS);
+        if (row < 8u * RUNS) triangle[row][item % FOURS] = factors;
     }
     barrier();
-    if (side >= SIDES) return;
 
-    [[dont_unroll]] for (uint four = 0u; four < FOURS; four++) {
-        Vector known = own[0];
-        [[unroll]] for (uint i = 0u; i < 4u; i++) {
-            Vector factors = columns[four][i];
-            [[unroll]] for (uint j = 0u; j < i; j++) known[i] = fma(-known[j], factors[j], known[i]);
-            if (!IS_UNIT) known[i] = np_divide(known[i], factors[i]);
+    [[dont_unroll]] for (uint step = 0u; step < RUNS; step++) {
+        // Loaded before they are needed, while an earlier run solves.
+        Vector factors[8][2];
+        EACH(i) [[unroll]] for (uint j = 0u; j < 2u; j++) factors[i][j] = triangle[8u * run + i][2u * step + j];
+        if (run == step) {
+            EACH(i) {
+                EACH(j) if (j < i) AT(own, i) = fma(-AT(own, j), AT(factors[i], j), AT(own, i));
+                if (!IS_UNIT) AT(own, i) = np_divide(AT(own, i), AT(factors[i], i));
+            }
+            [[unroll]] for (uint j = 0u; j < 2u; j++) found[step % 2u][j][place] = own[j];
         }
-        [[unroll]] for (uint i = 0u; i < 4u; i++) {
-            if (WIDTH % 4u == 0u || 4u * four + i < WIDTH) store(sheet, 4u * four + i, side, known[i]);
+        barrier();
+        if (run > step) {
+            Vector known[2] = {found[step % 2u][0][place], found[step % 2u][1][place]};
+            EACH(j) EACH(i) AT(own, i) = fma(-AT(known, j), AT(factors[i], j), AT(own, i));
         }
-#define FACTORS(row) columns[four][row]
-        ELIMINATE(known, four, FACTORS)
     }
+    EACH(i) if (side < SIDES && 8u * run + i < WIDTH) store(sheet, 8u * run + i, side, AT(own, i));
 }

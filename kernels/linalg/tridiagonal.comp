@@ -55,10 +55,12 @@ void store_numbers(uint sheet, uint row, Number value) {
     ${store_numbers}
 }
 
-#define EACH_COLUMN \
-    [[dont_unroll]] for (uint first = k / LANES * LANES + THREAD; first < ORDER; first += TOGETHER * THREADS) \
-    [[unroll]] for (uint turn = 0u; turn < TOGETHER; turn++)
+#define EACH_ROUND [[dont_unroll]] for (uint first = k / LANES * LANES + THREAD; first < ORDER; first += TOGETHER * THREADS)
+#define EACH_TURN [[unroll]] for (uint turn = 0u; turn < TOGETHER; turn++)
+#define EACH_ROW [[unroll]] for (uint i = 0u; i < ROWS; i++)
 #define COLUMN (first + turn * THREADS)
+// Invocations with no column take one that has a meaning.
+#define READ_COLUMN clamp(COLUMN, k, ORDER - 1u)
 
 uint sheet;
 Number overlap;
@@ -103,10 +105,9 @@ void main() {
 
     const uint SQUARES = ROWS, OVERLAP = ROWS + 1u;
     Number share = Number(0), last_tau = load_numbers(sheet, 0u);
-    EACH_COLUMN {
-        uint column = min(COLUMN, ORDER - 1u);
-        Number product = load_v(sheet, column) * load_image(sheet, column);
-        share += COLUMN < ORDER ? product : Number(0);
+    EACH_ROUND EACH_TURN {
+        Number product = load_v(sheet, READ_COLUMN) * load_image(sheet, READ_COLUMN);
+        share += COLUMN == READ_COLUMN ? product : Number(0);
     }
     contribute(OVERLAP, share);
     barrier();
@@ -114,18 +115,26 @@ void main() {
 
     Pair leading = pair_at(k), pairs[ROWS];
     Number dots[ROWS], squares = Number(0);
-    [[unroll]] for (uint i = 0u; i < ROWS; i++) pairs[i] = pair_at(min(top + i, ORDER - 1u)), dots[i] = Number(0);
-    EACH_COLUMN {
-        // Invocations with no column take one that has a meaning.
-        uint column = clamp(COLUMN, k, ORDER - 1u);
-        Pair pair = pair_at(column);
-        Number tail = reflected(load_matrix(sheet, k, column), leading, pair);
-        if (COLUMN <= k + 1u || COLUMN >= ORDER) tail = Number(0);
-        squares = fma(tail, tail, squares);
-        [[unroll]] for (uint i = 0u; i < ROWS; i++) {
-            Number element = reflected(load_matrix(sheet, min(top + i, ORDER - 1u), column), pairs[i], pair);
-            if (COLUMN == column && top + i < ORDER) store_matrix(sheet, top + i, column, element);
-            dots[i] = fma(element, tail, dots[i]);
+    EACH_ROW pairs[i] = pair_at(min(top + i, ORDER - 1u)), dots[i] = Number(0);
+    EACH_ROUND {
+        // All loads come before any store, so that they wait together.
+        Number elements[TOGETHER][ROWS], tails[TOGETHER];
+        Pair columns[TOGETHER];
+        EACH_TURN {
+            columns[turn] = pair_at(READ_COLUMN), tails[turn] = load_matrix(sheet, k, READ_COLUMN);
+            EACH_ROW elements[turn][i] = load_matrix(sheet, min(top + i, ORDER - 1u), READ_COLUMN);
+        }
+        EACH_TURN {
+            bool is_tail = COLUMN > k + 1u && COLUMN < ORDER;
+            Number tail = is_tail ? reflected(tails[turn], leading, columns[turn]) : Number(0);
+            squares = fma(tail, tail, squares);
+            EACH_ROW {
+                elements[turn][i] = reflected(elements[turn][i], pairs[i], columns[turn]);
+                dots[i] = fma(elements[turn][i], tail, dots[i]);
+            }
+        }
+        EACH_TURN if (COLUMN == READ_COLUMN) {
+            EACH_ROW if (ORDER % ROWS == 0u || top + i < ORDER) store_matrix(sheet, top + i, COLUMN, elements[turn][i]);
         }
     }
     // Loaded ahead of the barrier, to hide their wait.
@@ -134,7 +143,7 @@ void main() {
     Number head = next > k ? reflected(load_matrix(sheet, k, next), leading, second) : Number(0);
     Number in_row_k = reflected(load_matrix(sheet, k, row), leading, pair);
     Number in_next_column = reflected(load_matrix(sheet, has_row ? row : k, next), pair, second);
-    [[unroll]] for (uint i = 0u; i < ROWS; i++) contribute(i, dots[i]);
+    EACH_ROW contribute(i, dots[i]);
     contribute(SQUARES, squares);
     barrier();
     if (!has_row) return;

@@ -6,7 +6,7 @@ from typing import Any
 from vktrace.compiler import sizes
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
-from vktrace.compiler.codegen.shader import Launch, Shader, fill, shared_array
+from vktrace.compiler.codegen.shader import Launch, Shader, shared_array
 from vktrace.compiler.index import Index, ravel, variable
 from vktrace.compiler.passes.linalg import panels
 from vktrace.compiler.passes.linalg.steps import least_squares
@@ -15,12 +15,8 @@ from vktrace.core import dtypes
 from vktrace.core.dtype_records import RECORDS
 from vktrace.core.graph import Node, Value
 
-# Every device allows this many. More would leave cores idle, since a panel has few rows.
-_THREADS = 128
-# Vectors that are used up are skipped so many at a time. A test for each would keep their loads apart.
-_SKIPPED_TOGETHER = 4
 # A workgroup's rows in a step towards three diagonals.
-_ROWS = 8
+_ROWS = 4
 
 
 def _place(x: Value, *names: str) -> Index:
@@ -40,13 +36,13 @@ def _store(shader: Shader, result: Value, *names: str) -> str:
     return block.text()
 
 
-def _load_four(shader: Shader, x: Value, lines_are_last: bool) -> str:
+def _load_four(shader: Shader, x: Value, fours: int, lines_are_last: bool) -> str:
     """Neighbours along one of the last two axes. Those past its end repeat others."""
     block, (matrices, *lengths) = Block(shader), x.type.shape
     lines, width = reversed(lengths) if lines_are_last else lengths
     sheet, line, names = variable("sheet", matrices), variable("line", lines), []
     for part in range(4):
-        along = block.confine(variable("four", sizes.ceil_div(width, 4)) * 4 + part, width, [])
+        along = block.confine(variable("four", fours) * 4 + part, width, [])
         place = [sheet, along, line] if lines_are_last else [sheet, line, along]
         names.append(block.element(x, ravel(place, x.type.shape)))
     block.lines.append(f"return Vector({', '.join(names)});")
@@ -57,18 +53,14 @@ def _common_slots(shader: Shader, node: Node, *names: str) -> dict[str, Any]:
     given, store = node.inputs[-1], Block(shader)
     store.finish(_place(given, *names), "value")
     matrices, width, _ = given.type.shape
-    return {"matrices": matrices, "flops": given.type.size * width, "store": store.text()}
-
-
-def _fours(shader: Shader, x: Value) -> str:
-    return fill(
-        "linalg/fours.glsl",
-        width=x.type.shape[1],
-        type=scalars.glsl_type(x.type.dtype),
-        vector=RECORDS[x.type.dtype].vector,
-        skipped=_SKIPPED_TOGETHER,
-        load=_load_four(shader, x, lines_are_last=True),
-    )
+    return {
+        "type": scalars.glsl_type(given.type.dtype),
+        "vector": RECORDS[given.type.dtype].vector,
+        "matrices": matrices,
+        "width": width,
+        "flops": given.type.size * width,
+        "store": store.text(),
+    }
 
 
 def _shared_vectors(name: str, x: Value, *shape: int) -> Shared:
@@ -78,14 +70,20 @@ def _shared_vectors(name: str, x: Value, *shape: int) -> Shared:
 def _write_substitute(shader: Shader, node: Node, plan: None) -> Launch:
     a, b = node.inputs
     matrices, width, sides = b.type.shape
+    runs, threads = sizes.ceil_div(width, 8), sizes.workgroup_size(shader.target)
+    # Whole subgroups take a run, so that no others wait while it is solved.
+    group_sides = min(shader.target.model.lanes, threads // sizes.power_of_two_above(runs))
     return shader.launch(
-        matrices * sizes.ceil_div(sides, _THREADS),
-        shared=[_shared_vectors("columns", a, sizes.ceil_div(width, 4), sizes.round_up(width, 4))],
-        threads=_THREADS,
+        matrices * sizes.ceil_div(sides, group_sides),
+        shared=[
+            _shared_vectors("triangle", a, 8 * runs, 2 * runs),
+            _shared_vectors("found", a, 2, 2, group_sides),
+        ],
         sides=sides,
+        group_sides=group_sides,
         is_unit=int(node.params["is_unit"]),
-        load_triangle=_load_four(shader, a, lines_are_last=False),
-        fours=_fours(shader, b),
+        load_triangle=_load_four(shader, a, 2 * runs, lines_are_last=False),
+        load=_load_four(shader, b, 2 * runs, lines_are_last=True),
         **_common_slots(shader, node, "row", "column"),
     )
 
@@ -93,15 +91,21 @@ def _write_substitute(shader: Shader, node: Node, plan: None) -> Launch:
 def _write_cholesky(shader: Shader, node: Node, plan: None) -> Launch:
     (columns,) = node.inputs
     matrices, width, height = columns.type.shape
-    top = sizes.round_up(width, 4)
-    groups = max(sizes.ceil_div(height - top, _THREADS - top), 1)
+    top, threads = sizes.ceil_div(width, 4), sizes.workgroup_size(shader.target, 512)
+    per_strip = min(shader.target.model.lanes, threads // sizes.power_of_two_above(top))
+    held = top // per_strip + 1
+    groups = max(sizes.ceil_div(sizes.ceil_div(height, 4) - top, held * per_strip - top), 1)
     return shader.launch(
         matrices * groups,
-        shared=[_shared_vectors("corner", columns, 4), _shared_vectors("columns", columns, top)],
-        threads=_THREADS,
+        shared=[
+            _shared_vectors("corner", columns, 4),
+            _shared_vectors("finished", columns, 4, held * per_strip),
+        ],
         height=height,
         groups_per_matrix=groups,
-        fours=_fours(shader, columns),
+        per_strip=per_strip,
+        held=held,
+        load=_load_four(shader, columns, top, lines_are_last=True),
         **_common_slots(shader, node, "column", "row"),
     )
 
@@ -122,8 +126,6 @@ def _write_lu(shader: Shader, node: Node, plan: None) -> Launch:
         ],
         subgroup_count=subgroups,
         lanes=lanes,
-        type=scalars.glsl_type(dtype),
-        width=width,
         height=height,
         load=_load(shader, node.inputs[0], "column", "row"),
         infinity=scalars.constant(math.inf, dtype),

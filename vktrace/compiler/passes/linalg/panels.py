@@ -60,9 +60,9 @@ cholesky = _for_each_matrix("cholesky_panel", lambda columns: columns, _cholesky
 lu = _for_each_matrix("lu_panel", _lu_types, _lu_numpy)
 
 
-# (k, a, v, image, numbers) -> the last four anew. It applies the last step's reflection `I - tau v v^T` to both
-# sides of the symmetric `a`, given the image `tau * a @ v`, and finds the next from row k. The numbers are tau,
-# and the elements right of and on the diagonal. The rows and columns of the new `a` up to k have no meaning.
+# (k, a, v, image, numbers) -> the last four anew. It applies the last step's reflection `I - tau v v^T` to
+# both sides of the symmetric `a`, given the image `tau * a @ v`, and finds the next from row k. The numbers
+# are tau, and the elements right of and on the diagonal. Rows and columns up to k then have no meaning.
 tridiagonal_step = Primitive("tridiagonal_step", infer=lambda k, *state: list(state))
 
 
