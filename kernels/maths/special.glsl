@@ -24,22 +24,28 @@ float np_erf(float x) {
     return np_flip_sign(a >= 1.0 ? far : near, x);
 }
 
+// GELU calls this in the epilogues of products, so one formula serves every argument.
 float np_erfc(float x) {
-    // Past 10 the result is below the normal floats.
-    float a = min(x, 10.5);
-    // erfc(a) * exp(a^2) * (a + 1/2) is nearly flat in t.
-    precise float t = (a - 2.0) / (a + 2.0);
-    float p = fma(-0.00065942435, t, 0.00047779834);
-    p = fma(p, t, 0.004347543);
-    p = fma(p, t, -0.0039761695);
-    p = fma(p, t, -0.02710942);
-    p = fma(p, t, 0.082021706);
-    p = fma(p, t, -0.08301514);
-    p = fma(p, t, -0.04638182);
-    p = fma(p, t, 0.6384892);
-    float decay = np_exp_extended(np_extended_product(vec2(-a, 0.0), vec2(a, 0.0)));
-    precise float far = np_divide(p, a + 0.5) * decay, near = 1.0 - np_erf(x);
-    return x > 0.5 ? far : near;
+    float a = min(np_absolute(x), 9.2);
+    // erfc(a) * exp(a^2) * (1 + 2a) - 1 is small and smooth in t.
+    precise float t = a / (a + 2.0);
+    float p = fma(-0.2106847, t, 0.62845594);
+    p = fma(p, t, -0.44932824);
+    p = fma(p, t, -0.060990863);
+    p = fma(p, t, -0.45593467);
+    p = fma(p, t, 0.5471125);
+    p = fma(p, t, 1.6701571);
+    p = fma(p, t, -3.2837543);
+    p = fma(p, t, 1.7432414);
+    precise float excess = p * t, inverse = 1.0 / fma(2.0, a, 1.0), rough = fma(excess, inverse, inverse);
+    precise float scaled = fma(np_residual(1.0, rough, 2.0 * a) + (excess - rough), inverse, rough);
+    // The exponential magnifies the square's rounding error, so that is put back.
+    uint shift;
+    precise float square = a * a, fraction = np_exp_fraction(-square, shift);
+    precise float growth = fma(np_residual(square, a, a), 1.0 + fraction, fraction);
+    // From there on the tail is below the normal floats.
+    float tail = a < 9.194549 ? np_shift_exponent(fma(scaled, growth, scaled), shift) : 0.0;
+    return x >= 0.0 ? tail : (x < 0.0 ? 2.0 - tail : x);
 }
 
 // erf_inv(a) / a is smooth in w = -log(1 - a^2), and far out it is nearly linear in sqrt(w).
