@@ -4,7 +4,7 @@
 // Work     One workgroup per tile, one invocation per part. Slices of both operands pass through two sets
 //          of shared memory, so the next slice loads while this one is multiplied. An invocation's
 //          part is spread over the tile in 4 x 4 blocks, which keeps shared reads free of bank conflicts.
-// Slots    shared           slices_a and slices_b, as [set][depth][line / 4]
+// Slots    shared           slices_a and slices_b, as [set][depth][plane][line / 4]
 //          load_a, load_b   four neighbours in memory, with fused views; zeros past the depth
 //          store            finishes four neighbours in a row, with the fused epilogue
 // Assumes  All tile sizes are multiples of 4.
@@ -16,6 +16,16 @@ const uint THREADS_M = TILE_M / PART_M, THREADS_N = TILE_N / PART_N, THREADS = T
 layout(local_size_x = THREADS) in;
 
 ${shared}
+
+// Shared memory serves neighbours together if each reads 16 bytes, so wider vectors lie in two planes.
+#if ${planes} == 1
+#define GET(planes, place) planes[0][place]
+#define PUT(planes, place, vector) planes[0][place] = vector
+#else
+#define GET(planes, place) Vector(planes[0][place], planes[1][place])
+#define PUT(planes, place, vector) planes[0][place] = vector.xy, planes[1][place] = vector.zw
+#endif
+const uint PER_PLANE = 4u / ${planes}u;
 
 // The argument along the four neighbours counts in fours.
 Vector load_a(uint line, uint depth) {
@@ -31,7 +41,7 @@ void store(uint row, uint column, Vector totals) {
 }
 
 #if ${is_float}
-#define MULTIPLY_ADD(a, b, c) fma(Vector(a), b, c)
+#define MULTIPLY_ADD(a, b, c) fma(a, b, c)
 #else
 #define MULTIPLY_ADD(a, b, c) (a * b + c)
 #endif
@@ -51,9 +61,10 @@ void store(uint row, uint column, Vector totals) {
 #define SHARE(fetched, slices, LINES, ALONG_DEPTH) EACH_VECTOR(LINES) { \
     if (ALONG_DEPTH == 1) { \
         uint line = VECTOR / (TILE_K / 4u), depth = VECTOR % (TILE_K / 4u) * 4u; \
-        [[unroll]] for (uint i = 0u; i < 4u; i++) slices[set][depth + i][line / 4u][line % 4u] = fetched[turn][i]; \
+        [[unroll]] for (uint i = 0u; i < 4u; i++) \
+            slices[set][depth + i][line % 4u / PER_PLANE][line / 4u][line % PER_PLANE] = fetched[turn][i]; \
     } else { \
-        slices[set][VECTOR / (LINES / 4u)][VECTOR % (LINES / 4u)] = fetched[turn]; \
+        PUT(slices[set][VECTOR / (LINES / 4u)], VECTOR % (LINES / 4u), fetched[turn]); \
     } }
 
 Vector fetched_a[TURNS(TILE_M)], fetched_b[TURNS(TILE_N)];
@@ -88,11 +99,13 @@ void main() {
         fetch(min(slice + 1u, TILES_K - 1u));
         [[unroll]] for (uint k = 0u; k < TILE_K; k++) {
             Vector a[PART_M / 4u], b[PART_N / 4u];
-            [[unroll]] for (uint i = 0u; i < PART_M / 4u; i++) a[i] = slices_a[set][k][i * THREADS_M + y];
-            [[unroll]] for (uint j = 0u; j < PART_N / 4u; j++) b[j] = slices_b[set][k][j * THREADS_N + x];
+            [[unroll]] for (uint i = 0u; i < PART_M / 4u; i++) a[i] = GET(slices_a[set][k], i * THREADS_M + y);
+            [[unroll]] for (uint j = 0u; j < PART_N / 4u; j++) b[j] = GET(slices_b[set][k], j * THREADS_N + x);
+            // Rows go back and forth, so that each step shares an operand with the last, which a core can keep.
             [[unroll]] for (uint i = 0u; i < PART_M; i++) {
-                [[unroll]] for (uint j = 0u; j < PART_N / 4u; j++) {
-                    totals[i][j] = MULTIPLY_ADD(a[i / 4u][i % 4u], b[j], totals[i][j]);
+                [[unroll]] for (uint turn = 0u; turn < PART_N; turn++) {
+                    uint j = i % 2u == 0u ? turn : PART_N - 1u - turn;
+                    totals[i][j / 4u][j % 4u] = MULTIPLY_ADD(a[i / 4u][i % 4u], b[j / 4u][j % 4u], totals[i][j / 4u][j % 4u]);
                 }
             }
         }

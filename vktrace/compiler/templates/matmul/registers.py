@@ -17,13 +17,18 @@ def _can_run(problem: Problem, tile: Tile, target: Target) -> bool:
     return tile.part_size <= most and tile.parts <= target.max_invocations
 
 
+def _planes(problem: Problem) -> int:
+    return max(problem.dtype.itemsize // 4, 1)
+
+
 def _shared(
     problem: Problem, tile: Tile, target: Target, along_depth: tuple[bool, bool] = (True, True)
 ) -> list[Shared]:
-    """[set][depth][line / 4]. A spare vector staggers the banks for an operand that is stored transposed."""
-    vector, size = RECORDS[problem.dtype].vector, 4 * max(problem.dtype.itemsize, 4)
+    """A spare vector staggers the banks for an operand that is stored transposed."""
+    planes = _planes(problem)
+    vector = f"{RECORDS[problem.dtype].vector.removesuffix('4')}{4 // planes}"
     return [
-        Shared(name, vector, size, (2, tile.k, lines // 4 + spare))
+        Shared(name, vector, 16, (2, tile.k, planes, lines // 4 + spare))
         for name, lines, spare in zip(("slices_a", "slices_b"), (tile.m, tile.n), along_depth, strict=True)
     ]
 
@@ -44,6 +49,7 @@ def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
         flops=problem.flops,
         shared=_shared(problem, tile, shader.target, (product.a.along_depth, product.b.along_depth)),
         vector=vector,
+        planes=_planes(problem),
         is_float=int(RECORDS[problem.dtype].kind == "f"),
         tiles=product.tiles(tile),
         load_a=load(product.a, height),
