@@ -119,7 +119,7 @@ def arguments(real):
         ),
         # Both axes are among these, with either zero, and so are all of the branch cuts.
         "grid": all_pairs([sign * size for size in [0, *sizes] for sign in (1, -1.0)]),
-        "special": all_pairs([sign * size for size in (0, 0.5, 2, np.inf, np.nan) for sign in (1, -1.0)]),
+        "special": all_pairs([sign * size for size in (0, 0.5, 2, 30, np.inf, np.nan) for sign in (1, -1.0)]),
     }
     return {name: joined(*without_subnormals(pair, real)) for name, pair in pairs.items()}
 
@@ -207,6 +207,12 @@ def test_infinities_and_nan(name, real):
     is_settled = ~np.isnan(z) & ~np.isnan(wanted) & (wanted != 0) & (name not in ("tan", "tanh"))
     _assert_same_kinds(z, actual, wanted, is_settled)
     assert_near(BOUNDS[name], actual, exact(name, z), z)
+
+
+@each_precision
+def test_expm1_of_an_angle_that_is_not_finite_is_nan(real):
+    z, actual = arguments(real)["special"], results("expm1", real)["special"]
+    np.testing.assert_array_equal(np.isnan(actual.real), ~np.isfinite(z.imag) | np.isnan(z.real))
 
 
 @each_precision

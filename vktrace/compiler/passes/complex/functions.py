@@ -167,7 +167,8 @@ def _exp(z: Tensor) -> Tensor:
 def _expm1(z: Tensor) -> Tensor:
     (x, y), whole = _parts(z), _exp(z)
     near = of.expm1(x) * of.cos(y) - 2 * of.sin(0.5 * y) ** 2
-    return from_parts(choose(abs(x) < 1, near, real(whole) - 1), imag(whole))
+    found = from_parts(choose(abs(x) < 1, near, real(whole) - 1), imag(whole))
+    return choose(ew.is_finite(y), found, complex(math.nan, math.nan))  # As in NumPy and JAX, unlike `exp`.
 
 
 def _exp2(z: Tensor) -> Tensor:
@@ -192,7 +193,8 @@ def _tanh(z: Tensor) -> Tensor:
     near = divided(from_parts(beta * of.sqrt(1 + s * s) * s, t), 1 + beta * s * s)
     decay = of.exp(-2 * abs(x))
     far = from_parts(ew.sign(x), choose(ew.is_finite(y), 4 * t / beta, 0) * decay)
-    return choose(abs(x) > (20 if x.dtype == dtypes.FLOAT64 else 10), far, near)
+    is_far = (abs(x) > (20 if x.dtype == dtypes.FLOAT64 else 10)) & (ew.is_finite(y) | ~ew.is_finite(x))
+    return choose(is_far, far, near)
 
 
 def _arcsinh_of_dot(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
