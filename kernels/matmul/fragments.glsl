@@ -1,9 +1,6 @@
 // What the products on VK_KHR_cooperative_matrix share: the slices in shared memory, and the totals.
 //
-// One subgroup takes each part of the tile, and holds it as fragments. A fragment's elements have unknown
-// coordinates, so results leave through shared memory too.
-// `store` finishes WIDTH neighbours in a row, with the fused epilogue: eight or four, or one where rows are
-// not aligned, so that neighbouring invocations store together.
+// One subgroup takes each part of the tile, and holds it as fragments. finishing.glsl follows this file.
 const uint FRAGMENT_M = ${fragment_m}, FRAGMENT_N = ${fragment_n}, FRAGMENT_K = ${fragment_k};
 const uint FRAGMENTS_M = PART_M / FRAGMENT_M, FRAGMENTS_N = PART_N / FRAGMENT_N;
 const uint SUBGROUP = ${subgroup}, SUBGROUPS = TILE_M / PART_M * (TILE_N / PART_N), THREADS = SUBGROUPS * SUBGROUP;
@@ -23,10 +20,6 @@ const uint START_B = ${slice_a};
 const uint STRIP_N = ${strip_n}, STRIP_RUN = ${strip_run}, STRIP_SIZE = ${strip_size};
 ${shared}
 
-void store(uint row, uint column, vec4 low, vec4 high) {
-    ${store}
-}
-
 // The invocations take turns at the vectors of a slice, which wait in registers for their place in `staging`.
 #define EACH_VECTOR(VECTORS) \
     [[unroll]] for (uint turn = 0u; turn < (VECTORS + THREADS - 1u) / THREADS; turn++) \
@@ -34,7 +27,9 @@ void store(uint row, uint column, vec4 low, vec4 high) {
 #define VECTOR (turn * THREADS + THREAD)
 // Eight invocations store at once. If they fill two runs, then runs four apart lie in different banks.
 #define STAGGERED(run) ((run) / 8u * 8u + (run) % 8u / 2u + (run) % 2u * 4u)
-#define RUN_OF(RUN) (turn * THREADS / RUN + (RUN == 4u && THREADS % 32u == 0u ? STAGGERED(THREAD / RUN) : THREAD / RUN))
+#define RUN_OF(RUN) (THREADS % RUN != 0u ? VECTOR / RUN \
+    : turn * THREADS / RUN + (RUN == 4u && THREADS % 32u == 0u ? STAGGERED(THREAD / RUN) : THREAD / RUN))
+#define WITHIN(RUN) (THREADS % RUN != 0u ? VECTOR % RUN : THREAD % RUN)
 uvec4 fetched_a[(VECTORS_A + THREADS - 1u) / THREADS], fetched_b[(VECTORS_B + THREADS - 1u) / THREADS];
 
 #define PLACE(line, depth, RUN, ALONG_DEPTH) \
@@ -65,32 +60,3 @@ void start() {
         coopMatLoad(b, staging, place, RUN_B + 1u, B_ALONG_DEPTH == 1 ? COLUMN_MAJOR : ROW_MAJOR); \
         [[unroll]] for (uint i = 0u; i < FRAGMENTS_M; i++) totals[i][j] = coopMatMulAdd(a[i], b, totals[i][j]); \
     } }
-
-void finish() {
-    const uint STRIPS_N = PART_N / STRIP_N, PER_STRIP = STRIP_N / FRAGMENT_N, WIDTH = ${width};
-    const uint PER_ROW = STRIP_N / WIDTH, CHUNKS = FRAGMENT_M * PER_ROW;
-    const uint TOGETHER = clamp(CHUNKS / SUBGROUP, 1u, WIDTH == 8u ? 4u : 8u);
-    uint own = gl_SubgroupID * STRIP_SIZE;
-    // The loop stays rolled, so that the epilogue is compiled once; the tests keep `totals` in registers.
-    [[dont_unroll]] for (uint strip = 0u; strip < FRAGMENTS_M * STRIPS_N; strip++) {
-        [[unroll]] for (uint i = 0u; i < FRAGMENTS_M * STRIPS_N; i++) {
-            if (i != strip) continue;
-            [[unroll]] for (uint j = 0u; j < PER_STRIP; j++) {
-                Totals fragment = totals[i / STRIPS_N][i % STRIPS_N * PER_STRIP + j];
-                coopMatStore(fragment, staging, own + j * FRAGMENT_N / 4u, STRIP_RUN, ROW_MAJOR);
-            }
-        }
-        subgroupBarrier();
-        uint top = first_row + part_row + strip / STRIPS_N * FRAGMENT_M;
-        uint left = (first_column + part_column + strip % STRIPS_N * STRIP_N) / WIDTH;
-        [[dont_unroll]] for (uint first = 0u; first < CHUNKS; first += TOGETHER * SUBGROUP)
-        [[unroll]] for (uint turn = 0u; turn < TOGETHER; turn++) {
-            uint chunk = first + turn * SUBGROUP + gl_SubgroupInvocationID, row = chunk / PER_ROW, column = chunk % PER_ROW;
-            if (CHUNKS % SUBGROUP != 0u && chunk >= CHUNKS) continue;
-            uint place = own + row * STRIP_RUN + column * WIDTH / 4u;
-            uvec4 low = WIDTH == 1u ? uvec4(staging[place][column % 4u]) : staging[place];
-            store(top + row, left + column, uintBitsToFloat(low), uintBitsToFloat(staging[place + 1u]));
-        }
-        subgroupBarrier();
-    }
-}

@@ -12,8 +12,8 @@ uvec4 load_b(uint line, uint depth) {
 }
 
 #define LOAD(load, first_line, RUN, ALONG_DEPTH) (ALONG_DEPTH == 1 \
-    ? load(first_line + RUN_OF(RUN), slice * RUN + THREAD % RUN) \
-    : load(first_line / 8u + THREAD % RUN, slice * STAGED_K + RUN_OF(RUN)))
+    ? load(first_line + RUN_OF(RUN), slice * RUN + WITHIN(RUN)) \
+    : load(first_line / 8u + WITHIN(RUN), slice * STAGED_K + RUN_OF(RUN)))
 
 void fetch(uint slice) {
     EACH_VECTOR(VECTORS_A) fetched_a[turn] = LOAD(load_a, first_row, RUN_A, A_ALONG_DEPTH);
@@ -21,8 +21,8 @@ void fetch(uint slice) {
 }
 
 void share() {
-    EACH_VECTOR(VECTORS_A) staging[RUN_OF(RUN_A) * (RUN_A + 1u) + THREAD % RUN_A] = fetched_a[turn];
-    EACH_VECTOR(VECTORS_B) staging[START_B + RUN_OF(RUN_B) * (RUN_B + 1u) + THREAD % RUN_B] = fetched_b[turn];
+    EACH_VECTOR(VECTORS_A) staging[RUN_OF(RUN_A) * (RUN_A + 1u) + WITHIN(RUN_A)] = fetched_a[turn];
+    EACH_VECTOR(VECTORS_B) staging[START_B + RUN_OF(RUN_B) * (RUN_B + 1u) + WITHIN(RUN_B)] = fetched_b[turn];
 }
 
 // Several slices a round overlap a little better, which is worth the longer code in a deep product.

@@ -3,8 +3,7 @@
 //
 // Work     One workgroup per tile. Slices of both operands pass through shared memory.
 // Slots    fragments, halves   the files of those names
-// Assumes  Full subgroups of SUBGROUP invocations. All tile and fragment sizes are multiples of 8, and
-//          the length of each run divides THREADS.
+// Assumes  Full subgroups of SUBGROUP invocations. All tile and fragment sizes are multiples of 8.
 ${extensions}
 ${preamble}
 

@@ -3,7 +3,7 @@
 //
 // Work     As in matmul_khr.comp. The operands are cut into pieces on their way to shared memory.
 // Slots    fragments, pieces   the files of those names
-// Assumes  As in matmul_khr.comp.
+// Assumes  As in matmul_khr.comp, and the length of each run divides THREADS.
 ${extensions}
 ${preamble}
 

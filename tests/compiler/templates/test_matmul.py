@@ -7,10 +7,12 @@ import pytest
 
 import vktrace
 import vktrace.numpy as jnp
+from tests.compiler.emulated_matrices import with_matrices
 from vktrace import lax
 from vktrace.compiler.templates.matmul import tiles
 from vktrace.compiler.templates.matmul.legal_form import bfloat16_triples
 from vktrace.compiler.templates.matmul.problem import Problem
+from vktrace.runtime.devices import current_device
 
 BF16 = ml_dtypes.bfloat16
 # A result is rounded once, to half a unit in its last place.
@@ -112,6 +114,25 @@ def test_every_tile_gives_the_same_product(tier, rng):
         assert program.dispatches[0].choice == (problem, tile)
         got = tier.load(program)([a, b])[0].read((200, 280), a.dtype)
         assert error(got, np.matmul(*wide(a, b))) < 4e-4, tile
+
+
+@pytest.mark.parametrize("skip_dtype", [np.float16, np.float32])
+def test_a_residual_that_is_read_early_meets_its_own_results(rng, skip_dtype):
+    a, b = normal(rng, np.float16, 2, 100, 72), normal(rng, np.float16, 2, 72, 152)
+    skip = normal(rng, skip_dtype, 2, 100, 160)
+    problem = Problem(2, 100, 152, 72, a.dtype, "highest")
+    graph = vktrace.make_graph(lambda a, b, skip: (a @ b + skip[::-1, :, 8:]).astype(a.dtype))(a, b, skip)
+    expected, early = np.matmul(*wide(a, b)) + skip[::-1, :, 8:], 0
+    model = replace(current_device().target.model, most_thin_flops=0)
+    with with_matrices(current_device(), model=model) as device:
+        for tile in tiles.ranked(problem, device.target):
+            target = replace(device.target, tuned=((problem, tile),))
+            program = vktrace.compiler.pipeline.compile_graph(graph, target)
+            if "early[0] =" in program.dispatches[0].kernel.source:
+                early += 1
+                got = device.load(program)([a, b, skip])[0].read(expected.shape, a.dtype)
+                assert error(got, expected) < 4e-4, tile
+    assert early
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32])

@@ -19,7 +19,8 @@ def _staged(tile: Tile) -> Tile:
 
 def can_stage(problem: Problem, staged: Tile, target: Target) -> bool:
     """Whether slices of pieces that are as deep as `staged` can be loaded and multiplied."""
-    loads_whole_runs = staged.parts * (target.subgroup_size or 0) * 4 % max(staged.m, staged.n) == 0
+    threads = staged.parts * (target.subgroup_size or 0)
+    loads_whole_runs = not (threads * 4 % staged.m or threads * 4 % staged.n or threads * 8 % staged.k)
     return (
         may_cut(problem.dtype, problem.precision, target)
         and loads_whole_runs

@@ -8,6 +8,7 @@ import numpy as np
 from vktrace.compiler.codegen.block import Block
 from vktrace.compiler.codegen.shader import Launch, Shader, fill
 from vktrace.compiler.device_model import Tile
+from vktrace.compiler.sizes import ceil_div
 from vktrace.compiler.target import MatrixShape, Target
 from vktrace.compiler.template import Shared
 from vktrace.compiler.templates.matmul.problem import Problem
@@ -19,6 +20,8 @@ from vktrace.core.graph import Node
 # A slice's multiplications are unrolled, and lavapipe takes minutes to compile many small ones.
 MAX_MULTIPLICATIONS_PER_LANE = 4
 MAX_STRIP_COLUMNS = 64
+# Once the operands have left their registers, this many for each total may hold what the epilogue reads.
+EARLY_WORDS_PER_TOTAL = 0.5
 
 
 def can_run(problem: Problem, tile: Tile, target: Target) -> bool:
@@ -27,11 +30,9 @@ def can_run(problem: Problem, tile: Tile, target: Target) -> bool:
         return False
     threads, totals = tile.parts * subgroup, tile.part_size
     is_whole_fragments = not (tile.part_m % fragment.m or tile.part_n % fragment.n or tile.k % fragment.k)
-    loads_whole_runs = threads * 8 % max(tile.m, tile.n, tile.k) == 0
     multiplications = totals * tile.k // (fragment.m * fragment.n * fragment.k)
     return (
         is_whole_fragments
-        and loads_whole_runs
         and threads <= target.max_invocations
         and not (target.matrices_waste_registers and tile.k > 2 * fragment.k)
         and totals <= target.model.most_totals * subgroup
@@ -56,13 +57,13 @@ class Staging(NamedTuple):
 
 
 def _staging(tile: Tile, fragment: MatrixShape, along_depth: tuple[bool, bool]) -> Staging:
-    """Each run of vectors is followed by a spare one, which staggers the banks."""
+    """Each run of vectors is followed by spare ones, which stagger the banks."""
     slice_a, slice_b = (
         lines * tile.k // 8 + (lines if along else tile.k)
         for lines, along in zip((tile.m, tile.n), along_depth, strict=True)
     )
-    strip_n = min(tile.part_n, MAX_STRIP_COLUMNS)
-    strip_run = strip_n // 4 + 1
+    strip_n = tile.part_n // ceil_div(tile.part_n, MAX_STRIP_COLUMNS)
+    strip_run = strip_n // 4 + 2  # Four rows of a fragment are stored at once, eight words of each.
     return Staging(slice_a, slice_b, strip_n, strip_run, fragment.m * strip_run)
 
 
@@ -106,6 +107,32 @@ def _store_width(product: Product) -> int:
     return 1 if product.problem.n % width else width
 
 
+def _finishing(product: Product, tile: Tile, fragment: MatrixShape, strip_n: int) -> str:
+    """The GLSL that stores the totals."""
+    width, (rows, columns, _) = _store_width(product), product.padded(tile)
+    totals = [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"][:width]
+    strips = tile.part_size // (fragment.m * strip_n)
+    turns, rest = divmod(fragment.m * strip_n // width, product.shader.target.subgroup_size or 1)
+    together = min(max(turns, 1), 4 if width == 8 else 8)
+    # Vectors for each turn. Reading early pays if it serves two strips or more.
+    room = (
+        int(strips * width * EARLY_WORDS_PER_TOTAL) // 4
+        if together == turns and not rest and width > 1
+        else 0
+    )
+    epilogue = product.epilogue(totals, rows, columns, most_early=room // 2)
+    early = len(epilogue.vectors)
+    return fill(
+        "matmul/finishing.glsl",
+        width=width,
+        together=together,
+        early=early,
+        early_strips=max(n for n in range(1, strips + 1) if strips % n == 0 and n * early <= room),
+        store=epilogue.text(),
+        load_early=epilogue.loads(),
+    )
+
+
 def launch(
     product: Product,
     tile: Tile,
@@ -115,12 +142,10 @@ def launch(
     **slots: Any,
 ) -> Launch:
     """A kernel whose slices in shared memory are as deep as `staged`'s, and hold one of `dtypes`."""
-    shader, problem, (rows, columns, _) = product.shader, product.problem, product.padded(tile)
+    shader, problem = product.shader, product.problem
     fragment = matrix_shape(dtypes[0], shader.target)
     assert fragment is not None
     staging = _staging(staged, fragment, (product.a.along_depth, product.b.along_depth))
-    width = _store_width(product)
-    totals = [f"{half}.{part}" for half in ("low", "high") for part in "xyzw"]
     fragments = fill(
         "matmul/fragments.glsl",
         **staging._asdict(),
@@ -130,8 +155,6 @@ def launch(
         fragment_m=fragment.m,
         fragment_n=fragment.n,
         fragment_k=fragment.k,
-        width=width,
-        store=product.epilogue(totals[:width], rows, columns),
     )
     return shader.launch(
         problem.tile_count(tile),
@@ -140,7 +163,7 @@ def launch(
         shared=shared,
         extensions=extensions(set(dtypes), workgroup=False),
         tiles=product.tiles(tile),
-        fragments=fragments,
+        fragments=fragments + _finishing(product, tile, fragment, staging.strip_n),
         **slots,
     )
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from vktrace.compiler.codegen import scalars
 from vktrace.compiler.codegen.block import Block
+from vktrace.compiler.codegen.early_reads import ReadingEarly
 from vktrace.compiler.codegen.shader import Shader, fill
 from vktrace.compiler.device_model import Tile
 from vktrace.compiler.fusion.access import Survey
@@ -111,17 +112,20 @@ class Product:
             b_along_depth=int(self.b.along_depth),
         )
 
-    def epilogue(self, totals: list[str], row_count: int, column_count: int) -> str:
+    def epilogue(
+        self, totals: list[str], row_count: int, column_count: int, most_early: int = 0
+    ) -> ReadingEarly:
         """Finishes and stores neighbouring results in `row`. The variable `column` counts such chunks."""
-        block, problem = Block(self.shader), self.problem
+        block, problem = ReadingEarly(self.shader, most_early), self.problem
         width = len(totals)
         outside: list[str] = []
         row = block.confine(variable("row", row_count), problem.m, outside)
         first = variable("column", column_count // width) * width
+        block.start_at([self.batch, row, block.confine(first, problem.n, [])])
         for part, total in enumerate(totals):
             conditions = list(outside)
             column = block.confine(first + part, problem.n, conditions)
             block.finish(self.result_index(row, column), total)
             if problem.n % width or part == width - 1:
                 block.flush(conditions)
-        return block.text()
+        return block

@@ -54,7 +54,7 @@ def _write(shader: Shader, node: Node, tile: Tile) -> Launch:
         tiles=product.tiles(tile),
         load_a=load(product.a, height),
         load_b=load(product.b, width),
-        store=product.epilogue([f"totals.{part}" for part in "xyzw"], height, width),
+        store=product.epilogue([f"totals.{part}" for part in "xyzw"], height, width).text(),
     )
 
 

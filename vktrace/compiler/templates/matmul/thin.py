@@ -139,7 +139,7 @@ def _write(shader: Shader, node: Node, plan: None) -> Launch:
         lanes_adjacent=int(step.along_depth),
         columns_adjacent=int(_streamed(product) is product.b),
         accumulate=_accumulate(product, step, blocks_m, blocks_n, turns * lanes),
-        store=product.epilogue(["total"], blocks_m * step.height, blocks_n * step.width),
+        store=product.epilogue(["total"], blocks_m * step.height, blocks_n * step.width).text(),
     )
 
 
