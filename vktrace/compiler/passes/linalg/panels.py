@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vktrace.compiler import sizes
-from vktrace.compiler.passes.linalg.steps import panel_width
+from vktrace.compiler.passes.linalg.steps import least_squares, panel_width
 from vktrace.compiler.primitives import merged_batch
 from vktrace.compiler.target import Target
 from vktrace.core import dtypes
@@ -52,6 +52,23 @@ def _lu_numpy(columns: np.ndarray) -> list[Any]:
     return [np.take_along_axis(packed.swapaxes(1, 2), np.argsort(order)[:, None], 2), pivots, order]
 
 
+def _tridiagonal_step_numpy(
+    k: np.ndarray, a: np.ndarray, v: np.ndarray, image: np.ndarray, numbers: np.ndarray
+) -> list[np.ndarray]:
+    rows = np.arange(a.shape[1])
+    overlap = 0.5 * numbers[:, :1] * np.where(rows >= k, v * image, 0).sum(1, keepdims=True)
+    outer = v[:, :, None] * (image - overlap * v)[:, None]
+    a = np.where((rows[:, None] >= k) & (rows >= k), a - (outer + outer.swapaxes(1, 2)), 0)
+    head, tail = np.where(rows == k + 1, a[:, k], 0).sum(1), np.where(rows > k + 1, a[:, k], 0)
+    squares = (tail * tail).sum(1)
+    has_tail, size = ~(squares < least_squares(a.dtype)), np.sqrt(head * head + squares)
+    beta = np.where(has_tail, np.where(head < 0, size, -size), head)
+    tau, scale = np.where(has_tail, (beta - head) / beta, 0), np.where(has_tail, 1 / (head - beta), 0)
+    v = np.where(rows == k + 1, 1, tail * scale[:, None])
+    image = np.where(rows > k, tau[:, None] * (a * v[:, None]).sum(2), 0)
+    return [a, v, image, np.stack([tau, beta, a[:, k, k]], 1)]
+
+
 # `solve_lower`, for a triangle that is one panel.
 substitute = _for_each_matrix("substitute", lambda a, b, is_unit: b, triangular.solve_lower_numpy)
 # These take and give [batch, column, row], in which neighbouring invocations have neighbouring rows.
@@ -63,7 +80,9 @@ lu = _for_each_matrix("lu_panel", _lu_types, _lu_numpy)
 # (k, a, v, image, numbers) -> the last four anew. It applies the last step's reflection `I - tau v v^T` to
 # both sides of the symmetric `a`, given the image `tau * a @ v`, and finds the next from row k. The numbers
 # are tau, and the elements right of and on the diagonal. Rows and columns up to k then have no meaning.
-tridiagonal_step = Primitive("tridiagonal_step", infer=lambda k, *state: list(state))
+tridiagonal_step = Primitive(
+    "tridiagonal_step", infer=lambda k, *state: list(state), numpy=_tridiagonal_step_numpy
+)
 
 
 def serve(target: Target, a: Tensor) -> bool:
