@@ -17,7 +17,7 @@ def register(platform: str) -> None:
         return
     export, device_of = arrays.__dlpack__, arrays.__dlpack_device__
 
-    def is_ours(x: jax.Array) -> bool:
+    def is_ours(x: Any) -> bool:
         return [device.platform for device in x.sharding.device_set] == [platform]
 
     def export_a_copy(x: jax.Array, *, copy: bool | None = None, **options: Any) -> Any:

@@ -77,4 +77,4 @@ def test_small_fragments_get_only_tiles_that_compile_quickly():
         return {tile.part_m for tile in tiles.ranked(problem, target) if tile.template == "matmul_khr"}
 
     assert parts(card(8, 8, 8, 8, shared_kib=32)) == {16}
-    assert parts(card(32, 16, 16, 16)) == {16, 32, 64}
+    assert parts(card(32, 16, 16, 16)) == {16, 32, 48, 64}
