@@ -43,7 +43,8 @@ double np_floor(double x) { return np_whole_like(floor(x), x); }
 
 double np_ceil(double x) { return np_whole_like(ceil(x), x); }
 
-// lavapipe's roundEven is off beside the ties, which only a reduction to some range can bear.
+// lavapipe's roundEven is off beside the ties, and leaves large numbers as they are. Only a reduction of a small
+// number to some range can bear that.
 double np_round_even(double x) {
     precise double below = floor(abs(x)), rest = abs(x) - below;
     bool is_odd = floor(0.5lf * below) != 0.5lf * below;

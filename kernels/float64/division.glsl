@@ -26,23 +26,60 @@ uvec2 np_significand(double x, out int exponent) {
     return uvec2(words.x, words.y - (uint(exponent - 1) << 20));
 }
 
-// Exact: long division of the integer significands, a bit at a time.
+// For whole numbers and a modulus in [2^52, 2^53): the residue nearest to 0, of an `a` within twice the modulus.
+double np_residue(double a, double modulus, double inverse) {
+    precise double residue = a - floor(a * inverse + 0.5lf) * modulus;
+    return residue;
+}
+
+// Unlike `np_upper_half`, it leaves a rest of only 26 bits, so that all products of halves are exact.
+double np_rounded_half(double x) {
+    uvec2 words = unpackDouble2x32(x);
+    uint carry, low = uaddCarry(words.x, 0x4000000u, carry);
+    return np_upper_half(packDouble2x32(uvec2(low, words.y + carry)));
+}
+
+// A product, and exactly what its rounding lost.
+dvec2 np_exact_product(double a, double b) {
+    dvec2 upper = dvec2(np_rounded_half(a), np_rounded_half(b));
+    precise dvec2 lower = dvec2(a, b) - upper;
+    precise double product = a * b;
+    precise double lost = upper.x * upper.y - product + upper.x * lower.y + lower.x * upper.y + lower.x * lower.y;
+    return dvec2(product, lost);
+}
+
+// The residue of the product of two residues. The first quotient may be off by one, and the second mends it.
+double np_residue_of_product(double a, double b, double modulus, double inverse) {
+    dvec2 product = np_exact_product(a, b);
+    dvec2 multiple = np_exact_product(floor(product.x * inverse + 0.5lf), modulus);
+    precise double high = product.x - multiple.x, low = product.y - multiple.y;
+    precise double residue = (high - floor((high + low) * inverse + 0.5lf) * modulus) + low;
+    return residue;
+}
+
+double np_whole_significand(double x, out int exponent) {
+    uvec2 words = np_significand(x, exponent);
+    return double(words.y) * 4294967296.0lf + double(words.x);
+}
+
+// Exact: the residue of x's significand times a power of two, by y's significand. A large power is found by squaring.
 double np_fmod(double x, double y) {
     bool is_defined = np_isfinite(x) && !np_isnan(y) && !np_is_zero(y);
     if (!is_defined || abs(x) < abs(y)) return is_defined ? x : NP_NAN64;
-    int x_exponent, y_exponent;
-    uvec2 digits = np_significand(x, x_exponent), divisor = np_significand(y, y_exponent), rest = uvec2(0u);
-    // A normal divisor is too large for any but the last bit of the dividend to matter before it has come.
-    int place = divisor.y >= 0x100000u ? 0 : 52;
-    if (place == 0) rest = uvec2(digits.x >> 1 | digits.y << 31, digits.y >> 1);
-    for (; place >= y_exponent - x_exponent; place--) {
-        uint next = place < 0 ? 0u : ((place < 32 ? digits.x : digits.y) >> (place & 31)) & 1u, borrow;
-        rest = uvec2(rest.x << 1 | next, rest.y << 1 | rest.x >> 31);
-        uvec2 less = uvec2(usubBorrow(rest.x, divisor.x, borrow), rest.y - divisor.y);
-        less.y -= borrow;
-        if (less.y < 0x80000000u) rest = less;
+    int x_exponent, y_exponent, own_exponent;
+    double digits = np_whole_significand(x, x_exponent);
+    // The second call scales up the significand of a subnormal y.
+    double modulus = np_whole_significand(np_whole_significand(y, y_exponent), own_exponent);
+    int scaled_by = 1075 - own_exponent, places = x_exponent - y_exponent + scaled_by;
+    double inverse = np_divide(1.0lf, modulus), power = np_power_of_two(places < 52 ? places : places >> 6);
+    if (places >= 52) {
+        [[unroll]] for (int bit = 5; bit >= 0; bit--) {
+            double other = np_residue(power * double(1 + (places >> bit & 1)), modulus, inverse);
+            power = np_residue_of_product(power, other, modulus, inverse);
+        }
     }
-    precise double fraction = (double(rest.y) * 4294967296.0lf + double(rest.x)) * np_power_of_two(-52);
+    double rest = np_residue_of_product(np_residue(digits, modulus, inverse), power, modulus, inverse);
+    precise double fraction = (rest < 0.0lf ? rest + modulus : np_absolute(rest)) * np_power_of_two(-52 - scaled_by);
     precise double magnitude = fraction * np_power_of_two(y_exponent - 1023);
     return np_flip_sign(magnitude, x);
 }

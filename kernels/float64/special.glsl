@@ -73,7 +73,7 @@ double np_erf_inv(double x) {
     precise double rest = 1.0lf - a;
     double w = -np_log(rest * (1.0lf + a)), b = 4.3307lf - 0.5lf * w;
     double y = a < 0.1lf ? a * 0.886226925452758lf : sqrt(sqrt(b * b + w / 0.147lf) - b);
-    [[dont_unroll]] for (int step = 0; step < 3; step++) {
+    [[unroll]] for (int step = 0; step < 3; step++) {
         precise double miss = a < 0.6lf ? np_erf_near_zero(y) - a : rest - np_erfc_far(y);
         double newton = miss * 0.886226925452758lf * np_exp(y * y);
         y -= np_divide(newton, 1.0lf + y * newton);
@@ -124,7 +124,9 @@ double np_lgamma_of_positive(double a) {
     if (!np_less(a, 12.0lf)) return np_lgamma_far(a);
     double whole = roundEven(a);
     precise double t = a - whole, product = whole == 0.0lf ? a * (1.0lf + a) : (whole == 1.0lf ? a : 1.0lf);
-    for (double factor = 2.0lf; factor < whole; factor += 1.0lf) product *= factor + t;
+    [[unroll]] for (int factor = 2; factor < 12; factor++) {
+        product *= double(factor) < whole ? double(factor) + t : 1.0lf;
+    }
     // Extended, because the two terms cancel in part between 1 and 1.5.
     dvec2 logarithm = np_log_extended(product) * (whole < 2.0lf ? -1.0lf : 1.0lf);
     precise double result = (np_lgamma_near_two(t) + logarithm.x) + logarithm.y;
@@ -136,7 +138,7 @@ double np_lgamma(double x) {
     if (!np_isfinite(x)) return a;
     if (!np_signbit(x) || a < 1e-17lf) return right;
     // gamma(-a) gamma(a) is -pi / (a sin(pi a)).
-    precise double angle = 2.0lf * NP_HALF_PI64.x * abs(a - roundEven(a));
+    precise double angle = 2.0lf * NP_HALF_PI64.x * abs(a - np_round_even(a));
     precise double left = -np_log(a * np_sin(angle) * 0.3183098861837907lf) - right;
     return angle == 0.0lf ? NP_INFINITY64 : left;
 }

@@ -2,25 +2,21 @@
 
 #define NP_HALF_PI64 dvec2(1.5707963267948966lf, 6.123233995736766e-17lf)
 
-// The binary digits of 2 / pi, with the point after word 1. This is no array, because lavapipe copies
-// one to memory for each use.
-uint np_word_of_two_over_pi(uint word) {
-    switch (word) {
-        case 2u: return 0xa2f9836eu; case 3u: return 0x4e441529u; case 4u: return 0xfc2757d1u;
-        case 5u: return 0xf534ddc0u; case 6u: return 0xdb629599u; case 7u: return 0x3c439041u;
-        case 8u: return 0xfe5163abu; case 9u: return 0xdebbc561u; case 10u: return 0xb7246e3au;
-        case 11u: return 0x424dd2e0u; case 12u: return 0x06492eeau; case 13u: return 0x09d1921cu;
-        case 14u: return 0xfe1deb1cu; case 15u: return 0xb129a73eu; case 16u: return 0xe88235f5u;
-        case 17u: return 0x2ebb4484u; case 18u: return 0xe99c7026u; case 19u: return 0xb45f7e41u;
-        case 20u: return 0x3991d639u; case 21u: return 0x835339f4u; case 22u: return 0x9c845f8bu;
-        case 23u: return 0xbdf9283bu; case 24u: return 0x1ff897ffu; case 25u: return 0xde05980fu;
-        case 26u: return 0xef2f118bu; case 27u: return 0x5a0a6d1fu; case 28u: return 0x6d367ecfu;
-        case 29u: return 0x27cb09b7u; case 30u: return 0x4f463f66u; case 31u: return 0x9e5fea2du;
-        case 32u: return 0x7527bac7u; case 33u: return 0xebe5f17bu; case 34u: return 0x3d0739f7u;
-        case 35u: return 0x8a5292eau; case 36u: return 0x6bfb5fb1u; case 37u: return 0x1f8d5d08u;
-        case 38u: return 0x56033046u; case 39u: return 0xfc7b6babu;
-        default: return 0u;
-    }
+// The binary digits of 2 / pi, four words at a time, with the point after word 1. This is no array, because
+// lavapipe copies one to memory for each use.
+uvec4 np_words_of_two_over_pi(uint four) {
+    uvec4 words = uvec4(0u);
+    words = mix(words, uvec4(0u, 0u, 0xa2f9836eu, 0x4e441529u), bvec4(four == 0u));
+    words = mix(words, uvec4(0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u), bvec4(four == 1u));
+    words = mix(words, uvec4(0xfe5163abu, 0xdebbc561u, 0xb7246e3au, 0x424dd2e0u), bvec4(four == 2u));
+    words = mix(words, uvec4(0x06492eeau, 0x09d1921cu, 0xfe1deb1cu, 0xb129a73eu), bvec4(four == 3u));
+    words = mix(words, uvec4(0xe88235f5u, 0x2ebb4484u, 0xe99c7026u, 0xb45f7e41u), bvec4(four == 4u));
+    words = mix(words, uvec4(0x3991d639u, 0x835339f4u, 0x9c845f8bu, 0xbdf9283bu), bvec4(four == 5u));
+    words = mix(words, uvec4(0x1ff897ffu, 0xde05980fu, 0xef2f118bu, 0x5a0a6d1fu), bvec4(four == 6u));
+    words = mix(words, uvec4(0x6d367ecfu, 0x27cb09b7u, 0x4f463f66u, 0x9e5fea2du), bvec4(four == 7u));
+    words = mix(words, uvec4(0x7527bac7u, 0xebe5f17bu, 0x3d0739f7u, 0x8a5292eau), bvec4(four == 8u));
+    words = mix(words, uvec4(0x6bfb5fb1u, 0x1f8d5d08u, 0x56033046u, 0xfc7b6babu), bvec4(four == 9u));
+    return words;
 }
 
 // Payne and Hanek's reduction, for a >= 2^20. Earlier digits of 2 / pi than the 192 used add only whole turns.
@@ -28,12 +24,19 @@ dvec2 np_reduce_huge_angle(double a, out uint quadrant) {
     int exponent;
     uvec2 significand = np_significand(a, exponent);
     uint first = uint(exponent - 1013), shift = first & 31u;
+    // The seven words from number `first >> 5` on are moved to the start of `front` and `back`.
+    uvec4 front = np_words_of_two_over_pi(first >> 7), back = np_words_of_two_over_pi((first >> 7) + 1u);
+    uvec2 beyond = np_words_of_two_over_pi((first >> 7) + 2u).xy;
+    front = mix(front, uvec4(front.zw, back.xy), bvec4((first & 64u) != 0u));
+    back = mix(back, uvec4(back.zw, beyond), bvec4((first & 64u) != 0u));
+    front = mix(front, uvec4(front.yzw, back.x), bvec4((first & 32u) != 0u));
+    back = mix(back, back.yzww, bvec4((first & 32u) != 0u));
     // The product's words come from the lowest up. `turns` keeps the last four, and `owed` the carries.
     uvec4 turns = uvec4(0u);
     uvec2 owed = uvec2(0u);
     uint later = 0u;
-    [[dont_unroll]] for (int word = 6; word >= 0; word--) {
-        uint earlier = np_word_of_two_over_pi((first >> 5) + uint(word));
+    [[unroll]] for (int word = 6; word >= 0; word--) {
+        uint earlier = word < 4 ? front[word & 3] : back[word & 3];
         uint digits = word == 6 ? 0u : earlier << shift | later >> 1 >> (31u - shift);
         later = earlier;
         uvec2 high, low;

@@ -124,7 +124,7 @@ def test_lgamma_and_digamma(rng):
     ]
     right, left = (
         abs(np.concatenate(spread)),
-        -np.concatenate([rng.uniform(0, 30, 300), 10.0 ** -np.arange(1, 30)]),
+        -np.concatenate([rng.uniform(0, 30, 300), 10.0 ** -np.arange(1, 30), 10.0 ** np.arange(15) + 0.3]),
     )
     poles = np.array([0, -0.0, -1, -7, -1e300, np.inf, -np.inf, HUGE])
     x = np.concatenate([right, left, poles])
@@ -147,6 +147,14 @@ def test_arithmetic(operands):
     assert_within(1, quotient, exact, x, y)
     normal = abs(exact) >= np.finfo(F64).tiny
     assert_within(0.51, quotient[normal], exact[normal], x[normal], y[normal])
+
+
+def test_remainders_by_significands_beside_a_power_of_two(rng):
+    """Their residues, and the quotients on the way, are the numbers that split worst into halves."""
+    significands = rng.choice([2.0**53 - 1, 2.0**52 + 9], (2, COUNT)) - rng.integers(0, 10, (2, COUNT))
+    x, y = np.ldexp(significands, rng.integers(-1000, 970, (2, COUNT)))
+    (rest,) = on_device(lambda x, y: [ops.remainder(x, y)], x, y)
+    assert_same(flushed(rest), flushed(np.fmod(x, y)), x, y)
 
 
 def test_representable_quotients_are_exact(rng):

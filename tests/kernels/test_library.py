@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from vktrace.compiler.codegen.library import definitions_for, float64_definitions_for
+from vktrace.compiler.codegen.library import definitions_for, float64_definitions_for, kernel_folder
 from vktrace.core.dtypes import COMPLEX, FLOAT64
 from vktrace.ops import elementwise, transcendental
 
@@ -52,3 +52,10 @@ def test_every_function_that_a_primitive_names_is_defined(is_float64):
 
 def test_float64_definitions_come_only_with_that_type():
     assert float64_definitions_for("float y = np_exp(x);") == ""
+
+
+@pytest.mark.parametrize("folder", ["maths", "float64"])
+def test_no_function_keeps_a_loop(folder):
+    """Templates stay within lavapipe's 65,535 iterations by counting only their own."""
+    for file in (kernel_folder() / folder).iterdir():
+        assert not re.findall(r"(?<!\[\[unroll]] )\b(?:for|while) \(.*", file.read_text("utf-8")), file.name

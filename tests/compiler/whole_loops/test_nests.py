@@ -10,6 +10,7 @@ import vktrace
 from tests.compiler.fuzzing import loop_nests
 from tests.compiler.fuzzing.cases import check_case, compile_case, directed_case
 from vktrace.compiler.target import Target
+from vktrace.core.options import overridden
 
 
 def teams_of(program):
@@ -64,6 +65,20 @@ def test_inner_loops_that_take_no_step_still_burn_fuel():
     arguments = np.zeros(64, np.int32), np.int32(20_000)
     np.testing.assert_array_equal(run(*arguments), np.full(64, 20_000))
     assert teams_of(run.lower(*arguments))
+
+
+@pytest.mark.parametrize("function", [lambda xp, x: xp.sin(x * 1e9), lambda xp, x: xp.fmod(x * 1e9, 0.7)])
+def test_functions_of_float64_spend_none_of_a_long_loop_s_iterations(function):
+    x, steps = np.linspace(1, 2, 8), 20_000
+
+    def total(x):
+        return vktrace.lax.fori_loop(0, steps, lambda i, y: y + abs(function(vktrace.numpy, x + i)), 0 * x)
+
+    with overridden("jax_enable_x64", True):
+        run = vktrace.jit(total)
+        expected = abs(function(np, x + np.arange(steps)[:, None])).sum(0)
+        np.testing.assert_allclose(run(x), expected, rtol=1e-12)
+        assert teams_of(run.lower(x))
 
 
 @pytest.mark.parametrize("limit", [0, 41, 70_001, 200_000])
