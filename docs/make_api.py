@@ -35,7 +35,7 @@ INTERNAL = {
     "Tensor": {"peek", "to_host"},
     "ArrayType": {"as_words"},
     "DeviceArray": {"alias", "live_storage", "retyped"},
-    "Device": {"compile", "compile_tuned", "timeline", "upload", "upload_constant"},
+    "Device": {"compile", "compile_tuned", "compiles_as", "reload", "timeline", "upload", "upload_constant"},
     "Graph": {"apply", "has_effects", "interpret"},
     "Jitted": {"prepare", "run", "trace"},
     "Program": {"dispatches"},

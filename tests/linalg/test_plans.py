@@ -99,6 +99,7 @@ def test_some_program_reaches_every_statement():
         kernels(lambda a: (jnp.linalg.svd(a), jnp.linalg.eigh(a)), (3, 3))
         kernels(lambda a: (wider_than_a_panel(a), jnp.linalg.eigh(a)), (66, 66))
         by_the_algorithms(wider_than_a_panel, np.eye(9, dtype=np.float32))
+        by_the_algorithms(jnp.linalg.eigh, np.eye(12, dtype=np.float32))
         kernels(jnp.exp, (3,))
         vktrace.jit(lambda a: jnp.linalg.eigvals(a + 1))(np.eye(2, dtype=np.float32))
     assert not unreached, f"No program reached:\n{unreached}"

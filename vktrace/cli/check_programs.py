@@ -53,7 +53,7 @@ def _distances(x: Any) -> Any:
 
 def _large_matrices(x: Any) -> Any:
     a = x + x.T + 500 * jnp.eye(len(x))
-    return jnp.linalg.cholesky(a) + 1, jnp.linalg.solve(a, 100 * x[:, :2]) + 9
+    return jnp.linalg.cholesky(a) + 1, jnp.linalg.solve(a, 100 * x[:, :2]) + 9, jnp.linalg.eigvalsh(a)
 
 
 def _user_kernel(x: Any) -> Any:

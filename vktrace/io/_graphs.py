@@ -48,7 +48,7 @@ _KINDS: dict[str, Any] = {
 
 _LOCAL = {"copy", "pure_callback", "add_product", "serial_fold", "rotate"}
 _LOCAL |= {"rank_of_large", "rank_of_small", "ranked_position", "filter_lines", "line_filter_gradient"}
-_LOCAL |= {"in_registers", "substitute", "cholesky_panel", "lu_panel"}
+_LOCAL |= {"in_registers", "substitute", "tridiagonal_step", "cholesky_panel", "lu_panel"}
 
 
 def _is_portable(primitive: Primitive) -> bool:
