@@ -1,4 +1,6 @@
-"""The one C file, which only the JAX plugin needs. All else is in pyproject.toml."""
+"""The one C extension, which only the JAX plugin needs. All else is in pyproject.toml."""
+
+from glob import glob
 
 from setuptools import Extension, setup
 
@@ -9,7 +11,7 @@ setup(
         Extension(
             "vktrace.jax_plugin._pjrt.native",
             sources=[f"{FOLDER}/native.c"],
-            depends=[f"{FOLDER}/records.h", f"{FOLDER}/table.h"],
+            depends=glob(f"{FOLDER}/**/*.h", recursive=True),
             # The stable ABI, so that one build serves Python 3.11 and all later ones.
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,

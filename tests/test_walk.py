@@ -10,7 +10,7 @@ def test_each_file_of_the_walk_lies_where_the_page_says():
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     walk = page[page.index("### The first call compiles") : page.index("## Glossary")]
     folder, files = ROOT / "vktrace", []
-    for name in re.findall(r"`([\w/]+(?:\.py|\.c|/))`", walk):
+    for name in re.findall(r"`([\w/]+(?:\.py|\.[ch]|/))`", walk):
         # A bare name lies beside the path before it.
         files.append((ROOT / "vktrace" if "/" in name.rstrip("/") else folder) / name)
         folder = files[-1].parent
