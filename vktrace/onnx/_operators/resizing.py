@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vktrace import numpy as jnp
+from vktrace._front_ends.sampling import cubic_weight
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
@@ -68,13 +69,6 @@ class _Axis:
             else half * (start + end) * last + index,
         }
         return choose("coordinate_transformation_mode", transformation, choices).astype(single).astype(float)
-
-
-def cubic_weight(distance: np.ndarray | Tensor, a: float) -> np.ndarray | Tensor:
-    """Keys' kernel, for distances that are not negative."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return near * (distance <= 1) + far * ((distance > 1) & (distance < 2))
 
 
 def _pick(x: Tensor, axis: int, places: np.ndarray) -> Tensor:

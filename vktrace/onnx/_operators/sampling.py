@@ -1,76 +1,30 @@
-"""Reading an image at positions that are themselves data."""
+"""The operators that read an image at positions that are themselves data."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from vktrace import numpy as jnp
-from vktrace.core import dtypes
+from vktrace._front_ends.sampling import Method, Padding, linear_taps, mix, sample_grid, terms
 from vktrace.core.tensor import Tensor
-from vktrace.onnx._operators.resizing import cubic_weight
 from vktrace.onnx._operators.windows import read_window
 from vktrace.onnx._registry import Context, choose, operator
 from vktrace.ops.promotion import widened_if_half
 
-# A whole position, still as a float, and its share of the result.
-Tap = tuple[Tensor, Any]
-
-
-def _linear_taps(position: Tensor) -> list[Tap]:
-    low = jnp.floor(position)
-    return [(low, 1 - (position - low)), (low + 1, position - low)]
-
-
-def _cubic_taps(position: Tensor) -> list[Tap]:
-    low = jnp.floor(position)
-    return [(low + step, cubic_weight(abs(position - low - step), -0.75)) for step in range(-1, 3)]
-
-
-def _terms(images: Tensor, which: Tensor, taps: Sequence[list[Tap]]) -> list[Tensor]:
-    """Each corner's share, as [*positions, channel]. `images` is channels last, and zero outside."""
-    terms = []
-    for corner in itertools.product(*taps):
-        places = [place.astype(dtypes.INT32) for place, _ in corner]
-        picked = images.at[(which, *places)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        terms.append(picked * functools.reduce(jnp.multiply, [share for _, share in corner])[..., None])
-    return terms
-
-
-def _mix(images: Tensor, which: Tensor, taps: Sequence[list[Tap]]) -> Tensor:
-    return functools.reduce(jnp.add, _terms(images, which, taps))
-
-
-def _reflected(position: Tensor, length: int, align_corners: int) -> Tensor:
-    low, span = (0, length - 1) if align_corners else (-0.5, length)
-    if not span:
-        return jnp.zeros_like(position)
-    return low + span - abs((position - low) % (2 * span) - span)
+_METHODS: dict[str, Method] = {
+    "nearest": "nearest",
+    "linear": "linear",
+    "bilinear": "linear",
+    "cubic": "cubic",
+    "bicubic": "cubic",
+}
 
 
 @operator("GridSample")
-def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str) -> Tensor:
-    kinds = {"nearest": lambda position: [(jnp.rint(position), jnp.ones_like(position))]}
-    kinds |= dict.fromkeys(["linear", "bilinear"], _linear_taps) | dict.fromkeys(
-        ["cubic", "bicubic"], _cubic_taps
-    )
-    make_taps = choose("mode", mode, kinds)
+def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: Padding) -> Tensor:
     choose("padding_mode", padding_mode, ("zeros", "border", "reflection"))
-
-    def inside(position: Tensor, length: int) -> Tensor:
-        if padding_mode == "reflection":
-            position = _reflected(position, length, align_corners)
-        return position if padding_mode == "zeros" else jnp.clip(position, 0, length - 1)
-
-    taps = []
-    for number, length in enumerate(x.shape[2:]):
-        unit = widened_if_half(grid)[..., -1 - number] + 1
-        position = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
-        position = position if make_taps is _cubic_taps else inside(position, length)
-        taps.append([(inside(place, length), share) for place, share in make_taps(position)])
-    which = jnp.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 2))
-    mixed = _mix(jnp.moveaxis(x, 1, -1).astype(dtypes.FLOAT32), which, taps)
-    return jnp.moveaxis(mixed.astype(x.dtype), -1, 1)
+    return sample_grid(x, grid, choose("mode", mode, _METHODS), padding_mode, bool(align_corners)).astype(
+        x.dtype
+    )
 
 
 @operator("RoiAlign", kind="direct")
@@ -105,14 +59,14 @@ def region_align(
         is_sample &= sample < count
         counted = (sample < count) & (position >= -1) & (position <= length)
         taps.append(
-            [(place, share * counted) for place, share in _linear_taps(jnp.clip(position, 0, length - 1))]
+            [(place, share * counted) for place, share in linear_taps(jnp.clip(position, 0, length - 1))]
         )
-    terms = _terms(widened_if_half(jnp.moveaxis(x, 1, -1)), which.reshape(-1, 1, 1, 1, 1), taps)
+    shares = terms(widened_if_half(jnp.moveaxis(x, 1, -1)), which.reshape(-1, 1, 1, 1, 1), taps)
     totals = (counts[:, 0] * counts[:, 1]).reshape(-1, 1, 1, 1)
     if choose("mode", mode, {"avg": True, "max": False}):
-        pooled = functools.reduce(jnp.add, terms).sum((3, 4)) / jnp.maximum(totals, 1)
+        pooled = functools.reduce(jnp.add, shares).sum((3, 4)) / jnp.maximum(totals, 1)
     else:
-        peaks = jnp.where(is_sample[..., None], functools.reduce(jnp.maximum, terms), -jnp.inf).max((3, 4))
+        peaks = jnp.where(is_sample[..., None], functools.reduce(jnp.maximum, shares), -jnp.inf).max((3, 4))
         pooled = jnp.where(totals > 0, peaks, 0)
     return jnp.moveaxis(pooled.astype(x.dtype), -1, 1)
 
@@ -138,9 +92,9 @@ def deformable_convolution(
     for axis, (size, stride, dilation, (before, _)) in enumerate(zip(*window, strict=True)):
         within = jnp.arange(size).reshape(-1, *(1,) * (2 * rank - axis - 1)) * dilation
         start = jnp.arange(counts[axis]).reshape(-1, *(1,) * (rank - axis - 1)) * stride - before
-        taps.append(_linear_taps(shifts[axis] + (start + within)))
+        taps.append(linear_taps(shifts[axis] + (start + within)))
     images = jnp.moveaxis(widened_if_half(x).reshape(planes, channels // offset_group, *lengths), 1, -1)
-    samples = _mix(images, jnp.arange(planes).reshape(-1, *(1,) * 2 * rank), taps)
+    samples = mix(images, jnp.arange(planes).reshape(-1, *(1,) * 2 * rank), taps)
     if mask is not None:
         samples = samples * mask.reshape(*samples.shape[:-1], 1)
     grouped = filters.reshape(group, len(filters) // group, -1)
