@@ -186,10 +186,10 @@ def test_a_check_that_is_still_running_is_no_death(tmp_path):
         assert not unwritable
 
 
-def test_the_trials_of_subgroups_reach_every_kernel_that_has_its_own_shuffles():
+def test_the_trials_of_subgroups_reach_every_kernel_that_has_its_own_subgroup_operations():
     programs = [program for *_, program in programs_of(TIERS[0], RICHEST)]
     reached = {x.kernel.name for program in programs for x in program.dispatches if x.kernel.subgroup_size}
-    assert reached == {"rows", "loop", "attention_decode", "scatter", "radix"}
+    assert reached == {"rows", "loop", "attention_decode", "lu", "tridiagonal", "scatter", "radix"}
 
 
 @pytest.mark.slow

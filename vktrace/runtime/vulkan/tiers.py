@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vktrace.compiler.passes.linalg import panels
 from vktrace.compiler.program import Kernel
 from vktrace.compiler.target import Target
 from vktrace.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
@@ -133,6 +134,16 @@ def _whole_loop(start: Tensor) -> list[Tensor]:
     )
 
 
+def _decompositions() -> list[Trial]:
+    """One panel of LU, and one step towards three diagonals."""
+    square, state = _normal(1, 70, 70), [_normal(1, 70), _normal(1, 70, seed=1), _normal(1, 3)]
+    step = [np.zeros((), INT32), square + square.swapaxes(1, 2), *state]
+    return [
+        Trial("pivots", lambda columns: panels.lu.bind([columns], {}), [_normal(1, 8, 150)], 1e-4),
+        Trial("reflection", lambda *step: panels.tridiagonal_step.bind(step, {}), step, 1e-4),
+    ]
+
+
 def _subgroup_trials() -> list[Trial]:
     """The sort comes last, because wrong ballots would send its stores astray."""
     places = np.abs(_whole(3000, dtype=INT32))
@@ -140,6 +151,7 @@ def _subgroup_trials() -> list[Trial]:
         Trial("reductions", _folds, [_whole(37, 100), _whole(3, 5000)]),
         Trial("loop", _whole_loop, [_normal(4, 96)], 1e-5),
         _attention(FLOAT32, queries=1, has_gradient=False),
+        *_decompositions(),
         Trial(
             "scatter",
             lambda x, updates, places: [scatter(x, updates, places, mode="add")],

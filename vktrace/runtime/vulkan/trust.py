@@ -28,7 +28,7 @@ from vktrace.runtime.vulkan.settings import Settings
 from vktrace.runtime.vulkan.tiers import SUBGROUPS, TIERS, Tier, Trial
 
 # Raise it when a tier's kernels or trials change enough to make old verdicts worthless.
-_FORMAT = "tier verdict 1"
+_FORMAT = "tier verdict 2"
 # The drivers on which the whole suite has been executed: (the driver, the device's name).
 _KNOWN_DRIVERS = (
     (r"NVIDIA 580\.", r"NVIDIA H100\b"),
