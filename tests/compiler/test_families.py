@@ -12,7 +12,7 @@ import vktrace.numpy as jnp
 from tests.compiler.emulated_matrices import with_matrices
 from vktrace import lax, nn
 from vktrace.cli.check_programs import programs
-from vktrace.compiler.device_model import Speed
+from vktrace.compiler.device_model import Speed, Tile
 from vktrace.compiler.families import FAMILIES
 from vktrace.compiler.pipeline import compile_graph
 from vktrace.compiler.target import MatrixShape, Target
@@ -93,6 +93,21 @@ def test_each_tile_multiplies_exactly_or_exceeds_the_device(device, tile, monkey
         multiply = vktrace.jit(lambda a, b: a @ b + 1, device=sibling)
         assert [dispatch.choice[1] for dispatch in multiply.lower(a, b).dispatches] == [tile]
         np.testing.assert_array_equal(multiply(a, b), a.astype(np.float64) @ b + 1)
+
+
+@pytest.mark.parametrize("spelling", ["mk,kn", "km,nk"])
+def test_a_tile_whose_sides_do_not_divide_its_invocations(device, spelling, monkeypatch):
+    monkeypatch.setattr(khr, "MAX_MULTIPLICATIONS_PER_LANE", 64)
+    tile, lengths = Tile("matmul_khr", 48, 48, 16, 48, 48), {"m": 104, "n": 152, "k": 40}
+    model = replace(device.target.model, tiles={tile: Speed(1, 1)}, most_totals=512, most_thin_flops=0)
+    a, b, residual = (
+        np.round(normal(*map(lengths.get, axes))).astype(FLOAT16) for axes in [*spelling.split(","), "mn"]
+    )
+    with with_matrices(device, model=model, workgroup_matrices=False, preferred_matmul=None) as sibling:
+        layer = vktrace.jit(lambda a, b, x: x + jnp.einsum(f"{spelling}->mn", a, b), device=sibling)
+        assert [dispatch.choice[1] for dispatch in layer.lower(a, b, residual).dispatches] == [tile]
+        expected = residual + np.einsum(f"{spelling}->mn", a.astype(np.float64), b)
+        np.testing.assert_array_equal(layer(a, b, residual), expected)
 
 
 def test_attention_may_take_one_fragment_of_keys_in_a_turn(tier):

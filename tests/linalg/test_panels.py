@@ -78,8 +78,9 @@ def test_a_step_towards_three_diagonals_is_one_kernel_between_barriers():
 
 
 def test_three_diagonals_of_more_columns_than_a_workgroup_loads_at_once(device, rng):
-    a = hard.hermitian(rng, np.dtype(np.float32), 75)[:1]
-    few = replace(device.target, model=replace(device.target.model, usual_workgroup=16, usual_totals=32))
+    threads = max(16, device.target.subgroup_size or 0)
+    a = hard.hermitian(rng, np.dtype(np.float32), 4 * threads + 11)[:1]
+    few = replace(device.target, model=replace(device.target.model, usual_workgroup=threads, usual_totals=32))
     with contextlib.closing(device.sibling(few)) as own:
         results = vktrace.jit(jnp.linalg.eigh, device=own)(a)
         assert_near_lapack("eigh", [a], [np.asarray(x) for x in results])

@@ -30,9 +30,9 @@ def dividing_width(count: int, most: int) -> int:
 
 
 def workgroup_size(target: Target, wanted: int | None = None) -> int:
-    """`wanted`, or the largest power of two that both the device and its model allow."""
+    """`wanted` or the usual size, which is whole subgroups, as far as the device and its model allow."""
     allowed = min(1 << target.max_invocations.bit_length() - 1, target.model.largest_workgroup)
-    return min(wanted or target.model.usual_workgroup, allowed)
+    return min(wanted or max(target.model.usual_workgroup, target.subgroup_size or 1), allowed)
 
 
 def split_length(length: int, wanted: int, multiple: int) -> tuple[int, int]:
