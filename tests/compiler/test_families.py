@@ -103,7 +103,8 @@ def test_a_tile_whose_sides_do_not_divide_its_invocations(device, spelling, monk
     a, b, residual = (
         np.round(normal(*map(lengths.get, axes))).astype(FLOAT16) for axes in [*spelling.split(","), "mn"]
     )
-    with with_matrices(device, model=model, workgroup_matrices=False, preferred_matmul=None) as sibling:
+    full, changes = device.sibling(minimal=False), {"workgroup_matrices": False, "preferred_matmul": None}
+    with contextlib.closing(full), with_matrices(full, model=model, **changes) as sibling:
         layer = vktrace.jit(lambda a, b, x: x + jnp.einsum(f"{spelling}->mn", a, b), device=sibling)
         assert [dispatch.choice[1] for dispatch in layer.lower(a, b, residual).dispatches] == [tile]
         expected = residual + np.einsum(f"{spelling}->mn", a.astype(np.float64), b)

@@ -118,8 +118,8 @@ def test_a_batched_loop_writes_only_the_updated_elements_of_long_rows(rows):
     def record(x, start):
         return lax.fori_loop(0, 100, lambda i, x: x.at[start + i].set(i).at[start - i].add(x[i]), x)
 
-    program = lower(vktrace.vmap(record), f32(rows, 20000), np.zeros(rows, np.int32))
-    assert program.scratch_bytes < f32(rows, 20000).nbytes / 4
+    program = lower(vktrace.vmap(record), f32(rows, 12000), np.zeros(rows, np.int32))
+    assert program.scratch_bytes < f32(rows, 12000).nbytes / 4
 
 
 @pytest.mark.parametrize("length", [1024, 1025])

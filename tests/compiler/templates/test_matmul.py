@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import replace
 
 import jax
@@ -124,7 +125,9 @@ def test_a_residual_that_is_read_early_meets_its_own_results(rng, skip_dtype):
     graph = vktrace.make_graph(lambda a, b, skip: (a @ b + skip[::-1, :, 8:]).astype(a.dtype))(a, b, skip)
     expected, early = np.matmul(*wide(a, b)) + skip[::-1, :, 8:], 0
     model = replace(current_device().target.model, most_thin_flops=0)
-    with with_matrices(current_device(), model=model) as device:
+    # Vulkan's minimum limits have no subgroups, and so no matrices.
+    full = current_device().sibling(minimal=False)
+    with contextlib.closing(full), with_matrices(full, model=model) as device:
         for tile in tiles.ranked(problem, device.target):
             target = replace(device.target, tuned=((problem, tile),))
             program = vktrace.compiler.pipeline.compile_graph(graph, target)
