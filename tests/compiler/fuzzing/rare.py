@@ -175,4 +175,6 @@ PROGRAMS = [
     *tensorfloat32.PROGRAMS,
     *solvers.PROGRAMS,
     *scientific.PROGRAMS,
+    (lambda x, at: x.at[jnp.arange(3), at].add(x[0, :3]), [(3, 1100), (3,)], [F32, np.int32], _with()),
+    (lambda x: (x + 1, jnp.asarray(np.arange(50) % 7)), [(3,)], [F32], _with()),
 ]
