@@ -1,5 +1,6 @@
 """Imported models as nodes, dicts between nodes, and widths that come from targets."""
 
+import contextlib
 import dataclasses
 import importlib
 import json
@@ -114,7 +115,14 @@ def test_a_step_is_one_submission(backbone, device):
     )
 
 
-def test_it_freezes_saves_and_resumes(backbone, tmp_path):
+@pytest.fixture
+def repeatable_scatters(device):
+    """The gradient of the table is a scatter, whose atomics otherwise add in any order."""
+    with contextlib.closing(device.sibling(deterministic=True)) as strict, vktrace.default_device(strict):
+        yield
+
+
+def test_it_freezes_saves_and_resumes(backbone, repeatable_scatters, tmp_path):
     graph = tuning(backbone, frozen=True)
     before = snapshot(graph)
     graph.fit("rows", progress=False)
