@@ -8,6 +8,7 @@ from operations import OPERATIONS
 from programs import inference, language, learning, libraries, science, simulation, vision
 from programs.fields import biology, control, estimation, images, tabular
 from programs.kit import Kit
+from programs.unseen import neural, physics, probability
 from workloads import WORKLOADS
 
 
@@ -66,6 +67,20 @@ PROGRAM_SETS = {
         (tabular.dlrm_grad, None, True),
         (tabular.boosted_trees, None, False),
     ),
+    "unseen": _programs(
+        (neural.vae_grad, None, True),
+        (neural.experts_bf16, None, False),
+        (neural.nerf_grad, None, True),
+        (neural.pinn_grad, None, True),
+        (neural.wavenet_grad, None, True),
+        (probability.hmm_posteriors, None, False),
+        (probability.mixture_em, None, True),
+        (probability.pagerank, None, False),
+        (physics.ising, None, False),
+        (physics.seismic_grad, None, False),
+        (physics.particle_in_cell, None, False),
+        (physics.tomography, None, False),
+    ),
     "science": _programs(
         (science.fft_rows, 0.12, False),
         (science.fft_odd_rows, 0.15, False),
@@ -110,6 +125,9 @@ _LARGE_GIB = {
     "resnet50_b64": 3,
     "nearest_neighbours": 3,
     "gaussian_process_grad": 3,
+    "wavenet_grad": 3,
+    "nerf_grad": 2,
+    "seismic_grad": 2,
     "convnext_bf16": 2,
     "gnn_train": 2,
     "mobilenet_b32": 1,
