@@ -1,5 +1,6 @@
 """Work on all pairs of two sets stores no array of the pairs."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -115,3 +116,37 @@ def test_a_norms_scales_are_not_pairs():
 
     program = compiled(vktrace.grad(loss, (0, 1)), f32(1024), f32(4096, 1024))
     assert "pairs" not in [dispatch.kernel.name for dispatch in program.dispatches]
+
+
+def narrow_network(weights, x):
+    for w in weights:
+        x = jnp.tanh(x @ w)
+    return x
+
+
+@pytest.mark.parametrize("widths", [(64,) * 5, (32,) * 8, (24, 64, 64, 64, 64), (32, 64, 48, 64, 64)])
+def test_a_narrow_network_computes_each_product_once(widths):
+    weights, x = [f32(*sides) for sides in itertools.pairwise(widths)], f32(20_000, widths[0])
+    gradient = vktrace.grad(lambda weights, x: narrow_network(weights, x).sum())
+    for function in narrow_network, gradient:
+        assert "pairs" not in [d.kernel.name for d in compiled(function, weights, x).dispatches]
+
+
+def affinities(w, x, y):
+    return jnp.exp(narrow_network([w], x) @ narrow_network([w], y).T / 8)
+
+
+def test_pairs_may_begin_at_the_stored_results_of_a_narrow_layer():
+    program = compiled(lambda *args: affinities(*args).sum(1), f32(64, 64), f32(8192, 64), f32(8192, 64))
+    assert program.scratch_bytes < 8192 * 8192
+
+
+def test_such_pairs_are_stored_if_they_are_compared_with_their_extreme(eager_for_pairs, rng):
+    def winners(w, x, y):
+        found = affinities(w, x, y)
+        return (found == found.max(1, keepdims=True)).sum(1)
+
+    program = compiled(winners, f32(64, 64), f32(8192, 64), f32(8192, 64))
+    assert program.scratch_bytes >= 4 * 8192 * 8192
+    w, x, y = (rng.standard_normal((count, 32), dtype=np.float32) / 3 for count in (32, 71, 90))
+    np.testing.assert_array_equal(vktrace.jit(winners)(w, x, y), 1)

@@ -31,8 +31,7 @@ def has_pairs(graph: Graph, model: DeviceModel) -> bool:
 
 
 def gather_pairs(graph: Graph, model: DeviceModel) -> Graph:
-    stored = _stored_values(graph, PairValues(graph, model))
-    values = PairValues(graph, model, stored)
+    values, stored = _settled(graph, PairValues(graph, model))
     levels = _levels(graph, values.totals)
     deep = [[node] for node in graph.nodes if stored.intersection(node.outputs) and _is_deep(node, values)]
     kernels = [*_sharing_work(values, levels), *deep]
@@ -54,7 +53,7 @@ def cheaper_than_loading(graph: Graph, model: DeviceModel) -> set[Value]:
     values = PairValues(graph, model)
     if not values.totals:
         return set()
-    values = PairValues(graph, model, _stored_values(graph, values))
+    values, _ = _settled(graph, values)
     operands = (values.found[x] for total in values.totals for x in total.inputs if x in values.found)
     computed = {node.outputs[0] for operand in operands for node, _ in operand.terms}
     return {
@@ -74,6 +73,21 @@ def _levels(graph: Graph, totals: Collection[Node]) -> dict[Node, int]:
         levels[node] = level
         ready.update(dict.fromkeys(node.outputs, level + (node in totals)))
     return levels
+
+
+def _settled(graph: Graph, values: PairValues) -> tuple[PairValues, set[Value]]:
+    """The values for all pairs that remain, and those that are stored in their place.
+
+    Once a value is stored, a product that reads it may begin pairs of its own. So each fold is weighed in the
+    round in which it first appears.
+    """
+    stored: set[Value] = set()
+    weighed: set[Value] = set()
+    while more := _stored_values(graph, values) - weighed:
+        stored |= more
+        weighed |= {fold.outputs[0] for found in values.found.values() for fold in found.folds}
+        values = PairValues(graph, values.model, stored)
+    return values, stored
 
 
 def _stored_values(graph: Graph, values: PairValues) -> set[Value]:
