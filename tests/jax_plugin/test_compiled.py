@@ -114,3 +114,9 @@ def test_compiler_options_are_checked_as_on_the_cpu(vulkan):
         lowered.compile({"xla_embed_it": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="not a valid bool"):
         lowered.compile({"xla_embed_ir_in_executable": "perhaps"})
+
+
+def test_compiling_logs_no_complaint(vulkan, caplog):
+    with caplog.at_level("INFO", "jax._src.cache_key"):
+        jax.jit(lambda x: x + 7)(jax.device_put(1.0, vulkan))
+    assert [record.getMessage() for record in caplog.records if record.name == "jax._src.cache_key"] == []

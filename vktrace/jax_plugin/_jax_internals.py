@@ -68,6 +68,20 @@ def allow_persistent_cache(platform: str) -> None:
     vars(importlib.import_module("jax._src.compilation_cache"))["is_cache_used"] = is_cache_used
 
 
+def hash_devices_quietly(platform: str) -> None:
+    """JAX's cache key asks for a topology. Where this has no effect, each compilation logs its absence."""
+    with_topology, without = (
+        private("jax._src.cache_key", name) for name in ("_hash_accelerator_config", "_hash_devices")
+    )
+    if with_topology is None or without is None:
+        return
+
+    def hash_accelerators(state: Any, devices: np.ndarray) -> None:
+        (without if devices.flat[0].platform == platform else with_topology)(state, devices)
+
+    vars(importlib.import_module("jax._src.cache_key"))["_hash_accelerator_config"] = hash_accelerators
+
+
 def provide_text(platform: str, text_of: Callable[[str], str]) -> None:
     """Have `as_text()` of a compiled function ask by its fingerprint, because PJRT can only carry HLO.
 

@@ -43,6 +43,7 @@ def _register() -> None:
     _jax_internals.register_plugin(PLATFORM, native.start(server, threading.main_thread().ident or 0))
     _jax_internals.allow_donation(PLATFORM)
     _jax_internals.allow_persistent_cache(PLATFORM)
+    _jax_internals.hash_devices_quietly(PLATFORM)
     _jax_internals.provide_text(PLATFORM, server.program_text)
     _callbacks.register(PLATFORM)
     _lowerings.register(PLATFORM)
