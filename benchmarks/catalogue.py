@@ -118,6 +118,7 @@ _LARGE_GIB = {
     "gpt2_grad": 22,
     "linen_gpt_bf16": 10,
     "vit_train": 10,
+    "tomography": 8,
     "gpt2_forward": 6,
     "llama_token": 5,
     "transformer_train": 5,

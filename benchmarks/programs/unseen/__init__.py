@@ -1,1 +1,1 @@
-"""Twelve programs that no change of the compiler was made for. One that guides a change leaves this set."""
+"""Twelve programs that the compiler was not tuned for. One that guides tuning must leave this set."""
