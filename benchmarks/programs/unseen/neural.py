@@ -6,7 +6,7 @@ import numpy as np
 from cases import Case, Tolerance
 
 from programs.kit import Array, Kit, Tree
-from programs.networks import perceptron
+from programs.networks import cross_entropy, perceptron
 
 
 def vae_grad(kit: Kit) -> Case:
@@ -93,10 +93,8 @@ def pinn_grad(kit: Kit) -> Case:
 
         return jnp.mean(kit.jax.vmap(residual)(times, places) ** 2)
 
-    layers, points = (
-        kit.dense_layers(2, *[width] * depth, 1),
-        (kit.uniform(count), kit.uniform(count, low=-1)),
-    )
+    layers = kit.dense_layers(2, *[width] * depth, 1)
+    points = kit.uniform(count), kit.uniform(count, low=-1)
     return kit.case(kit.jax.value_and_grad(loss), layers, *points, tolerance=Tolerance(2e-4, 1e-2))
 
 
@@ -121,8 +119,7 @@ def wavenet_grad(kit: Kit) -> Case:
                 (jnp.tanh(both[..., :width]) * nn.sigmoid(both[..., width:])) @ mixing, 2, -1
             )
             x, skips = x + update, skips + skip
-        chances = nn.log_softmax(nn.silu(skips) @ head)
-        return -jnp.take_along_axis(chances, audio[:, 1:, None], axis=-1).mean()
+        return cross_entropy(kit, nn.silu(skips) @ head, audio[:, 1:])
 
     blocks = [(kit.matrix(2, width, 2 * width), kit.matrix(width, 2 * width)) for _ in range(depth)]
     weights = kit.normal(levels, width), blocks, kit.matrix(width, levels)
