@@ -148,6 +148,17 @@ def _pairs_in_a_loop(x, y):
     return lax.fori_loop(0, 3, lambda _, z: (_distances(x, y) + z[:, None]).min(0).sum() + z, x[:, 0])
 
 
+def _narrow_layers(x, w):
+    for _ in range(4):
+        x = (x @ w) % 3
+    return x
+
+
+def _pairs_behind_narrow_layers(x, y, w):
+    products = (x @ w @ w) @ y.T
+    return products.max(1), (products - products.max(0)).min(1)
+
+
 def _roots_of_rows(x, y):
     z = x + jnp.sqrt(y * y)[:, None]
     return z == z.max(0), (z % 3 == (z % 3).min(0))
@@ -223,4 +234,6 @@ PROGRAMS = [
     (_stacked_steps, [(50, 3)], [F32], _model()),
     (lambda x: (x.argmax(0), x.argmin(1)), [(20, 3)], [F32], lambda target: replace(target, int64=False)),
     (lambda x, y: (x.argmax(), y.argmin(0)), [(70001,), (20, 3)], [np.int8, np.uint32], _model()),
+    (_narrow_layers, [(70, 32), (32, 32)], [F32] * 2, _model()),
+    (_pairs_behind_narrow_layers, [(70, 32), (45, 32), (32, 32)], [F32] * 3, _model()),
 ]
