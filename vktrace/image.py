@@ -15,6 +15,7 @@ from vktrace.core.primitive import as_tensor
 from vktrace.core.tensor import Tensor, type_of
 from vktrace.core.types import Shape
 from vktrace.ops import views
+from vktrace.ops.cubic import cubic_weight
 from vktrace.ops.options import check_choice
 from vktrace.ops.promotion import ArrayLike, as_shape, floating
 
@@ -52,10 +53,7 @@ def _lanczos(lobes: int, distance: Tensor) -> Tensor:
 
 
 def _cubic(slope: float, distance: Tensor) -> Tensor:
-    """Keys's piecewise cubic, which has this slope at a distance of 1."""
-    near = (distance - 1) * (((slope + 2) * distance - 1) * distance - 1)
-    far = slope * (distance - 1) * (distance - 2) ** 2
-    return jnp.where(distance < 1, near, jnp.where(distance < 2, far, 0))
+    return as_tensor(cubic_weight(distance, slope))
 
 
 _FILTERS: dict[ResizeMethod, Callable[[Tensor], Tensor]] = {

@@ -5,11 +5,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
 from vktrace import numpy as jnp
 from vktrace.core import dtypes
 from vktrace.core.tensor import Tensor
+from vktrace.ops.cubic import cubic_weight
 from vktrace.ops.promotion import widened
 
 Method = Literal["nearest", "linear", "cubic"]
@@ -18,13 +17,6 @@ Padding = Literal["zeros", "border", "reflection"]
 Tap = tuple[Tensor, Tensor]
 
 _GRID_SLOPE = -0.75
-
-
-def cubic_weight(distance: np.ndarray | Tensor, slope: float) -> np.ndarray | Tensor:
-    """Keys' kernel, which has this slope at 1, for distances that are not negative."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    far = slope * (distance - 1) * (distance - 2) ** 2
-    return near * (distance <= 1) + far * ((distance > 1) & (distance < 2))
 
 
 def linear_taps(position: Tensor) -> list[Tap]:

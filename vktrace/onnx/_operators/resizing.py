@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from vktrace import numpy as jnp
-from vktrace._front_ends.sampling import cubic_weight
 from vktrace.core import dtypes
 from vktrace.core.errors import ArgumentError
 from vktrace.core.tensor import Tensor
 from vktrace.onnx._registry import Static, choose, operator
 from vktrace.onnx._values import integers
+from vktrace.ops.cubic import cubic_weight
 from vktrace.ops.promotion import many_axes
 
 # onnxruntime takes a position this close to a half for a tie.
