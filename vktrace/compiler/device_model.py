@@ -281,7 +281,7 @@ H100 = DeviceModel(
         # Sides of 96 fill the cores more evenly where a product has only a few tiles for each.
         Tile(_KHR, 96, 128, 64, 48, 64): Speed(320, 2),
         Tile(_KHR, 128, 96, 64, 64, 48): Speed(305, 2),
-        Tile(_KHR, 96, 64, 64, 48, 32): Speed(245, 3),
+        Tile(_KHR, 96, 64, 64, 48, 32): Speed(220, 3),
         Tile(_KHR, 128, 64, 64, 64, 32): Speed(245, 3),
         Tile(_KHR, 64, 128, 64, 32, 64): Speed(240, 3),
         Tile(_KHR, 64, 64, 64, 32, 32): Speed(205, 5),
