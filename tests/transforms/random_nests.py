@@ -32,6 +32,10 @@ def _set_transposed(m, s, v, k):
     return s["buffer"].T.at[:, m.numpy.stack([k % 7, 7 + k % 5])].set(v[:, None]).T
 
 
+def _diffuse(m, s, v, k):
+    return ((s["buffer"] + m.numpy.roll(s["buffer"], 1, 0)) / 2).at[k % ROWS].set(v)
+
+
 def _apply_to_own_tangent(m, s, v, k):
     @m.custom_jvp
     def turn(w, x):
@@ -75,6 +79,7 @@ STEPS = {
     "add": ("buffer", lambda m, s, v, k: s["buffer"].at[m.numpy.stack([k % 3, k % 2, k % 30])].add(v / 4)),
     "multiply": ("buffer", lambda m, s, v, k: s["buffer"].at[k % ROWS].multiply(m.numpy.cos(v))),
     "decay": ("buffer", lambda m, s, v, k: s["buffer"] * m.numpy.cos(v)),
+    "diffuse": ("buffer", _diffuse),
     "count": ("i", lambda m, s, v, k: s["i"] + 1),
     "shuffle": ("n", lambda m, s, v, k: (3 * s["n"] + k) % 31),
     "count_up": ("n", _count_up),

@@ -127,6 +127,31 @@ def test_the_cotangent_of_an_array_that_a_loop_reads_in_parts_is_added_in_place(
     assert most_workgroups_in_a_step(gradient.lower(table)) < 50
 
 
+# Each step reads all of the field, and thin parts of it too.
+STENCILS = {
+    "rolls": lambda m, u: sum(m.numpy.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) / 4,
+    "advection": lambda m, u: u - 0.3 * (u - m.numpy.roll(u, 1, 1)),
+    "mirrored edges": lambda m, u: (
+        m.numpy.concatenate([u[:1], u[:-1]]) * m.numpy.concatenate([u[1:], u[-1:]])
+    ),
+    "one row": lambda m, u: m.numpy.sin(u) * u[3],
+}
+
+
+@pytest.mark.parametrize("stencil", STENCILS)
+def test_thin_cotangents_join_a_step_that_writes_the_whole_field(rng, stencil):
+    def loss(m, u):
+        return m.numpy.sin(m.lax.fori_loop(0, 6, lambda _, u: STENCILS[stencil](m, u), u)).sum()
+
+    field = rng.uniform(0.5, 1, (256, 256)).astype(np.float32)
+    gradient = vktrace.jit(vktrace.grad(functools.partial(loss, vktrace)))
+    assert_trees_close(
+        gradient(field), jax.grad(functools.partial(loss, jax))(jax.numpy.asarray(field)), 1e-4
+    )
+    assert "update_slice" not in str(vktrace.make_graph(gradient)(field))
+    assert gradient.lower(field).dispatch_count <= 10
+
+
 def test_a_loop_that_swaps_rows_does_not_copy_its_buffer(rng):
     def reverse_top(b):
         def swap(b, i):

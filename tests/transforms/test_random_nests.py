@@ -49,8 +49,8 @@ def test_random_nests_reach_every_rewrite_of_a_loops_gradient():
         vktrace.make_graph(functools.partial(solvers.to_second_order, vktrace, solvers.root))(
             solvers.A, solvers.B
         )
-    # The first eight are enough, until the generator changes.
-    for seed in [35, 48, 7, 94, 74, 119, 56, 0, *range(300)]:
+    # The first five are enough, until the generator changes.
+    for seed in [94, 66, 60, 38, 5, *range(300)]:
         (function, arguments, _), before = build_nest(seed), len(unreached)
         with unreached.watching():
             vktrace.make_graph(functools.partial(function, vktrace))({**arguments, "kink": 0.0})

@@ -4,7 +4,7 @@ Reverse mode spreads such a cotangent over zeros, and adds the whole array.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from vktrace.ops.indexing import dynamic_slice, scatter, update_slice
 MIN_PADDING_RATIO = 8
 # and also if it is small and the step updates nothing else, so that the loop may still fit in one kernel.
 MIN_PADDED_SIZE = 4096
+# The result of each is a later state of its first operand.
+_CONTINUING = update_slice, scatter, views.reshape_p
 
 
 class _Patch(NamedTuple):
@@ -94,27 +96,51 @@ def _sparse_values(graph: Graph) -> dict[Value, list[_Patch]]:
     return found
 
 
-def _running_totals(graph: Graph) -> set[Value]:
-    """The outputs, and the earlier states of the same arrays."""
-    totals = set(graph.outputs)
+def _running_totals(graph: Graph, ends: Iterable[Value]) -> set[Value]:
+    """The `ends`, and the earlier states of the same arrays."""
+    totals = set(ends)
     for node in reversed(graph.nodes):
         if not totals.isdisjoint(node.outputs):
             if node.primitive is ew.add:
                 totals.update(node.inputs)
-            elif node.primitive in (update_slice, scatter, views.reshape_p):
+            elif node.primitive in _CONTINUING:
                 totals.add(node.inputs[0])
     return totals
 
 
+def _written_whole(graph: Graph, sparse: Container[Value]) -> set[Value]:
+    """The values that take a pass over all their elements, wherever their patches are added."""
+    whole: set[Value] = set()
+    for node in graph.nodes:
+        if node.primitive is ew.add:
+            terms = [value for value in node.inputs if value not in sparse]
+            is_whole = len(terms) > 1 or not whole.isdisjoint(terms)
+        elif node.primitive in _CONTINUING:
+            is_whole = node.inputs[0] in whole
+        else:
+            # A choice between an array and its update may still be made in place.
+            is_whole = isinstance(node.primitive, ew.Elementwise) and node.primitive is not ew.select
+        if is_whole:
+            whole.update(node.outputs)
+    return whole
+
+
 def sum_in_place(graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
     """Bind a graph whose outputs are cotangents."""
-    sparse, totals = _sparse_values(graph), _running_totals(graph)
+    sparse, totals = _sparse_values(graph), _running_totals(graph, graph.outputs)
+    rewritten = _running_totals(graph, _written_whole(graph, sparse).intersection(graph.outputs))
     tensors = dict(zip(graph.inputs, operands, strict=True))
+
+    def pays(patches: list[_Patch], total: Value) -> bool:
+        # Padded arrays join a pass that is made anyway, which an update would cut in two.
+        if total in rewritten and all(patch.node.primitive is views.pad_p for patch in patches):
+            return False
+        return 2 * sum(patch.part.type.size for patch in patches) <= total.type.size
 
     def add(node: Node) -> list[Tensor]:
         for dense, other in (node.inputs, node.inputs[::-1]):
             patches = sparse.get(other)
-            if patches and 2 * sum(patch.part.type.size for patch in patches) <= other.type.size:
+            if patches and pays(patches, node.outputs[0]):
                 total = tensors[dense]
                 for patch in patches:
                     total = patch.added_to(total, tensors)
