@@ -85,7 +85,7 @@ def test_only_the_product_that_spills_steps_down_and_that_is_remembered(tmp_path
         4096: ("matmul_khr", 1024),
         2048: ("matmul_khr", 4096),
     }
-    assert len(built) == 5  # Parts of 3,072 and 2,048 results were tried on the way.
+    assert len(built) == 6  # Parts of 3,072, 2,048 and 1,536 results were tried on the way.
     _, again, built = stepped(*arguments)
     assert (again.kernels, built) == (last.kernels, set())
 
